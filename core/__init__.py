@@ -1,0 +1,1 @@
+"""Events, the log, the outbox and the engine. Nothing here awaits, reads a clock or knows a provider."""

@@ -1,0 +1,1 @@
+"""What the log means: history, obligations, usage and latency, each a fold over records."""

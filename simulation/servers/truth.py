@@ -1,0 +1,101 @@
+"""What really happened in a call, as the simulated providers know it.
+
+Invariants are judged against this record, never against the session's own log. Every fact points at the frame
+that tells the client of it, so a checker can ask what the client was able to know, and when.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Json = dict[str, Any]
+ItemKind = Literal["text", "image", "speech", "context", "assistant", "tool_call", "tool_result"]
+
+
+@dataclass(frozen=True)
+class Close:
+    code: int
+    reason: str = ""
+
+
+@dataclass(eq=False)
+class Frame:
+    """Something that a server sent."""
+
+    payload: Json | Close
+    read_tick: int | None = None  # set by the network when the client reads it
+
+    @property
+    def read(self) -> bool:
+        return self.read_tick is not None
+
+
+@dataclass(eq=False)
+class Item:
+    """Something from the caller's side: sent, seeded or spoken. Seeded replies and calls are items too."""
+
+    kind: ItemKind
+    text: str  # for speech, all that the user said; for an image, its base64; for a result, the output as JSON text
+    connection: int
+    sent_tick: int  # when the client wrote the frame that brought it
+    call_id: str | None = None
+    shown: Frame | None = None  # the first frame that shows that it joined; None if no frame does
+    transcripts: list[tuple[Frame, str]] = field(default_factory=list)  # speech: the whole text as of each frame
+    refused: Frame | None = None  # the refusal; such an item is in `Truth.refused` and in no conversation
+
+
+@dataclass(eq=False)
+class Call:
+    id: str
+    name: str
+    arguments: Json
+    completed: Frame | None = None  # the frame that makes it safe to run; None if it was cut off or garbled
+    voided: Frame | None = None  # the frame that cancels or discards it
+
+
+@dataclass(eq=False)
+class Bill:
+    frame: Frame
+    input_tokens: int
+    output_tokens: int
+
+
+@dataclass(eq=False)
+class Response:
+    """One generation. A blocking tool round is two of them; so are a backend's work and the speech about it."""
+
+    connection: int
+    saw: list[Item]  # every item that it was generated from
+    answers: list[Item]  # those that it takes up as its prompt
+    id: str | None = None  # if the wire has one
+    shown: Frame | None = None  # the first frame that shows that it began
+    ended: Frame | None = None  # the first frame that shows that it is over; None where only silence does
+    status: Literal["open", "completed", "cancelled", "incomplete", "failed", "lost"] = "open"
+    final: bool = True  # False if the provider itself will follow it up: filler speech, a backend's text
+    words: list[tuple[Frame, str]] = field(default_factory=list)  # said or written to the caller; not thoughts
+    calls: list[Call] = field(default_factory=list)
+    bills: list[Bill] = field(default_factory=list)  # a repeated frame is not a second bill
+
+
+@dataclass(eq=False)
+class Refusal:
+    """A client frame that broke the protocol. Refusals injected as faults are not listed."""
+
+    reason: str
+    sent_tick: int
+    warning: Frame | None = None  # if it lost a race: the frame that would have told the client
+    knowable: bool = True  # False if no frame could have told the client
+
+
+@dataclass
+class Truth:
+    """One call, over all its connections and providers."""
+
+    # By connection, in the provider's order. A resumed connection starts with the objects that it restored.
+    conversations: list[list[Item | Response]] = field(default_factory=list)
+    items: list[Item] = field(default_factory=list)  # in order of joining
+    responses: list[Response] = field(default_factory=list)  # in order of starting
+    refused: list[Item] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+    seconds: list[tuple[Frame, float]] = field(default_factory=list)  # billed audio time that each frame adds
+    triggers: list[str] = field(default_factory=list)  # named situations, each time one came up
+    serial: int = 0  # for ids, words and token counts that are unique in the call
