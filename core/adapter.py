@@ -1,0 +1,251 @@
+"""What the engine needs from a protocol.
+
+An adapter serves one connection. It is told of frames, sends and the time, and leaves its results in `events` and
+`frames` for the engine to take. It supplies whatever ids, starts and ends its protocol lacks.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from msgspec import Struct, structs
+
+from turnlog.core import jsontext
+from turnlog.core.events import Causes, Event
+from turnlog.core.values import AudioFormat, Clock, Content, ImageRef, Json, Problem, Said, Seed, Setup, Update
+
+
+class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What a model can do. Each protocol adds the differences between its own dialects."""
+
+    key_variables: tuple[str, ...]
+    input_formats: tuple[AudioFormat, ...]
+    output_formats: tuple[AudioFormat, ...]
+    text_output: bool = False
+    push_to_talk: bool = False
+    silent_commit: bool = False  # a commit that draws no reply
+    semantic_vad: bool = False
+    cancel: bool = False
+    truncate: bool = False
+    images: bool = False
+    video: bool = False
+    attach: bool = False
+    delegate: bool = False
+
+
+class Endpoint(NamedTuple):
+    url: str
+    headers: dict[str, str]
+
+
+class Ending(NamedTuple):
+    """Why a connection is over, and what to do about it."""
+
+    reason: str
+    error: Problem | None
+    next: Literal["redial", "give_up", "hang_up"] = "redial"
+    close_code: int | None = None
+    retry_after: float = 0
+
+
+# Signals: what an adapter tells the engine that is not a fact for the log.
+
+
+class AudioReceived(Struct, gc=False):
+    response_id: str
+    data: bytes
+
+
+class BargedIn(Struct):
+    """The user cut in, and the provider stops by itself."""
+
+
+class RemotePlayback(Struct):
+    """The provider plays this response's audio over a path of its own."""
+
+    response_id: str
+    playing: bool
+
+
+class Expiring(Struct):
+    at: float  # on the session's clock
+    warning: bool = False  # the provider says to leave now
+
+
+class Failed(Struct):
+    """The connection is of no more use, though its socket may still be open."""
+
+    ending: Ending
+
+
+Signal = AudioReceived | BargedIn | RemotePlayback | Expiring | Failed
+
+
+class Followed(NamedTuple):
+    """Something that another client's frame sent."""
+
+    content: Content
+    respond: bool = False
+    seed: bool = False  # the frame marks it as history
+
+
+@dataclass
+class Link:
+    """What a connection knows of its session."""
+
+    clock: Clock
+    response_ids: Container[str]  # those used so far
+    images: Mapping[str, bytes]
+    store_image: Callable[[bytes, str], ImageRef]
+    tag: str = ""  # tells this session's ids from other clients'
+    epoch: float = 0  # the wall time at which the clock read zero
+    resumption: object = None  # what the previous connection's `resumption()` gave
+
+
+P = TypeVar("P", bound=Profile)
+
+
+class Adapter(ABC, Generic[P]):
+    def __init__(self, setup: Setup, profile: P, link: Link) -> None:
+        self.setup = setup
+        self.profile = profile
+        self.link = link
+        self.clock = link.clock
+        self.events: list[Event | Signal] = []
+        self.frames: list[bytes] = []
+        self.ready = False
+        self.deadline = math.inf  # call `tick` by then; it may find nothing due
+        self._timers: dict[Hashable, tuple[float, Callable[[], None]]] = {}
+
+    # Connecting
+
+    @abstractmethod
+    def check(self, setup: Setup) -> None:
+        """Raise `ConfigError` for what the provider would refuse and the profile's flags do not cover."""
+
+    @abstractmethod
+    def endpoint(self, key: str, url: str | None, environ: Mapping[str, str]) -> Endpoint: ...
+
+    @abstractmethod
+    def open(self, seed: Seed) -> None:
+        """Begin the handshake. It ends with `ready` set and `ConnectionOpened`, and the seed on its way."""
+
+    @abstractmethod
+    def receive(self, data: bytes) -> None:
+        """Raises `jsontext.Malformed`, having changed nothing, for a frame that makes no sense."""
+
+    @abstractmethod
+    def diagnose(self, code: int, reason: str) -> Ending:
+        """What the socket's close means."""
+
+    def diagnose_status(self, status: int, error: Problem) -> Ending:
+        """What a refusal of the upgrade means."""
+        passing = status in (408, 429) or status >= 500
+        return Ending("dial_failed", error, "redial" if passing else "give_up")
+
+    def say_goodbye(self) -> bool:
+        """Begin an orderly close. True if the provider has more to send, and will end with `Failed`."""
+        return False
+
+    @abstractmethod
+    def close(self) -> None:
+        """The connection is over. Report what only the adapter knows; the ledger ends whatever is still open."""
+
+    def resumption(self) -> object:
+        """What lets the next connection continue without a seed, if that is known to cover the conversation."""
+        return None
+
+    # Sending
+
+    def takes(self, content: Content) -> bool:
+        return True
+
+    def can_update(self, setup: Setup) -> bool:
+        """Whether this connection can change to `setup`. If not, the session moves to a new one."""
+        return True
+
+    @abstractmethod
+    def send(self, id: str, content: Content) -> None:
+        """In the end this yields `InputJoined` or `InputRejected`. For an `Update`, `setup` is already the new one."""
+
+    def takes_audio(self, ms: float) -> bool:
+        return True
+
+    @abstractmethod
+    def send_audio(self, data: bytes) -> None: ...
+
+    def send_video(self, data: bytes, media_type: str) -> None:
+        raise NotImplementedError
+
+    def takes_request(self) -> bool:
+        return True
+
+    @abstractmethod
+    def request(self, causes: Causes) -> None: ...
+
+    def flush(self) -> None:
+        """No more sends follow for now."""
+
+    def cancel(self, response_id: str) -> None:
+        """Stop generating, if the protocol can."""
+
+    def truncate(self, response_id: str, heard_ms: int) -> None:
+        """Forget what was not heard, if the protocol can."""
+
+    @abstractmethod
+    def abandon(self, error: Problem) -> None:
+        """The provider has stalled. Stop waiting for anything from it, so that the next request can go."""
+
+    def holds_input(self) -> bool:
+        """Whether the provider has input that a move to a new connection would lose."""
+        return False
+
+    # Following another client
+
+    @abstractmethod
+    def follow(self, frame: Json) -> Iterable[Followed]:
+        """Read a frame that another client sent. What it yields comes back through `send` or `send_seed`."""
+
+    def send_seed(self, id: str, said: Said) -> None:
+        """Give the provider something that history has already."""
+
+    # Time
+
+    def tick(self) -> None:
+        while due := [(when, key) for key, (when, _) in self._timers.items() if when <= self.clock.now]:
+            self._timers.pop(min(due, key=lambda timer: timer[0])[1])[1]()
+        self.deadline = min((when for when, _ in self._timers.values()), default=math.inf)
+
+    def after(self, key: Hashable, seconds: float, action: Callable[[], None]) -> None:
+        """Set a timer, replacing the one with the same key."""
+        when = self.clock.now + seconds
+        self._timers[key] = (when, action)
+        if when < self.deadline:
+            self.deadline = when
+
+    def stop_timer(self, key: Hashable) -> None:
+        self._timers.pop(key, None)
+
+    # For subclasses
+
+    def emit(self, *events: Event | Signal) -> None:
+        self.events += events
+
+    def write(self, frame: Json) -> None:
+        self.frames.append(jsontext.encode(frame))
+
+    def fresh_id(self, wanted: str) -> str:
+        """Some servers number their responses from one on every connection."""
+        id = wanted
+        while id in self.link.response_ids:
+            id += "'"
+        return id
+
+    def reconfigure(self, setup: Setup) -> None:
+        """Take over what `update()` can change. The audio formats stay those of the wire."""
+        self.setup = structs.replace(self.setup, instructions=setup.instructions, tools=setup.tools)
+
+    def accepts(self, content: Content, setup: Setup) -> bool:
+        return self.can_update(setup) if isinstance(content, Update) else self.takes(content)

@@ -1,0 +1,149 @@
+"""Assembles the tool calls of one response from streamed fragments.
+
+A fragment belongs to the call with its call id or item id. Failing that it belongs to the one open call that it
+does not contradict, preferring those with its index. If that leaves several, all of them are rejected: a call
+that might hold another's arguments must never run.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from turnlog.core import jsontext, limits
+from turnlog.core.errors import LimitError
+from turnlog.core.events import ArgumentsStreamed, CallAssembled, CallRejected, Event
+from turnlog.core.values import Json, Problem
+
+
+class Ref(NamedTuple):
+    """Whatever a frame says about which call it means."""
+
+    call_id: str | None = None
+    item_id: str | None = None
+    position: int | None = None  # the provider's output index
+
+
+@dataclass(eq=False)
+class _Call:
+    number: int
+    ref: Ref = field(default_factory=Ref)
+    name: str | None = None
+    pieces: list[str] = field(default_factory=list)
+    size: int = 0
+    open: bool = True  # a rejected call stays open, so that its later fragments cannot land in another
+    decided: bool = False
+
+
+def parse_arguments(text: str) -> Json | None:
+    """The arguments, if they are one whole JSON object within the limits."""
+    if len(text) > limits.TEXT_CHARS:
+        return None
+    try:
+        value = jsontext.decode(jsontext.ANY, text.encode())
+    except jsontext.Malformed:
+        return None
+    return value if isinstance(value, dict) and not jsontext.too_deep(value) else None
+
+
+class CallAssembler:
+    def __init__(self, response_id: str) -> None:
+        self._response_id = response_id
+        self._calls: list[_Call] = []
+        self._other_items: set[str | int | None] = set()
+
+    def note_other_item(self, ref: Ref) -> None:
+        """An item of another kind, whose fragments are no concern of ours."""
+        self._other_items |= {ref.item_id, ref.position} - {None}
+
+    def open(self, ref: Ref, name: str | None) -> list[Event]:
+        return self._resolve(self._with_id(ref) or [self._new()], ref, name)[1]
+
+    def extend(self, ref: Ref, text: str) -> list[Event]:
+        call, events = self._resolve(self._owners(ref), ref, None)
+        if call is None:
+            return events
+        call.size += len(text)
+        if call.size > limits.TEXT_CHARS:
+            return self._reject(call, Problem("arguments_too_large", f"over {limits.TEXT_CHARS} characters"))
+        call.pieces.append(text)
+        return [ArgumentsStreamed(self._response_id, text, call.number, call.ref.call_id, call.name)]
+
+    def restate(self, ref: Ref, name: str | None, arguments: str | None) -> list[Event]:
+        """The provider gives the arguments whole. It also does so for a call that was cut off."""
+        call, events = self._resolve(self._owners(ref), ref, name)
+        if call and arguments:
+            call.pieces = [arguments]
+        return events
+
+    def close(self, ref: Ref, name: str | None, arguments: str | None, *, completed: bool) -> list[Event]:
+        owners = self._owners(ref)
+        call, events = self._resolve(owners, ref, name)
+        if len(owners) == 1:
+            owners[0].open = False
+        if call is None:
+            return events
+        if arguments:
+            call.pieces = [arguments]
+        if not completed:
+            return self._reject(call, Problem("call_cut_off", "the provider did not complete the call"))
+        if not call.ref.call_id or not call.name:
+            return self._reject(call, Problem("call_unnamed", "the call has no id or no name"))
+        if (parsed := parse_arguments("".join(call.pieces))) is None:
+            return self._reject(call, Problem("arguments_malformed", "the arguments are not one whole JSON object"))
+        call.decided = True
+        return [CallAssembled(self._response_id, call.ref.call_id, call.name, parsed)]
+
+    def finish(self, why: str) -> list[Event]:
+        """The response is over, so calls that are still open were cut off."""
+        return [event for call in self._calls for event in self._reject(call, Problem("call_cut_off", why))]
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def _new(self) -> _Call:
+        if len(self._calls) >= limits.OPEN_CALLS:
+            raise LimitError(f"The provider made more than {limits.OPEN_CALLS} tool calls in one response.")
+        self._calls.append(_Call(len(self._calls)))
+        return self._calls[-1]
+
+    def _with_id(self, ref: Ref) -> list[_Call]:
+        return [call for call in self._calls if any(a and a == b for a, b in zip(ref[:2], call.ref[:2], strict=True))]
+
+    def _owners(self, ref: Ref) -> list[_Call]:
+        if known := self._with_id(ref):
+            return known
+        if ref.item_id in self._other_items:
+            return []
+        possible = [call for call in self._calls if call.open and not _ids_differ(call.ref, ref)]
+        if ref.position is not None:
+            if indexed := [call for call in possible if call.ref.position == ref.position]:
+                return indexed
+            if ref.position in self._other_items and not (ref.call_id or ref.item_id):
+                return []
+            possible = [call for call in possible if call.ref.position is None]
+        return possible or [self._new()]
+
+    def _resolve(self, owners: list[_Call], ref: Ref, name: str | None) -> tuple[_Call | None, list[Event]]:
+        """The undecided call that a fragment belongs to, or else the rejections that the fragment causes."""
+        if len(owners) != 1 or _ids_differ(owners[0].ref, ref) or _differ(owners[0].name, name):
+            problem = Problem("call_ambiguous", "a fragment could belong to more than one call")
+            return None, [event for call in owners for event in self._reject(call, problem)]
+        call = owners[0]
+        position = ref.position if call.ref.position is None else call.ref.position
+        call.ref = Ref(call.ref.call_id or ref.call_id, call.ref.item_id or ref.item_id, position)
+        call.name = call.name or name
+        return None if call.decided else call, []
+
+    def _reject(self, call: _Call, problem: Problem) -> list[Event]:
+        if call.decided:
+            return []
+        call.decided = True
+        arguments = parse_arguments("".join(call.pieces))
+        return [CallRejected(self._response_id, problem, call.ref.call_id, call.name, arguments)]
+
+
+def _differ(one: str | None, other: str | None) -> bool:
+    return bool(one and other and one != other)
+
+
+def _ids_differ(one: Ref, other: Ref) -> bool:
+    return _differ(one.call_id, other.call_id) or _differ(one.item_id, other.item_id)

@@ -1,0 +1,328 @@
+"""Decides what is sent and when. It does no I/O: the shell feeds it, calls `advance`, and drains it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from turnlog.core import events as ev
+from turnlog.core import jsontext, limits
+from turnlog.core.adapter import Adapter, AudioReceived, BargedIn, Ending, Expiring, Failed, RemotePlayback
+from turnlog.core.errors import LimitError
+from turnlog.core.ledger import Ledger
+from turnlog.core.microphone import PRE_ROLL_SECONDS, Microphone
+from turnlog.core.speaker import Speaker
+from turnlog.core.values import Clear, Commit, Content, Message, Problem, Request, Seed, Setup, ToolOutput, Update
+
+ROLLOVER_SECONDS = 120  # how long before a connection's end to start looking for a pause between turns
+FORCED_ROLLOVER_SECONDS = 2  # and when to stop looking
+
+
+class Converter(Protocol):
+    """Turns a stream of audio into another format."""
+
+    def convert(self, data: bytes) -> bytes: ...
+
+    def flush(self) -> bytes: ...
+
+
+class Engine:
+    def __init__(
+        self,
+        ledger: Ledger,
+        setup: Setup,
+        *,
+        reply_timeout: float = math.inf,
+        mic_batch_ms: int = 0,
+        hold_audio: bool = False,
+    ) -> None:
+        self.ledger = ledger
+        self.setup = setup
+        self.clock = ledger.log.clock
+        self.microphone = Microphone(setup.input_format, mic_batch_ms)
+        self.speaker = Speaker(ledger, setup.output_format, hold_audio=hold_audio)
+        self.adapter: Adapter[Any] | None = None
+        self.ending: Ending | None = None  # set when the connection should be closed
+        self.congested = False  # the socket's buffer is full
+        self.may_request: Callable[[], None] = lambda: None  # raises if the app's limits allow no further response
+        self._outbox = ledger.outbox
+        self._to_wire: Converter | None = None
+        self._from_wire: Converter | None = None
+        self._reply_timeout = reply_timeout
+        self._progress_at = 0.0
+        self._stall_check_at = self._batch_ends_at = self._move_from = self._move_by = math.inf
+
+    @property
+    def deadline(self) -> float:
+        """When `advance` must be called, at the latest."""
+        move_at = self._move_from if self.clock.now < self._move_from else self._move_by
+        return min(
+            self.adapter.deadline if self.adapter else math.inf, self._stall_check_at, self._batch_ends_at, move_at
+        )
+
+    # The connection
+
+    def connect(self, adapter: Adapter[Any], to_wire: Converter | None, from_wire: Converter | None) -> None:
+        self.adapter, self._to_wire, self._from_wire, self.congested = adapter, to_wire, from_wire, False
+        adapter.reconfigure(self.setup)
+        for id, content in self._outbox.waiting.copy().items():
+            if isinstance(content, Update):
+                self.ledger.record(ev.InputJoined(id))
+        adapter.open(self._seed(adapter))
+        self._take(adapter)
+
+    def receive(self, frame: bytes) -> None:
+        if adapter := self.adapter:
+            try:
+                adapter.receive(frame)
+            except jsontext.Malformed as error:
+                self.ledger.record(ev.FrameSkipped(Problem("malformed_frame", f"{error} in {frame[:120]!r}")))
+            self._take(adapter)
+
+    def disconnect(self, ending: Ending) -> None:
+        self._release_adapter()
+        self.ledger.drop(ev.ConnectionDropped(ending.reason, ending.error, ending.close_code))
+        self.speaker.playback.remote.clear()
+        if ending.reason == "rollover":
+            self.microphone.repeat_recent()
+
+    def end(self, ended: ev.SessionEnded) -> None:
+        self._release_adapter()
+        self.microphone.drop_all()
+        self._log_lost_audio("the session ended")
+        self.ledger.end(ended)
+
+    # The app
+
+    def finish_call(self, call_id: str, status: str, output: Any) -> None:
+        self._progress_at = self.clock.now
+        self.ledger.finish_call(call_id, status, output)
+
+    def queue(self, content: Content, respond: bool) -> str:
+        if len(self._outbox.waiting) + len(self._outbox.in_flight) >= limits.QUEUED_SENDS:
+            raise LimitError(f"{limits.QUEUED_SENDS} sends are waiting for the provider; this one was not queued.")
+        id = self.ledger.queue(content, respond)
+        if isinstance(content, Commit | Clear):
+            self.microphone.mark(id)
+        return id
+
+    def send_audio(self, data: bytes) -> bool:
+        """True if `advance` is needed; otherwise any frame for it is ready."""
+        adapter, microphone = self.adapter, self.microphone
+        if microphone.batch_bytes:
+            starts_batch = not microphone.batching
+            if microphone.add(data):
+                self._batch_ends_at = math.inf
+            elif starts_batch:
+                # Twice the batch: a steady microphone fills it first, and the timer stays idle.
+                self._batch_ends_at = self.clock.now + microphone.batch_ms / 500
+            else:
+                return False
+        elif adapter and not microphone.queue and len(data) <= microphone.piece_bytes and self._sends(adapter, data):
+            return bool(adapter.events)
+        else:
+            microphone.add(data)
+        if not (adapter and adapter.ready):
+            microphone.drop_oldest()
+        return True
+
+    def interrupt(self, played_ms: int | None = None, response_ids: list[str] | None = None) -> None:
+        """Stop what is being said. Where the provider cannot be stopped, the rest goes unheard."""
+        responses = self.ledger.lifecycle.responses
+        speaking = [id for id, response in responses.items() if not response.backend]
+        for id in speaking if response_ids is None else [id for id in response_ids if id in speaking]:
+            if self.adapter and self.adapter.profile.cancel:
+                self.adapter.cancel(id)
+            elif stopped := tuple(c for c in (id, *responses[id].answers) if c in self.ledger.conversation.causes()):
+                self.ledger.record(ev.ReplyGivenUp(stopped, "interrupted"))
+        self._cut_playback(played_ms)
+
+    def advance(self) -> None:
+        """Act on the time, and send all that can go."""
+        now, adapter = self.clock.now, self.adapter
+        if now >= self._batch_ends_at:
+            self._batch_ends_at = math.inf
+            self.microphone.end_batch()
+        if adapter and now >= adapter.deadline:
+            adapter.tick()
+            self._take(adapter)
+        if now >= self._stall_check_at or self._stall_check_at == math.inf:
+            self._check_for_stall()
+        if adapter and adapter.ready and not self.ending:
+            if self._outbox.waiting or self.microphone.queue:
+                self._send_waiting(adapter)
+            if adapter.takes_request() and (causes := self._ready_causes()):
+                self.may_request()
+                self.ledger.record(ev.ReplyRequested(causes))
+                adapter.request(causes)
+            adapter.flush()
+            self._take(adapter)
+            if now >= self._move_from and (now >= self._move_by or self._between_turns(adapter)):
+                self.ending = Ending("rollover", None)
+
+    # Sending
+
+    def _seed(self, adapter: Adapter[Any]) -> Seed:
+        seed, wordless = self.ledger.conversation.seed()
+        if adapter.link.resumption is not None:
+            return seed
+        if wordless:
+            self.ledger.record(ev.SeedTrimmed(tuple(wordless), "speech without a transcript"))
+        for index, (id, said) in enumerate(seed):
+            if isinstance(said, Message) and said.images:
+                kept = tuple(i for i in said.images if adapter.profile.images and i.digest in self.ledger.images.kept)
+                if kept != said.images:
+                    seed[index] = (id, Message(said.role, said.text, kept))
+                    self.ledger.record(ev.SeedTrimmed((id,), "an image that is no longer kept, or not supported"))
+        return [(id, said) for id, said in seed if not isinstance(said, Message) or said.text or said.images]
+
+    def _send_waiting(self, adapter: Adapter[Any]) -> None:
+        microphone, blocked = self.microphone, False
+        self._log_lost_audio("the connection was down")
+        self._send_queued_audio(adapter)
+        for id, content in self._outbox.waiting.copy().items():
+            if id in self._outbox.held:
+                blocked = True
+            elif isinstance(content, ToolOutput):
+                self._send(adapter, id, content)  # the provider may be waiting for it before it takes anything else
+            elif not blocked:
+                marked = isinstance(content, Commit | Clear) and id in microphone.queue
+                blocked = (marked and microphone.queue[0] != id) or not adapter.accepts(content, self.setup)
+                if not blocked:
+                    self._send(adapter, id, content, marked)
+                elif isinstance(content, Update):
+                    self._move_from = min(self._move_from, self.clock.now)
+        self._send_queued_audio(adapter)
+
+    def _send(self, adapter: Adapter[Any], id: str, content: Content, marked: bool = False) -> None:
+        if id not in self._outbox.waiting:
+            return
+        if isinstance(content, Message) and content.images and not adapter.profile.images:
+            self.ledger.record(ev.InputRejected(id, Problem("unsupported", f"{self.setup.model} takes no images")))
+            return
+        if marked and self._to_wire and (tail := self._to_wire.flush()):
+            adapter.send_audio(tail)
+        if isinstance(content, Update):
+            adapter.reconfigure(self.setup)
+        self.ledger.record(ev.InputSent(id))
+        if not isinstance(content, Request):
+            adapter.send(id, content)
+            self._take(adapter)
+        if marked:
+            self.microphone.pop()
+            self._send_queued_audio(adapter)
+
+    def _send_queued_audio(self, adapter: Adapter[Any]) -> None:
+        queue = self.microphone.queue
+        while queue and isinstance(head := queue[0], bytes) and self._sends(adapter, head):
+            self.microphone.pop()
+
+    def _sends(self, adapter: Adapter[Any], audio: bytes) -> bool:
+        if self.congested or self.ending or not adapter.ready:
+            return False
+        if not adapter.takes_audio(len(audio) / self.microphone.bytes_per_ms):
+            return False
+        if self.clock.now >= self._move_from - PRE_ROLL_SECONDS and self.setup.turn_detection:
+            self.microphone.remember(audio)
+        if data := (self._to_wire.convert(audio) if self._to_wire else audio):
+            adapter.send_audio(data)
+        return True
+
+    def _ready_causes(self) -> ev.Causes:
+        """What to ask a reply for now. A tool's result waits for the rest of its round."""
+        outbox, rounds = self._outbox, self.ledger.rounds
+        causes = [cause for cause in self.ledger.conversation.causes() if cause not in outbox.asked]
+        if not causes:
+            return ()
+        unsent = [call for id in [*rounds.unfinished, *outbox.waiting] if (call := rounds.calls.get(id))]
+        open_rounds = {call.response_id for call in unsent if not call.voided} | self.ledger.lifecycle.responses.keys()
+        return tuple(
+            cause
+            for cause in causes
+            if cause not in outbox.waiting
+            and not (cause in rounds.calls and rounds.calls[cause].response_id in open_rounds)
+        )
+
+    def _log_lost_audio(self, reason: str) -> None:
+        if lost := self.microphone.lost_bytes:
+            self.microphone.lost_bytes = 0
+            self.ledger.record(ev.AudioDiscarded(round(lost / self.microphone.bytes_per_ms), reason))
+
+    # Receiving
+
+    def _take(self, adapter: Adapter[Any]) -> None:
+        while adapter.events:
+            taken, adapter.events = adapter.events, []
+            for item in taken:
+                if isinstance(item, AudioReceived):
+                    self._progress_at = self.clock.now
+                    self.speaker.add(
+                        item.response_id, self._from_wire.convert(item.data) if self._from_wire else item.data
+                    )
+                elif isinstance(item, ev.Event):
+                    self._record(item)
+                else:
+                    self._obey(item)
+
+    def _record(self, event: ev.Event) -> None:
+        if not isinstance(event, _NO_PROGRESS):
+            self._progress_at = self.clock.now
+        if isinstance(event, ev.ResponseEnded) and self._from_wire:
+            response = self.ledger.lifecycle.responses.get(event.response_id)
+            if response and response.audio_ms:
+                self.speaker.add(event.response_id, self._from_wire.flush())
+        elif isinstance(event, ev.SpeechStopped):
+            self.microphone.forget()
+        self.ledger.record(event)
+
+    def _obey(self, signal: BargedIn | RemotePlayback | Expiring | Failed) -> None:
+        match signal:
+            case BargedIn():
+                self._cut_playback(None)
+            case RemotePlayback():
+                self.speaker.play_remotely(signal.response_id, signal.playing)
+            case Expiring(at=at):
+                left = max(0.0, at - self.clock.now)
+                self._move_from = min(self._move_from, at - min(ROLLOVER_SECONDS, left if signal.warning else left / 4))
+                self._move_by = min(self._move_by, at - min(FORCED_ROLLOVER_SECONDS, left / 10))
+            case Failed(ending=ending):
+                self.ending = self.ending or ending
+
+    def _cut_playback(self, played_ms: int | None) -> None:
+        if self.setup.output == "audio":
+            for cut in self.speaker.cut(played_ms):
+                if self.adapter:
+                    self.adapter.truncate(cut.response_id, cut.heard_ms)
+
+    def _release_adapter(self) -> None:
+        if adapter := self.adapter:
+            adapter.close()
+            self._take(adapter)
+        self.adapter = self.ending = None
+        self._move_from = self._move_by = math.inf
+
+    # Time
+
+    def _between_turns(self, adapter: Adapter[Any]) -> bool:
+        lifecycle, outbox = self.ledger.lifecycle, self._outbox
+        if lifecycle.responses or lifecycle.turns or outbox.in_flight or adapter.holds_input():
+            return False
+        return outbox.asked.isdisjoint(self.ledger.conversation.causes())
+
+    def _check_for_stall(self) -> None:
+        now, timeout, ledger = self.clock.now, self._reply_timeout, self.ledger
+        if not ledger.conversation.causes():
+            self._stall_check_at = math.inf
+            return
+        if ledger.rounds.unfinished or self._outbox.held - ledger.lifecycle.responses.keys():
+            self._progress_at = now  # tools and checks have timeouts of their own
+        due = {cause: max(since, self._progress_at) + timeout for cause, since in ledger.conversation.causes().items()}
+        if stalled := tuple(cause for cause, at in due.items() if at <= now):
+            error = Problem("reply_timeout", f"the provider made no progress for {timeout:g} s")
+            ledger.record(ev.ReplyGivenUp(stalled, "timed_out", error))
+            if self.adapter:
+                self.adapter.abandon(error)
+                self._take(self.adapter)
+        self._stall_check_at = min((at for at in due.values() if at > now), default=math.inf)
+
+
+_NO_PROGRESS = (ev.ProviderComplained, ev.ResumptionPointSaved, ev.UsageReported, ev.RequestLapsed)

@@ -1,0 +1,121 @@
+"""State per response id and per spoken turn: each starts once, owns its content, and ends once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from turnlog.core import events as ev
+from turnlog.core import limits
+from turnlog.core.errors import LimitError
+from turnlog.core.log import Fold, on
+from turnlog.core.values import Problem
+
+_CONTENT = (ev.TextGenerated, ev.TextRevised, ev.AudioBegan, ev.ArgumentsStreamed, ev.CallAssembled, ev.CallRejected)
+
+
+@dataclass(slots=True)
+class OpenResponse:
+    answers: ev.Causes
+    backend: bool
+    chars: int = 0
+    audio_ms: float = 0  # counted by the engine, since audio goes round the log
+
+
+@dataclass(slots=True)
+class OpenTurn:
+    joined: bool = False
+    awaits_commit: bool = True
+    commit_id: str | None = None
+    chars: int = 0
+
+
+class Lifecycle(Fold):
+    def __init__(self) -> None:
+        self.responses: dict[str, OpenResponse] = {}
+        self.response_ids: set[str] = set()
+        self.turns: dict[str, OpenTurn] = {}
+        self.wordless: set[str] = set()  # turns and commits of which no new connection could be told
+
+    def admits(self, event: ev.Event) -> bool:
+        if isinstance(event, (*_CONTENT, ev.ResponseEnded)):
+            response = self.responses.get(event.response_id)
+            if response and response.chars > limits.TEXT_CHARS and isinstance(event, ev.TextGenerated):
+                raise LimitError(f"The provider sent more than {limits.TEXT_CHARS} characters in one response.")
+            return response is not None
+        if isinstance(event, ev.ResponseStarted):
+            if len(self.responses) >= limits.OPEN_RESPONSES:
+                raise LimitError(f"The provider left more than {limits.OPEN_RESPONSES} responses open.")
+            return event.response_id not in self.response_ids
+        if isinstance(event, ev.SpeechStarted) and len(self.turns) >= limits.OPEN_TURNS:
+            raise LimitError(f"The provider left more than {limits.OPEN_TURNS} spoken turns open.")
+        if isinstance(event, ev.TranscriptExtended):
+            turn = self.turns.get(event.turn_id)
+            if turn and turn.chars > limits.TEXT_CHARS:
+                raise LimitError(f"The provider sent more than {limits.TEXT_CHARS} characters in one transcript.")
+        return True
+
+    def turn_for_commit(self) -> str | None:
+        """The speech that an unacknowledged commit would have closed."""
+        return next((id for id, turn in self.turns.items() if turn.awaits_commit and not turn.commit_id), None)
+
+    def cut_off(self, status: str, error: Problem | None) -> Iterator[ev.Event]:
+        """The events that end all that is open."""
+        for id, response in list(self.responses.items()):
+            yield ev.ResponseEnded(id, status, response.answers, final=False, inferred=True, error=error)
+        for id, turn in list(self.turns.items()):
+            if not turn.joined and not turn.chars and not turn.commit_id:
+                yield ev.ReplyGivenUp((id,), "lost", error)
+                yield ev.SpeechAbandoned(id)
+                continue
+            if not turn.joined:
+                yield ev.SpeechJoined(id, confirmed=False)
+            yield ev.TranscriptEnded(id, "given_up")
+
+    @on(ev.ResponseStarted)
+    def _started(self, event: ev.ResponseStarted) -> None:
+        self.responses[event.response_id] = OpenResponse(event.answers, event.backend)
+        self.response_ids.add(event.response_id)
+
+    @on(ev.TextGenerated)
+    def _text(self, event: ev.TextGenerated) -> None:
+        if response := self.responses.get(event.response_id):
+            response.chars += len(event.text)
+
+    @on(ev.ResponseEnded)
+    def _ended(self, event: ev.ResponseEnded) -> None:
+        self.responses.pop(event.response_id, None)
+
+    @on(ev.SpeechStarted)
+    def _speech_started(self, event: ev.SpeechStarted) -> None:
+        self.turns[event.turn_id] = OpenTurn()
+        self.wordless.add(event.turn_id)
+
+    @on(ev.SpeechJoined)
+    def _speech_joined(self, event: ev.SpeechJoined) -> None:
+        self.turns.setdefault(event.turn_id, OpenTurn()).joined = True
+
+    @on(ev.SpeechStopped)
+    def _speech_stopped(self, event: ev.SpeechStopped) -> None:
+        if turn := self.turns.get(event.turn_id):
+            turn.awaits_commit = False
+
+    @on(ev.InputJoined)
+    def _committed(self, event: ev.InputJoined) -> None:
+        if event.turn_id in self.wordless:
+            self.wordless.add(event.id)
+        if event.turn_id and (turn := self.turns.get(event.turn_id)):
+            turn.commit_id = event.id
+
+    @on(ev.TranscriptExtended, ev.TranscriptRevised, ev.TranscriptEnded)
+    def _transcript(self, event: ev.TranscriptExtended | ev.TranscriptRevised | ev.TranscriptEnded) -> None:
+        # Text that comes after the wait for it was given up opens its turn again.
+        turn = self.turns.setdefault(event.turn_id, OpenTurn(joined=True, awaits_commit=False))
+        if event.text:
+            turn.chars += len(event.text)
+            self.wordless -= {event.turn_id, turn.commit_id}
+        if isinstance(event, ev.TranscriptEnded):
+            del self.turns[event.turn_id]
+
+    @on(ev.SpeechAbandoned)
+    def _abandoned(self, event: ev.SpeechAbandoned) -> None:
+        self.turns.pop(event.turn_id, None)
+        self.wordless.discard(event.turn_id)

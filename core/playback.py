@@ -1,0 +1,85 @@
+"""How much of each response the listener has heard.
+
+Audio arrives faster than it plays, so a response that has ended can still be cut. Until the app reports a position,
+the clock estimates one, as if audio were played back to back from the moment it came.
+"""
+
+import math
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+
+from turnlog.core.events import PlaybackCut
+from turnlog.core.values import Clock
+
+
+@dataclass(slots=True)
+class _Track:
+    received_ms: float = 0
+    ends_at: float = 0
+    reported_ms: int = 0
+
+
+class Playback:
+    def __init__(self, clock: Clock, open_responses: Container[str]) -> None:
+        self._clock = clock
+        self._open = open_responses
+        self._tracks: dict[str, _Track] = {}
+        self._ends_at = 0.0
+        self._app_reports = False
+        self.muted: set[str] = set()  # cut while still open: the rest of their audio is dropped
+        self.remote: dict[str, float] = {}  # playing on the provider's own path, and since when
+
+    def add(self, response_id: str, ms: float) -> int:
+        """Returns where in the response the new audio ends."""
+        track = self._tracks.get(response_id)
+        if track is None:
+            self._tracks = self._unfinished()
+            self._tracks[response_id] = track = _Track()
+        now = self._clock.now
+        track.ends_at = self._ends_at = (self._ends_at if self._ends_at > now else now) + ms / 1000
+        track.received_ms += ms
+        return int(track.received_ms)
+
+    def report(self, response_id: str, played_ms: int) -> None:
+        self._app_reports = True
+        if response_id in self._tracks:
+            # Responses play in order, so those before it are over.
+            while (first := next(iter(self._tracks))) != response_id:
+                del self._tracks[first]
+            track = self._tracks[response_id]
+            track.reported_ms = max(track.reported_ms, played_ms)
+
+    def finishes_at(self) -> float | None:
+        """When all audio so far will have been played: `None` if it has, infinity if only a report can tell."""
+        playing = self._unfinished()
+        if not playing and not self.remote:
+            return None
+        waits_for_news = self._app_reports or self.remote or any(id in self._open for id in playing)
+        return math.inf if waits_for_news else self._ends_at
+
+    def cut(self, speaking: Iterable[str], played_ms: int | None) -> list[PlaybackCut]:
+        """Stop everything. `played_ms` is the app's word on the response that is playing."""
+        tracks = self._unfinished()
+        if played_ms is not None and not tracks:
+            tracks = dict(list(self._tracks.items())[-1:])
+        cuts = {id: PlaybackCut(id, 0, 0) for id in speaking if id not in self.muted}
+        for id, since in self.remote.items():
+            cuts[id] = PlaybackCut(id, int((self._clock.now - since) * 1000) if played_ms is None else played_ms, 0)
+        for id, track in tracks.items():
+            heard, received = self._heard(track) if played_ms is None else played_ms, int(track.received_ms)
+            if heard < received or id in self._open:
+                cuts[id] = PlaybackCut(id, min(heard, received), received)
+            played_ms = None if played_ms is None else 0
+        self.muted = {id for id in self.muted | cuts.keys() if id in self._open}
+        self._tracks, self._ends_at, self.remote = {}, 0, {}
+        return list(cuts.values())
+
+    def _heard(self, track: _Track) -> int:
+        if self._app_reports:
+            return track.reported_ms
+        unplayed_ms = round(max(0.0, track.ends_at - self._clock.now) * 1000, 3)
+        return max(0, int(track.received_ms - unplayed_ms))
+
+    def _unfinished(self) -> dict[str, _Track]:
+        tracks = self._tracks.items()
+        return {id: track for id, track in tracks if id in self._open or self._heard(track) < int(track.received_ms)}

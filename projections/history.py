@@ -1,0 +1,239 @@
+"""The conversation in the provider's order. An entry appears once it and all before it are final."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from turnlog.core import events as ev
+from turnlog.core.log import Fold, on
+from turnlog.core.rounds import withheld
+from turnlog.core.values import Content, Message, PastCall, ToolOutput
+from turnlog.projections import entries as en
+
+_TEXT_PARTS: dict[str, type[en.TextPart | en.ReasoningPart | en.BackendTextPart]] = {
+    "text": en.TextPart,
+    "reasoning": en.ReasoningPart,
+    "backend": en.BackendTextPart,
+}
+_CHARS_PER_MS = 0.015  # ordinary speech; used only when the length of the audio is unknown
+
+
+@dataclass(slots=True, eq=False)
+class _Turn:
+    id: str
+    at: float
+    pieces: list[str] = field(default_factory=list)
+    status: str = "incomplete"
+    confirmed: bool = True
+    final: bool = False
+    placed: bool = False
+
+    def entry(self) -> en.UserEntry:
+        status = self.status if self.confirmed else "unconfirmed"
+        return en.UserEntry(self.id, self.at, "".join(self.pieces).strip(), status, spoken=True)
+
+
+@dataclass(slots=True, eq=False)
+class _Response:
+    id: str
+    at: float
+    parts: dict[tuple[str, int], list[str] | en.Part] = field(default_factory=dict)
+    final: en.AssistantEntry | None = None
+
+    def entry(self) -> en.AssistantEntry:
+        if self.final:
+            return self.final
+        parts = (
+            _TEXT_PARTS.get(channel, en.ReasoningPart)("".join(part)) if isinstance(part, list) else part
+            for (channel, _), part in self.parts.items()
+        )
+        return en.AssistantEntry(self.id, self.at, "open", tuple(parts))
+
+
+class History(Fold):
+    def __init__(self) -> None:
+        self.responses: dict[str, en.AssistantEntry] = {}  # those that have ended, empty ones too
+        self.has_blocked = False
+        self._entries: list[en.Entry] = []
+        self._snapshot: tuple[en.Entry, ...] = ()
+        self._pending: deque[en.Entry | _Turn | _Response] = deque()
+        self._inputs: dict[str, tuple[float, Content]] = {}
+        self._turns: dict[str, _Turn] = {}  # open, or ended without a final transcript
+        self._open: dict[str, _Response] = {}
+        self._calls: dict[str, str] = {}  # the names of calls that await their result
+
+    @property
+    def entries(self) -> tuple[en.Entry, ...]:
+        if len(self._snapshot) != len(self._entries):
+            self._snapshot = tuple(self._entries)
+        return self._snapshot
+
+    @property
+    def pending(self) -> tuple[en.Entry, ...]:
+        return tuple(slot.entry() if isinstance(slot, _Turn | _Response) else slot for slot in self._pending)
+
+    def response(self, id: str) -> en.AssistantEntry | None:
+        return self._open[id].entry() if id in self._open else self.responses.get(id)
+
+    def _place(self, slot: en.Entry | _Turn | _Response) -> None:
+        self._pending.append(slot)
+        self._release()
+
+    def _release(self) -> None:
+        while self._pending:
+            slot = self._pending[0]
+            if isinstance(slot, _Turn | _Response):
+                if not slot.final:
+                    return
+                slot = slot.entry()
+            self._pending.popleft()
+            if not self._is_blank(slot):
+                self._entries.append(slot)
+
+    def _is_blank(self, entry: en.Entry) -> bool:
+        if isinstance(entry, en.CutEntry):
+            cut = self.responses.get(entry.response_id)
+            return not (cut and (cut.text or cut.audio_ms))
+        return isinstance(entry, en.AssistantEntry) and not entry.parts and not entry.audio_ms
+
+    # Inputs
+
+    @on(ev.InputQueued)
+    def _queued(self, event: ev.InputQueued) -> None:
+        if isinstance(event.content, Message | PastCall | ToolOutput):
+            self._inputs[event.id] = (self.at, event.content)
+
+    @on(ev.ToolFinished)
+    def _tool_finished(self, event: ev.ToolFinished) -> None:
+        self._inputs[event.call_id] = (self.at, ToolOutput(event.call_id, event.name, event.status, event.output))
+
+    @on(ev.InputJoined, ev.InputRejected, ev.InputDiscarded)
+    def _input_settled(self, event: ev.InputJoined | ev.InputRejected | ev.InputDiscarded) -> None:
+        id = event.id
+        at, content = self._inputs.pop(id, (0.0, None))
+        if isinstance(content, ToolOutput):
+            # A call has its result in history even if the provider never got it.
+            if (name := self._calls.pop(content.call_id, None)) is not None:
+                delivered = isinstance(event, ev.InputJoined)
+                self._place(en.ToolResultEntry(content.call_id, at, name, content.status, content.output, delivered))
+        elif not isinstance(event, ev.InputJoined):
+            return
+        elif isinstance(content, PastCall):
+            self._calls[content.call_id] = content.name
+            call = en.ToolCall(content.call_id, content.name, content.arguments)
+            self._place(en.AssistantEntry(id, at, "completed", (call,)))
+        elif isinstance(content, Message) and content.role == "assistant":
+            self._place(en.AssistantEntry(id, at, "completed", (en.TextPart(content.text),)))
+        elif isinstance(content, Message) and content.role == "user":
+            status = "complete" if event.confirmed else "unconfirmed"
+            self._place(en.UserEntry(id, at, content.text, status, images=content.images))
+        elif isinstance(content, Message):
+            self._place(en.ContextEntry(id, at, content.text))
+
+    # Speech
+
+    @on(ev.SpeechStarted)
+    def _speech_started(self, event: ev.SpeechStarted) -> None:
+        self._turns.setdefault(event.turn_id, _Turn(event.turn_id, self.at))
+
+    @on(ev.SpeechJoined)
+    def _speech_joined(self, event: ev.SpeechJoined) -> None:
+        turn = self._turns.setdefault(event.turn_id, _Turn(event.turn_id, self.at))
+        if not turn.placed:
+            turn.placed, turn.confirmed = True, event.confirmed
+            self._place(turn)
+
+    @on(ev.SpeechAbandoned)
+    def _speech_abandoned(self, event: ev.SpeechAbandoned) -> None:
+        if (turn := self._turns.pop(event.turn_id, None)) and turn in self._pending:
+            self._pending.remove(turn)
+            self._release()
+
+    @on(ev.TranscriptExtended)
+    def _transcript_extended(self, event: ev.TranscriptExtended) -> None:
+        if turn := self._turns.get(event.turn_id):
+            turn.pieces.append(event.text)
+
+    @on(ev.TranscriptRevised)
+    def _transcript_revised(self, event: ev.TranscriptRevised) -> None:
+        if turn := self._turns.get(event.turn_id):
+            turn.pieces = [event.text]
+
+    @on(ev.TranscriptEnded)
+    def _transcript_ended(self, event: ev.TranscriptEnded) -> None:
+        if (turn := self._turns.get(event.turn_id)) is None:
+            return
+        if event.text is not None:
+            turn.pieces = [event.text]
+        if event.status != "given_up":
+            del self._turns[turn.id]
+        if event.status == "final":
+            turn.status = "complete"
+        if turn.final and turn not in self._pending:
+            self._place(en.TranscriptEntry(turn.id, self.at, turn.entry().text))
+        turn.final = True
+        self._release()
+
+    # Responses
+
+    @on(ev.ResponseStarted)
+    def _response_started(self, event: ev.ResponseStarted) -> None:
+        self._open[event.response_id] = response = _Response(event.response_id, self.at)
+        self._pending.append(response)
+
+    @on(ev.TextGenerated)
+    def _text(self, event: ev.TextGenerated) -> None:
+        if response := self._open.get(event.response_id):
+            pieces = response.parts.setdefault((event.channel, event.part), [])
+            if isinstance(pieces, list):
+                pieces.append(event.text)
+
+    @on(ev.TextRevised)
+    def _text_revised(self, event: ev.TextRevised) -> None:
+        if response := self._open.get(event.response_id):
+            response.parts["text", event.part] = [event.text]
+
+    @on(ev.CallAssembled, ev.CallRejected)
+    def _call(self, event: ev.CallAssembled | ev.CallRejected) -> None:
+        if response := self._open.get(event.response_id):
+            key = ("call", len(response.parts))
+            if event.call_id and event.name and event.arguments is not None:
+                response.parts[key] = en.ToolCall(event.call_id, event.name, event.arguments)
+                self._calls[event.call_id] = event.name
+            elif isinstance(event, ev.CallRejected):
+                response.parts[key] = en.RejectedCallPart(event.call_id, event.name, event.error)
+
+    @on(ev.ResponseEnded)
+    def _response_ended(self, event: ev.ResponseEnded) -> None:
+        if response := self._open.pop(event.response_id, None):
+            self.responses[response.id] = response.final = structs.replace(
+                response.entry(),
+                status=event.status,
+                error=event.error,
+                inferred=event.inferred,
+                audio_ms=event.audio_ms,
+            )
+            self._release()
+
+    @on(ev.PlaybackCut)
+    def _cut(self, event: ev.PlaybackCut) -> None:
+        if response := self.response(event.response_id):
+            self._place(en.CutEntry(response.id, self.at, event.heard_ms, _heard(response.text, event)))
+
+    @on(ev.Blocked)
+    def _blocked(self, event: ev.Blocked) -> None:
+        at, content = self._inputs.pop(event.subject_id, (0.0, None))
+        if isinstance(content, ToolOutput):
+            self._inputs[event.subject_id] = (at, withheld(content))
+        elif content is None:  # the provider has it already
+            self.has_blocked = True
+            self._place(en.BlockedEntry(event.subject_id, self.at, event.error))
+
+
+def _heard(text: str, cut: ev.PlaybackCut) -> str:
+    """The share of the text that matches the share of the audio, in whole words where the script has any."""
+    chars = round(len(text) * cut.heard_ms / cut.audio_ms if cut.audio_ms else cut.heard_ms * _CHARS_PER_MS)
+    if chars >= len(text) or " " not in text.strip():
+        return text[:chars] if not text.isascii() or chars >= len(text) else ""
+    return text[: chars + 1].rpartition(" ")[0]

@@ -1,0 +1,250 @@
+"""Which replies are owed, and how each was settled.
+
+An obligation waits on a set of causes, at first only its own id. A response takes up the causes that it answers;
+if it made tool calls, their ids take those causes' place. The obligation is settled when the set is empty.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from turnlog.core import events as ev
+from turnlog.core.log import Fold, on
+from turnlog.core.values import Problem, Usage
+from turnlog.projections.entries import AssistantEntry, ToolCall
+from turnlog.projections.history import History
+from turnlog.projections.usage import NOTHING, Bills
+
+
+class Reply(Struct, frozen=True):
+    """How something that was owed turned out, over all the responses that it took."""
+
+    status: str  # answered, interrupted, failed, refused, blocked, silent, lost, timed_out, closed or none
+    text: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    usage: Usage = NOTHING
+    error: Problem | None = None
+    inferred: bool = False  # the wire did not say that the reply was over, or what it answered
+    response_ids: tuple[str, ...] = ()
+
+
+class Obligation(Struct, frozen=True):
+    id: str
+    kind: str  # input, speech, tool or response
+    since: float
+    waits_on: tuple[str, ...]
+
+
+@dataclass(slots=True, eq=False)
+class _Debt:
+    id: str
+    kind: str
+    since: float
+    waits_on: list[str]
+    responses: list[str] = field(default_factory=list)
+    status: str = "answered"
+    error: Problem | None = None
+    inferred: bool = False
+
+
+@dataclass(slots=True)
+class _Generation:
+    answers: ev.Causes
+    calls: list[str] = field(default_factory=list)
+    rejection: Problem | None = None
+
+
+class Obligations(Fold):
+    def __init__(self, history: History, bills: Bills) -> None:
+        self._history = history
+        self._bills = bills
+        self._debts: dict[str, _Debt] = {}
+        self._generations: dict[str, _Generation] = {}
+        self._unchecked: set[str] = set()
+        self._causes: dict[str, float] | None = None
+        self.settled: dict[str, Reply] = {}
+        self.latest: Reply | None = None
+        self.settlements: list[tuple[list[str], Reply, bool]] | None = None  # set to a list to be told of each
+
+    @property
+    def owed(self) -> tuple[Obligation, ...]:
+        return tuple(Obligation(d.id, d.kind, d.since, tuple(d.waits_on)) for d in self._debts.values())
+
+    @property
+    def open_ids(self) -> list[str]:
+        return list(self._debts)
+
+    def causes(self) -> dict[str, float]:
+        if self._causes is None:
+            self._causes = {cause: debt.since for debt in self._debts.values() for cause in debt.waits_on}
+        return self._causes
+
+    def _open(self, id: str, kind: str) -> None:
+        self.settled.pop(id, None)
+        self._debts.setdefault(id, _Debt(id, kind, self.at, [id]))
+        self._causes = None
+
+    def _waiting_on(self, causes: Iterable[str]) -> list[_Debt]:
+        wanted = set(causes)
+        self._causes = None
+        return [debt for debt in self._debts.values() if not wanted.isdisjoint(debt.waits_on)]
+
+    # Opening
+
+    @on(ev.InputQueued)
+    def _queued(self, event: ev.InputQueued) -> None:
+        if event.respond:
+            self._open(event.id, "input")
+
+    @on(ev.SpeechStarted)
+    def _speech_started(self, event: ev.SpeechStarted) -> None:
+        if event.expects_reply and event.turn_id not in self.settled:
+            self._open(event.turn_id, "speech")
+
+    @on(ev.ResponseStarted)
+    def _response_started(self, event: ev.ResponseStarted) -> None:
+        self._generations[event.response_id] = _Generation(event.answers)
+        if self.causes().keys().isdisjoint(event.answers):
+            self._open(event.response_id, "response")
+
+    @on(ev.CallAssembled, ev.CallRepeated)
+    def _called(self, event: ev.CallAssembled | ev.CallRepeated) -> None:
+        if generation := self._generations.get(event.response_id):
+            generation.calls.append(event.call_id)
+            self._open(event.call_id, "tool")
+
+    @on(ev.CallRejected)
+    def _call_rejected(self, event: ev.CallRejected) -> None:
+        if generation := self._generations.get(event.response_id):
+            generation.rejection = event.error
+
+    # Settling
+
+    @on(ev.ResponseEnded)
+    def _response_ended(self, event: ev.ResponseEnded) -> None:
+        id = event.response_id
+        generation = self._generations.pop(id, None) or _Generation(())
+        calls = [call for call in generation.calls if call in self.causes()]
+        if event.status == "lost" and not calls:
+            return  # it is asked for again
+        taken = {id, *event.answers}
+        status, error = self._outcome(event, generation)
+        debts = self._waiting_on(taken)
+        for debt in debts:
+            debt.responses.append(id)
+            debt.status, debt.inferred = status, event.inferred
+            debt.error = (None if event.status == "lost" else error) or debt.error
+            if status == "interrupted" and event.final:
+                debt.waits_on = []
+            elif event.final or calls:
+                debt.waits_on = [cause for cause in debt.waits_on if cause not in taken] + calls
+        self._settle(debts)
+
+    def _outcome(self, event: ev.ResponseEnded, generation: _Generation) -> tuple[str, Problem | None]:
+        if event.status == "interrupted":
+            return "interrupted", event.error
+        if event.status == "failed" or generation.rejection:
+            return "failed", event.error or generation.rejection
+        entry = self._history.responses.get(event.response_id)
+        if entry and (entry.text or entry.audio_ms):
+            return "answered", event.error
+        return "failed" if event.error else "silent", event.error
+
+    @on(ev.ReplyGivenUp)
+    def _given_up(self, event: ev.ReplyGivenUp) -> None:
+        self._give_up(self._waiting_on(event.causes), event.status, event.error, event.inferred)
+
+    @on(ev.InputRejected)
+    def _rejected(self, event: ev.InputRejected) -> None:
+        self._withdraw(event.id, "refused", event.error)
+
+    @on(ev.CallVoided)
+    def _voided(self, event: ev.CallVoided) -> None:
+        self._withdraw(event.call_id, event.status, event.error)
+
+    @on(ev.SpeechAbandoned)
+    def _abandoned(self, event: ev.SpeechAbandoned) -> None:
+        if event.continued_as in self.causes():
+            for debt in self._waiting_on([event.turn_id]):
+                debt.waits_on.append(event.continued_as)
+        self._withdraw(event.turn_id, "silent", None)
+
+    @on(ev.SessionEnded)
+    def _session_ended(self, event: ev.SessionEnded) -> None:
+        self._unchecked.clear()
+        self._give_up(list(self._debts.values()), "failed" if event.error else "closed", event.error)
+
+    @on(ev.HeldForCheck)
+    def _held(self, event: ev.HeldForCheck) -> None:
+        self._unchecked.add(event.subject_id)
+
+    @on(ev.Released)
+    def _released(self, event: ev.Released) -> None:
+        self._unchecked.discard(event.subject_id)
+        self._settle(list(self._debts.values()))
+
+    @on(ev.Blocked)
+    def _blocked(self, event: ev.Blocked) -> None:
+        id = event.subject_id
+        self._unchecked.discard(id)
+        if id in self._debts and self._debts[id].kind == "tool":
+            return  # the model is told that the result was withheld, and answers that
+        entry, generation = self._history.response(id), self._generations.get(id)
+        causes = [
+            id,
+            *(generation.answers if generation else ()),
+            *(c.call_id for c in (entry.tool_calls if entry else ())),
+        ]
+        waiting = self._waiting_on(causes)
+        self._give_up([d for d in self._debts.values() if d in waiting or id in d.responses], "blocked", event.error)
+
+    def _withdraw(self, cause: str, status: str, error: Problem | None) -> None:
+        debts = self._waiting_on([cause])
+        for debt in debts:
+            debt.waits_on.remove(cause)
+            debt.status, debt.error = status, error or debt.error
+        self._settle(debts)
+
+    def _give_up(self, debts: list[_Debt], status: str, error: Problem | None, inferred: bool = False) -> None:
+        for debt in debts:
+            debt.responses += [id for id, open in self._generations.items() if {id, *open.answers} & {*debt.waits_on}]
+            debt.waits_on, debt.status, debt.error, debt.inferred = [], status, error or debt.error, inferred
+        self._settle(debts)
+
+    def _settle(self, debts: list[_Debt]) -> None:
+        """Those that wait on nothing more share one reply, if they fared alike."""
+        self._causes = None
+        batches: dict[str, list[_Debt]] = {}
+        for debt in debts:
+            if not debt.waits_on and (debt.status == "blocked" or self._unchecked.isdisjoint(debt.responses)):
+                batches.setdefault(debt.status, []).append(self._debts.pop(debt.id))
+        for status, batch in batches.items():
+            reply = self._reply(status, batch)
+            ids = [debt.id for debt in batch]
+            self.settled.update(dict.fromkeys(ids, reply))
+            # A cough, or a call that the provider took back, is no reply to anyone.
+            uneventful = status in ("silent", "interrupted", "closed") and not reply.response_ids
+            newsworthy = not uneventful or any(debt.kind == "input" for debt in batch)
+            if newsworthy:
+                self.latest = reply
+            if self.settlements is not None:
+                self.settlements.append((ids, reply, newsworthy))
+
+    def _reply(self, status: str, batch: list[_Debt]) -> Reply:
+        ids = dict.fromkeys(id for debt in batch for id in debt.responses)
+        entries: list[AssistantEntry] = [entry for id in ids if (entry := self._history.response(id))]
+        entries.sort(key=lambda entry: entry.at)
+        texts = [] if status == "blocked" else [text for entry in entries if (text := entry.text.strip())]
+        bills = [bill for id in ids if (bill := self._bills.by_response.get(id))]
+        return Reply(
+            "answered" if status == "silent" and texts else status,
+            " ".join(texts),
+            tuple(call for entry in entries for call in entry.tool_calls),
+            functools.reduce(operator.add, bills) if bills else NOTHING,
+            next((debt.error for debt in batch if debt.error), None),
+            any(debt.inferred for debt in batch),
+            tuple(entry.id for entry in entries),
+        )

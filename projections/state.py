@@ -1,0 +1,74 @@
+"""The projections that a live session and a replay have in common."""
+
+from collections.abc import Iterable
+
+from turnlog.core import events as ev
+from turnlog.core.log import Fold, Record, apply, on
+from turnlog.core.values import Message, Seed, Setup
+from turnlog.projections.entries import Entry
+from turnlog.projections.heard import as_heard
+from turnlog.projections.history import History
+from turnlog.projections.obligations import Obligation, Obligations
+from turnlog.projections.usage import Bills, TotalUsage
+
+
+class Facts(Fold):
+    setup: Setup | None = None
+    ended: ev.SessionEnded | None = None
+
+    @on(ev.SessionConfigured)
+    def _configured(self, event: ev.SessionConfigured) -> None:
+        self.setup, self.ended = event.setup, None
+
+    @on(ev.SessionEnded)
+    def _ended(self, event: ev.SessionEnded) -> None:
+        self.ended = event
+
+
+class Projections:
+    """Also the core's `Conversation`."""
+
+    def __init__(self) -> None:
+        self.history = History()
+        self.bills = Bills()
+        self.obligations = Obligations(self.history, self.bills)
+        self.facts = Facts()
+        self.folds: Iterable[Fold] = (self.history, self.bills, self.obligations, self.facts)
+
+    def apply(self, record: Record) -> None:
+        apply(self.folds, record)
+
+    def causes(self) -> dict[str, float]:
+        return self.obligations.causes()
+
+    def seed(self) -> tuple[Seed, list[str]]:
+        heard = as_heard([*self.history.entries, *self.history.pending])
+        return heard, [id for id, said in heard if isinstance(said, Message) and not said.text and not said.images]
+
+    def has_blocked_content(self) -> bool:
+        return self.history.has_blocked
+
+
+class State:
+    """Immutable snapshots of a call."""
+
+    def __init__(self, projections: Projections) -> None:
+        self._projections = projections
+
+    @property
+    def history(self) -> tuple[Entry, ...]:
+        """The final entries. Each snapshot is a prefix of every later one."""
+        return self._projections.history.entries
+
+    @property
+    def pending(self) -> tuple[Entry, ...]:
+        """Entries that are still open, and those that wait behind them."""
+        return self._projections.history.pending
+
+    @property
+    def usage(self) -> TotalUsage:
+        return self._projections.bills.snapshot
+
+    @property
+    def owed(self) -> tuple[Obligation, ...]:
+        return self._projections.obligations.owed
