@@ -7,14 +7,16 @@ An adapter serves one connection. It is told of frames, sends and the time, and 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from msgspec import Struct, structs
 
 from turnlog.core import jsontext
 from turnlog.core.events import Causes, Event
 from turnlog.core.values import AudioFormat, Clock, Content, ImageRef, Json, Problem, Said, Seed, Setup, Update
+
+DELEGATE = "delegate"  # the name of the call that stands for work that a model hands to the app
 
 
 class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -26,6 +28,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     text_output: bool = False
     push_to_talk: bool = False
     silent_commit: bool = False  # a commit that draws no reply
+    clear: bool = False
     semantic_vad: bool = False
     cancel: bool = False
     truncate: bool = False
@@ -99,9 +102,11 @@ class Link:
     response_ids: Container[str]  # those used so far
     images: Mapping[str, bytes]
     store_image: Callable[[bytes, str], ImageRef]
+    serial: int = 0  # differs between connections
     tag: str = ""  # tells this session's ids from other clients'
     epoch: float = 0  # the wall time at which the clock read zero
     resumption: object = None  # what the previous connection's `resumption()` gave
+    memory: dict[str, Any] = field(default_factory=dict)  # shared by the session's connections
 
 
 P = TypeVar("P", bound=Profile)
@@ -116,8 +121,9 @@ class Adapter(ABC, Generic[P]):
         self.events: list[Event | Signal] = []
         self.frames: list[bytes] = []
         self.ready = False
+        self._ids_made = 0
         self.deadline = math.inf  # call `tick` by then; it may find nothing due
-        self._timers: dict[Hashable, tuple[float, Callable[[], None]]] = {}
+        self._timers: dict[Hashable, tuple[float, Callable[[], object]]] = {}
 
     # Connecting
 
@@ -218,7 +224,7 @@ class Adapter(ABC, Generic[P]):
             self._timers.pop(min(due, key=lambda timer: timer[0])[1])[1]()
         self.deadline = min((when for when, _ in self._timers.values()), default=math.inf)
 
-    def after(self, key: Hashable, seconds: float, action: Callable[[], None]) -> None:
+    def after(self, key: Hashable, seconds: float, action: Callable[[], object]) -> None:
         """Set a timer, replacing the one with the same key."""
         when = self.clock.now + seconds
         self._timers[key] = (when, action)
@@ -235,6 +241,10 @@ class Adapter(ABC, Generic[P]):
 
     def write(self, frame: Json) -> None:
         self.frames.append(jsontext.encode(frame))
+
+    def new_id(self, prefix: str) -> str:
+        self._ids_made += 1
+        return f"{prefix}_{self.link.serial}_{self._ids_made}"
 
     def fresh_id(self, wanted: str) -> str:
         """Some servers number their responses from one on every connection."""

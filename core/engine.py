@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from turnlog.core import events as ev
 from turnlog.core import jsontext, limits
-from turnlog.core.adapter import Adapter, AudioReceived, BargedIn, Ending, Expiring, Failed, RemotePlayback
+from turnlog.core.adapter import Adapter, AudioReceived, BargedIn, Ending, Expiring, Failed, Profile, RemotePlayback
 from turnlog.core.errors import LimitError
 from turnlog.core.ledger import Ledger
 from turnlog.core.microphone import PRE_ROLL_SECONDS, Microphone
@@ -34,6 +34,7 @@ class Engine:
         reply_timeout: float = math.inf,
         mic_batch_ms: int = 0,
         hold_audio: bool = False,
+        rolls_over: bool = True,
     ) -> None:
         self.ledger = ledger
         self.setup = setup
@@ -42,13 +43,15 @@ class Engine:
         self.speaker = Speaker(ledger, setup.output_format, hold_audio=hold_audio)
         self.adapter: Adapter[Any] | None = None
         self.ending: Ending | None = None  # set when the connection should be closed
+        self.closing = False  # goodbye has been said, so nothing more is sent
         self.congested = False  # the socket's buffer is full
         self.may_request: Callable[[], None] = lambda: None  # raises if the app's limits allow no further response
         self._outbox = ledger.outbox
         self._to_wire: Converter | None = None
         self._from_wire: Converter | None = None
         self._reply_timeout = reply_timeout
-        self._progress_at = 0.0
+        self._rolls_over = rolls_over
+        self._progress_at = self.clock.now
         self._stall_check_at = self._batch_ends_at = self._move_from = self._move_by = math.inf
 
     @property
@@ -121,15 +124,23 @@ class Engine:
             return bool(adapter.events)
         else:
             microphone.add(data)
-        if not (adapter and adapter.ready):
+        if not (adapter and self._usable(adapter)):
             microphone.drop_oldest()
         return True
 
-    def interrupt(self, played_ms: int | None = None, response_ids: list[str] | None = None) -> None:
+    @property
+    def sender_must_wait(self) -> bool:
+        """During an outage nobody waits: the oldest audio goes instead."""
+        return bool(self.adapter and self._usable(self.adapter) and self.microphone.size > self.microphone.capacity)
+
+    def send_video(self, data: bytes, media_type: str) -> None:
+        if self.adapter and self._usable(self.adapter) and not self.congested:
+            self.adapter.send_video(data, media_type)
+
+    def interrupt(self, played_ms: int | None = None) -> None:
         """Stop what is being said. Where the provider cannot be stopped, the rest goes unheard."""
         responses = self.ledger.lifecycle.responses
-        speaking = [id for id, response in responses.items() if not response.backend]
-        for id in speaking if response_ids is None else [id for id in response_ids if id in speaking]:
+        for id in [id for id, response in responses.items() if not response.backend]:
             if self.adapter and self.adapter.profile.cancel:
                 self.adapter.cancel(id)
             elif stopped := tuple(c for c in (id, *responses[id].answers) if c in self.ledger.conversation.causes()):
@@ -147,7 +158,7 @@ class Engine:
             self._take(adapter)
         if now >= self._stall_check_at or self._stall_check_at == math.inf:
             self._check_for_stall()
-        if adapter and adapter.ready and not self.ending:
+        if adapter and self._usable(adapter):
             if self._outbox.waiting or self.microphone.queue:
                 self._send_waiting(adapter)
             if adapter.takes_request() and (causes := self._ready_causes()):
@@ -160,6 +171,9 @@ class Engine:
                 self.ending = Ending("rollover", None)
 
     # Sending
+
+    def _usable(self, adapter: Adapter[Any]) -> bool:
+        return adapter.ready and not self.ending and not self.closing
 
     def _seed(self, adapter: Adapter[Any]) -> Seed:
         seed, wordless = self.ledger.conversation.seed()
@@ -196,8 +210,10 @@ class Engine:
     def _send(self, adapter: Adapter[Any], id: str, content: Content, marked: bool = False) -> None:
         if id not in self._outbox.waiting:
             return
-        if isinstance(content, Message) and content.images and not adapter.profile.images:
-            self.ledger.record(ev.InputRejected(id, Problem("unsupported", f"{self.setup.model} takes no images")))
+        if not _supported(content, adapter.profile):  # it was queued for the model before a failover
+            self.ledger.record(ev.InputRejected(id, Problem("unsupported", f"{self.setup.model} cannot take this")))
+            if marked:
+                self.microphone.pop()
             return
         if marked and self._to_wire and (tail := self._to_wire.flush()):
             adapter.send_audio(tail)
@@ -217,7 +233,7 @@ class Engine:
             self.microphone.pop()
 
     def _sends(self, adapter: Adapter[Any], audio: bytes) -> bool:
-        if self.congested or self.ending or not adapter.ready:
+        if self.congested or self.ending or self.closing or not adapter.ready:
             return False
         if not adapter.takes_audio(len(audio) / self.microphone.bytes_per_ms):
             return False
@@ -280,7 +296,7 @@ class Engine:
                 self._cut_playback(None)
             case RemotePlayback():
                 self.speaker.play_remotely(signal.response_id, signal.playing)
-            case Expiring(at=at):
+            case Expiring(at=at) if self._rolls_over:
                 left = max(0.0, at - self.clock.now)
                 self._move_from = min(self._move_from, at - min(ROLLOVER_SECONDS, left if signal.warning else left / 4))
                 self._move_by = min(self._move_by, at - min(FORCED_ROLLOVER_SECONDS, left / 10))
@@ -297,7 +313,7 @@ class Engine:
         if adapter := self.adapter:
             adapter.close()
             self._take(adapter)
-        self.adapter = self.ending = None
+        self.adapter, self.ending, self.closing = None, None, False
         self._move_from = self._move_by = math.inf
 
     # Time
@@ -323,6 +339,12 @@ class Engine:
                 self.adapter.abandon(error)
                 self._take(self.adapter)
         self._stall_check_at = min((at for at in due.values() if at > now), default=math.inf)
+
+
+def _supported(content: Content, profile: Profile) -> bool:
+    if isinstance(content, Message):
+        return profile.images or not content.images
+    return {Commit: profile.push_to_talk, Clear: profile.clear}.get(type(content), True)
 
 
 _NO_PROGRESS = (ev.ProviderComplained, ev.ResumptionPointSaved, ev.UsageReported, ev.RequestLapsed)

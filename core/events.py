@@ -46,7 +46,7 @@ class ConnectionOpened(Event, frozen=True, tag="connection.opened"):
 
 
 class ConnectionDropped(Event, frozen=True, tag="connection.dropped"):
-    reason: str  # closed, read_failed, dial_failed, provider_error, rollover or crash
+    reason: str  # closed, read_failed, dial_failed, provider_error, rollover, suspended or crash
     error: Problem | None = None
     close_code: int | None = None
 

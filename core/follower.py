@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from turnlog.core import events as ev
 from turnlog.core import jsontext
 from turnlog.core.adapter import Adapter, AudioReceived, Followed, Link
 from turnlog.core.ledger import Ledger
 from turnlog.core.speaker import Speaker
 from turnlog.core.values import Json, Message, PastCall, Problem, Request, Said, Setup, ToolOutput
+
+_OBJECT = msgspec.json.Decoder(Json)
 
 
 class Follower:
@@ -27,6 +31,12 @@ class Follower:
         self._unseeded: list[Said] | None = None  # while a later connection may still be getting its seed
         self._configured = False
 
+    def use_model(self, model: str) -> None:
+        """Between connections: the call failed over."""
+        if model != self._setup.model:
+            self._adapter = self._new_adapter(Setup(model=model), self._link)
+            self._take()
+
     def advance(self, now: float) -> None:
         clock = self._ledger.log.clock
         while self._adapter.deadline <= now:
@@ -42,9 +52,9 @@ class Follower:
             self._ledger.record(ev.FrameSkipped(Problem("malformed_frame", str(error))))
         self._take()
 
-    def sent(self, frame: Json) -> None:
+    def sent(self, frame: bytes) -> None:
         try:
-            commands = list(self._adapter.follow(frame))
+            commands = list(self._adapter.follow(jsontext.decode(_OBJECT, frame)))
         except jsontext.Malformed as error:
             commands = []
             self._ledger.record(ev.FrameSkipped(Problem("malformed_frame", str(error))))
@@ -64,6 +74,7 @@ class Follower:
                 self._ledger.record(ev.InputJoined(id, confirmed=False))
         self._ledger.drop(ev.ConnectionDropped(ending.reason, ending.error, code))
         self._unseeded = [said for _, said in self._ledger.conversation.seed()[0]] or None
+        self._link.serial = self._ledger.log.length
         self._adapter = self._new_adapter(self._setup, self._link)
 
     def end(self) -> None:

@@ -86,6 +86,10 @@ class Ledger:
         self.log.append(ev.InputQueued(id, content, respond))
         return id
 
+    def is_input(self, id: object) -> bool:
+        number = id.removeprefix("in_") if isinstance(id, str) and id.startswith("in_") else ""
+        return number.isdecimal() and int(number) < self.log.length
+
     def add_history(self, said: Said) -> None:
         """Record something from before the session began. It reaches the provider as part of a seed."""
         id = f"in_{self.log.length}"

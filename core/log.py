@@ -33,6 +33,7 @@ class Header(msgspec.Struct, frozen=True):
     format: str
     version: int
     started_at: float | None = None  # seconds since the epoch
+    model: str | None = None
 
 
 def on(*kinds: type[Event]) -> Callable[[Handler], Handler]:
@@ -86,8 +87,8 @@ class Log:
         apply(self.folds, record)
 
 
-def header_line(started_at: float | None) -> bytes:
-    return jsontext.encode(Header("turnlog", FORMAT_VERSION, started_at))
+def header_line(started_at: float | None, model: str) -> bytes:
+    return jsontext.encode(Header("turnlog", FORMAT_VERSION, started_at, model))
 
 
 class _Tagged(msgspec.Struct):

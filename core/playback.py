@@ -49,6 +49,9 @@ class Playback:
             track = self._tracks[response_id]
             track.reported_ms = max(track.reported_ms, played_ms)
 
+    def is_playing(self, response_id: str) -> bool:
+        return response_id in self.remote or response_id in self._unfinished()
+
     def finishes_at(self) -> float | None:
         """When all audio so far will have been played: `None` if it has, infinity if only a report can tell."""
         playing = self._unfinished()

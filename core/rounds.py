@@ -24,6 +24,7 @@ class Rounds(Fold):
     def __init__(self) -> None:
         self.calls: dict[str, Call] = {}
         self.unfinished: dict[str, Call] = {}
+        self.blocked: set[str] = set()  # no call of a response in here may run
 
     @on(ev.CallAssembled)
     def _assembled(self, event: ev.CallAssembled) -> None:
@@ -63,6 +64,7 @@ class Rounds(Fold):
 
     @on(ev.Blocked)
     def _blocked(self, event: ev.Blocked) -> None:
+        self.blocked.add(event.subject_id)
         if (call := self.calls.get(event.subject_id)) and call.output:
             call.output = withheld(call.output)
 

@@ -1,5 +1,7 @@
 """Takes the model's audio round the log, to the listener."""
 
+import math
+
 from turnlog.core import events as ev
 from turnlog.core.ledger import Ledger
 from turnlog.core.playback import Playback
@@ -15,9 +17,11 @@ class Speaker:
         self._hold_audio = hold_audio
         self._withheld: dict[str, list[bytes]] = {}  # until a guardrail's verdict; later responses wait behind
 
-    @property
-    def withholding(self) -> bool:
-        return bool(self._withheld)
+    def finishes_at(self) -> float | None:
+        return math.inf if self._withheld else self.playback.finishes_at()
+
+    def has_audio_of(self, response_id: str) -> bool:
+        return response_id in self._withheld or self.playback.is_playing(response_id)
 
     def add(self, response_id: str, data: bytes) -> None:
         response = self._ledger.lifecycle.responses.get(response_id)

@@ -3,7 +3,7 @@
 import operator
 from typing import Any, Literal
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from turnlog.core import limits
 
@@ -99,7 +99,7 @@ class Setup(Struct, frozen=True, kw_only=True, omit_defaults=True):
     input_format: AudioFormat = AudioFormat()
     output_format: AudioFormat = AudioFormat()
     output: str = "audio"
-    turn_detection: Json | None = {"type": "server_vad"}
+    turn_detection: Json | None = field(default_factory=lambda: {"type": "server_vad"})
     transcription: bool | str = True
     options: Json = {}
     profile: Json = {}

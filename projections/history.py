@@ -166,7 +166,7 @@ class History(Fold):
             return
         if event.text is not None:
             turn.pieces = [event.text]
-        if event.status != "given_up":
+        if event.status not in ("given_up", "off"):
             del self._turns[turn.id]
         if event.status == "final":
             turn.status = "complete"

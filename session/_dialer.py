@@ -1,0 +1,208 @@
+"""Keeps a session connected: handshakes, redials, rollover and failover."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import anyio
+
+from turnlog._config import Reconnect, Target
+from turnlog._convert import converter
+from turnlog._network import DialFailed, Flag
+from turnlog._runtime import Runtime
+from turnlog.core import events as ev
+from turnlog.core.adapter import Adapter, Ending, Link
+from turnlog.core.errors import ConfigError, ConnectionLostError, ProviderError, TurnlogError
+from turnlog.core.limits import FRAME_BYTES
+from turnlog.core.values import Problem
+
+HANDSHAKE_SECONDS = 10
+GOODBYE_SECONDS = 3
+CONGESTION_SECONDS = 20
+HEALTHY_SECONDS = 10  # a connection that lasts this long earns a fresh set of attempts
+LONGEST_RETRY_AFTER = 30
+_SHORTEST_SECRET = 8  # anything shorter is a placeholder, and could be part of an ordinary word
+
+
+class _Connection:
+    """The listener of one socket."""
+
+    def __init__(self, runtime: Runtime, adapter: Adapter[Any], key: str) -> None:
+        self._runtime, self._engine, self.adapter = runtime, runtime.engine, adapter
+        self._secret = key.encode() if len(key) >= _SHORTEST_SECRET else b""
+        self.congested_at = math.inf
+
+    def redact(self, data: bytes) -> bytes:
+        return data.replace(self._secret, b"[key]") if self._secret else data
+
+    def on_frames(self, frames: list[bytes]) -> None:
+        runtime, engine = self._runtime, self._engine
+        if not runtime.awake() or engine.adapter is not self.adapter:
+            return
+        for frame in map(self.redact, frames) if self._secret else frames:
+            try:
+                if runtime.records_frames:
+                    runtime.record_frame("recv", frame)
+                engine.receive(frame)
+            except Exception as error:
+                runtime.crash(error)
+        runtime.pump()
+
+    def on_congestion(self, congested: bool) -> None:
+        if self._engine.adapter is self.adapter and self._runtime.awake():
+            self._engine.congested = congested
+            self.congested_at = self._engine.clock.now if congested else math.inf
+            self._runtime.on_connection_news()
+            if not congested:
+                self._runtime.pump()
+                self._runtime.notify()
+
+    def on_closed(self, code: int, reason: str) -> None:
+        if self._engine.adapter is self.adapter and not self._engine.ending:
+            if code == 1009:
+                too_large = Problem("frame_too_large", f"a frame was over the limit (ours is {FRAME_BYTES} bytes)")
+                self._engine.ending = Ending("read_failed", too_large, "give_up", code)
+            else:
+                self._engine.ending = self.adapter.diagnose(code, self.redact(reason.encode()).decode())
+            self._runtime.on_connection_news()
+
+
+class Dialer:
+    def __init__(self, runtime: Runtime, targets: Sequence[Target], policy: Reconnect, link: Link) -> None:
+        self._runtime, self._engine = runtime, runtime.engine
+        self.targets = list(targets)
+        self._policy = policy
+        self._link = link
+        self._news: Flag = runtime.new_flag()
+        self._dialling = anyio.CancelScope()
+        self._failures = 0
+        self._key_was_renewed = False
+        self.has_connected = False
+        self.hung_up = False
+        runtime.on_connection_news = self._on_news
+
+    def react(self, event: ev.Event) -> None:
+        if isinstance(event, ev.ConnectionOpened):
+            self.has_connected, self._key_was_renewed = True, False
+            self._news.set()
+        elif isinstance(event, ev.ResponseEnded) and event.status == "completed":
+            self._failures = 0
+
+    def _on_news(self) -> None:
+        self._news.set()
+        if self._runtime.stopping and self._runtime.socket is None:
+            self._dialling.cancel()
+
+    async def run(self) -> None:
+        """Returns when the session is stopping and its socket is closed."""
+        runtime = self._runtime
+        with anyio.CancelScope() as self._dialling:
+            while not runtime.stopping:
+                ending = await self._connect(self.targets[0])
+                if runtime.stopping:
+                    return
+                if ending.next == "hang_up":
+                    self.hung_up = True
+                    runtime.stop()
+                    return
+                adapter = self._engine.adapter
+                self._link.resumption = adapter.resumption() if adapter else None
+                runtime.awake()
+                self._engine.disconnect(ending)
+                delay = self._plan(ending)
+                runtime.pump()
+                runtime.notify()
+                await anyio.sleep(delay)
+
+    def _plan(self, ending: Ending) -> float:
+        """Choose where to dial next, and return how long to wait first."""
+        policy, failures = self._policy, self._failures
+        self._failures += 1
+        if ending.reason == "rollover" or (ending.next == "redial" and failures < policy.attempts):
+            backoff = min(policy.delay * 2.0 ** min(failures - 1, 30), policy.max_delay) if failures else 0
+            jittered = backoff * (0.75 + self._runtime.network.random() / 2)  # so that a fleet does not dial in step
+            return max(jittered, min(ending.retry_after, LONGEST_RETRY_AFTER))
+        if len(self.targets) == 1:
+            self._runtime.stop(self._error(ending, failures))
+            return 0
+        del self.targets[0]
+        self._failures, self._link.resumption = 0, None
+        self._engine.setup = self.targets[0].applied_to(self._engine.setup)
+        self._engine.ledger.record(ev.SessionConfigured(self._engine.setup))
+        return 0
+
+    def _error(self, ending: Ending, redials: int) -> TurnlogError:
+        model = self.targets[0].model.name
+        if ending.next == "give_up":
+            return ProviderError(
+                f"{model} refused the call: {ending.error}", ending.error.code if ending.error else None
+            )
+        what = "The connection was lost" if self.has_connected else "Could not connect"
+        return ConnectionLostError(
+            f"{what} to {model}{f', after {redials} redials' if redials else ''}: {ending.error}"
+        )
+
+    async def _connect(self, target: Target) -> Ending:
+        runtime, engine, link = self._runtime, self._engine, self._link
+        try:
+            with anyio.fail_after(HANDSHAKE_SECONDS):
+                key = await target.key()
+        except ConfigError:
+            raise
+        except Exception as error:
+            return Ending("dial_failed", Problem("key_unavailable", f"api_key() raised {type(error).__name__}"))
+        runtime.awake()
+        link.serial = engine.ledger.log.length
+        if runtime.projections.has_blocked_content() and not engine.setup.call_id:
+            link.resumption = None
+        adapter, app = target.adapter(engine.setup, link), engine.setup
+        to_wire = converter(app.input_format, adapter.setup.input_format)
+        engine.connect(adapter, to_wire, converter(adapter.setup.output_format, app.output_format))
+        connection = _Connection(runtime, adapter, key)
+        runtime.redact = connection.redact
+        endpoint = adapter.endpoint(key, target.model.url, runtime.network.environ)
+        try:
+            async with runtime.network.dial(endpoint, connection) as runtime.socket:
+                await self._attend(connection)
+        except DialFailed as failed:
+            return self._dial_failure(failed, connection, target)
+        finally:
+            runtime.socket = None
+        return engine.ending or Ending("closed", None)
+
+    def _dial_failure(self, failed: DialFailed, connection: _Connection, target: Target) -> Ending:
+        error = Problem(failed.error.code, connection.redact(failed.error.message.encode(errors="replace")).decode())
+        if failed.status is None:
+            return Ending("dial_failed", error)
+        if failed.status in (401, 403) and target.key_is_renewable and not self._key_was_renewed:
+            self._key_was_renewed = True
+            return Ending("dial_failed", error)
+        return connection.adapter.diagnose_status(failed.status, error)._replace(retry_after=failed.retry_after)
+
+    async def _attend(self, connection: _Connection) -> None:
+        runtime, engine, adapter = self._runtime, self._engine, connection.adapter
+        runtime.awake()
+        opened_at = runtime.clock.now
+        runtime.pump()
+        while not engine.ending and not runtime.stopping:
+            limit = connection.congested_at + CONGESTION_SECONDS if adapter.ready else opened_at + HANDSHAKE_SECONDS
+            if not await self._wait(limit):
+                what = "stopped reading" if adapter.ready else "did not finish the handshake"
+                engine.ending = engine.ending or Ending("read_failed", Problem("stalled", f"the provider {what}"))
+        if adapter.ready and runtime.clock.now - opened_at >= HEALTHY_SECONDS:
+            self._failures = 0
+        if adapter.ready and (not engine.ending or engine.ending.reason == "rollover") and adapter.say_goodbye():
+            runtime.write_frames(adapter.frames)
+            planned, engine.ending, engine.closing = engine.ending, None, True
+            limit = runtime.clock.now + GOODBYE_SECONDS
+            while not engine.ending and await self._wait(limit):
+                pass
+            engine.ending = planned or engine.ending
+
+    async def _wait(self, until: float) -> bool:
+        """False if the time ran out before there was news."""
+        self._news = self._runtime.new_flag()
+        with anyio.move_on_after(until - self._runtime.clock.now) as scope:
+            await self._news.wait()
+        self._runtime.awake()
+        return not scope.cancelled_caught

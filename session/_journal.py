@@ -1,0 +1,121 @@
+"""Gets records into the store without holding up audio."""
+
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+import anyio
+
+from turnlog._network import CLOSE_SECONDS, NETWORK, Network
+from turnlog.core import jsontext, limits
+from turnlog.core.errors import LogError
+from turnlog.core.log import Record
+from turnlog.core.store import Store
+from turnlog.stores import MemoryStore
+
+T = TypeVar("T")
+
+BACKLOG_BYTES = 64 * limits.MIB
+OUTAGE_SECONDS = 30
+BATCH_SECONDS = 0.05
+
+
+async def call_store(store: Store, function: Callable[[], T]) -> T:
+    try:
+        return await NETWORK.get().in_thread(function, anyio.CapacityLimiter(1)) if store.remote else function()
+    except OSError as error:
+        raise LogError(f"Cannot use the log {store}: {error.strerror or error}.") from None
+
+
+class Journal:
+    def __init__(
+        self,
+        store: Store,
+        network: Network,
+        spawn: Callable[[Callable[[], Awaitable[None]]], None],
+        fail: Callable[[LogError], None],
+    ) -> None:
+        self.store = store
+        self._network, self._spawn, self._fail = network, spawn, fail
+        self._backlog: list[bytes] = []
+        self._backlog_bytes = 0
+        self._first = 0
+        self._flushing = False
+        self._last_failure: OSError | None = None
+        self._lock = anyio.Lock(fast_acquire=True)
+        self._threads = anyio.CapacityLimiter(1)  # its own, so that busy tools cannot starve the log
+        self.error: LogError | None = None
+
+    def add(self, records: Sequence[Record]) -> None:
+        if self.error:
+            return None
+        lines = list(map(jsontext.encode, records))
+        if not self._backlog:
+            self._first = records[0].seq
+            if not self.store.remote:
+                try:
+                    return self.store.append(self._first, lines)
+                except OSError as error:
+                    self._last_failure = error
+                except LogError as error:
+                    return self._give_up(error)
+        self._backlog += lines
+        self._backlog_bytes += sum(map(len, lines))
+        if self._backlog_bytes > BACKLOG_BYTES:
+            self._give_up(self._outage())
+        elif not self._flushing:
+            self._flushing = True
+            self._spawn(self._flush_in_batches)
+        return None
+
+    async def close(self) -> None:
+        with anyio.move_on_after(CLOSE_SECONDS, shield=True), suppress(LogError):
+            await call_store(self.store, self.store.close)
+
+    async def make_durable(self, seconds: float = OUTAGE_SECONDS) -> bool:
+        """Whether all records so far are stored for good."""
+        await self._flush(seconds, sync=True)
+        return self.error is None
+
+    async def _flush_in_batches(self) -> None:
+        while self._backlog and not self.error:
+            await anyio.sleep(BATCH_SECONDS)
+            await self._flush(OUTAGE_SECONDS, sync=False)
+        self._flushing = False
+
+    async def _flush(self, seconds: float, *, sync: bool) -> None:
+        with anyio.move_on_after(seconds) as patience:
+            delay = 0.05
+            while not self.error:
+                try:
+                    async with self._lock:
+                        await self._write_backlog()
+                        if sync and not self.error and not isinstance(self.store, MemoryStore):
+                            await self._network.in_thread(self.store.sync, self._threads)
+                    return
+                except OSError as error:
+                    self._last_failure = error
+                    await anyio.sleep(delay := min(2 * delay, 1))
+                except LogError as error:
+                    self._give_up(error)
+        if patience.cancelled_caught:
+            self._give_up(self._outage())
+
+    async def _write_backlog(self) -> None:
+        if lines := self._backlog.copy():
+            append = functools.partial(self.store.append, self._first, lines)
+            await self._network.in_thread(append, self._threads) if self.store.remote else append()
+            del self._backlog[: len(lines)]
+            self._backlog_bytes -= sum(map(len, lines))
+            self._first += len(lines)
+
+    def _outage(self) -> LogError:
+        cause = (self._last_failure.strerror or self._last_failure) if self._last_failure else "it does not answer"
+        return LogError(f"Cannot write the log {self.store}: {cause}. {len(self._backlog)} records were not stored.")
+
+    def _give_up(self, error: LogError) -> None:
+        if not self.error:
+            self.error = error
+            self._backlog.clear()
+            self._fail(error)

@@ -1,0 +1,85 @@
+"""A socket on asyncio. Frames go to the listener from the read callback, and to the transport at once.
+
+`recv()` and `send()` would cost a task switch per frame, and a frame could be lost between them and a cancellation.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import anyio
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.frames import DATA_OPCODES, Frame
+from websockets.protocol import Event, State
+
+from turnlog import _websockets
+from turnlog._network import CLOSE_SECONDS, Listener, Socket
+from turnlog.core.adapter import Endpoint
+
+
+class _Connect(connect):
+    def process_redirect(self, exc: Exception) -> Exception | str:
+        return exc  # the key is for this host alone
+
+
+class _Connection(ClientConnection):
+    def __init__(self, listener: Listener, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._listener = listener
+        self._fragments = bytearray()
+        self._messages: list[bytes] = []
+
+    def write(self, frame: bytes) -> None:
+        if self.protocol.state is State.OPEN and not self.transport.is_closing():
+            self.protocol.send_text(frame)
+            self.send_data()
+
+    def process_event(self, event: Event) -> None:
+        if not isinstance(event, Frame) or event.opcode not in DATA_OPCODES:
+            super().process_event(event)
+        elif event.fin and not self._fragments:
+            self._messages.append(bytes(event.data))
+        else:
+            self._fragments += event.data
+            if event.fin:
+                self._messages.append(bytes(self._fragments))
+                self._fragments.clear()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if messages := self._messages:
+            self._messages = []
+            self._listener.on_frames(messages)
+        if self.protocol.state is State.CLOSING:
+            self._listener.on_closed(*_websockets.close_of(self.protocol))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self.response and self.response.status_code == 101:
+            self._listener.on_closed(*_websockets.close_of(self.protocol))
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._listener.on_congestion(True)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._listener.on_congestion(False)
+
+
+@asynccontextmanager
+async def dial(endpoint: Endpoint, listener: Listener) -> AsyncIterator[Socket]:
+    def create(*args: Any, **kwargs: Any) -> _Connection:
+        return _Connection(listener, *args, **kwargs)
+
+    settings = _websockets.settings(endpoint)
+    settings.update(create_connection=create, write_limit=_websockets.HIGH_WATER_BYTES)
+    with _websockets.dial_errors(endpoint):
+        connection = await _Connect(endpoint.url, **settings)
+    assert isinstance(connection, _Connection)
+    try:
+        yield connection
+    finally:
+        with anyio.move_on_after(CLOSE_SECONDS, shield=True):
+            await connection.close()
+        connection.transport.abort()
