@@ -1,13 +1,14 @@
 """A log in a JSON Lines file that only its owner can read. A lock on the file keeps a second writer out."""
 
 import codecs
+import errno
 import itertools
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from turnlog.core import limits
-from turnlog.core.errors import LogConflictError, LogError
+from turnlog.core.errors import ConfigError, LogConflictError, LogError
 from turnlog.core.log import is_whole
 
 
@@ -15,7 +16,10 @@ class FileStore:
     remote = False
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = os.fspath(path)
+        self._name = os.fspath(path)
+        if not self._name or "\0" in self._name:
+            raise ConfigError(f"{self._name!r} cannot be the path of a log.")
+        self._path = os.path.join(os.getcwd(), self._name)  # the app may change its directory during the call
         self._file: int | None = None
         self._records = 0
         self._size = 0
@@ -24,51 +28,52 @@ class FileStore:
         self._name_is_durable = False
 
     def __str__(self) -> str:
-        return self._path
+        return self._name
 
     def create(self, header: bytes) -> None:
         try:
             self._lock(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         except FileExistsError:
             raise LogConflictError(
-                f"{self._path} exists already. Choose another name, or continue it with turnlog.resume."
+                f"{self} exists already. Choose another name, or continue it with turnlog.resume."
             ) from None
-        self._write([header])
+        self._records, self._size, self._mend = 0, 0, b""
+        try:
+            self._write([header])
+        except OSError:
+            with suppress(OSError):
+                os.unlink(self._path)  # an empty file could be neither created again nor resumed
+            self.close()
+            raise
 
     def claim(self) -> None:
         try:
             self._lock(os.open(self._path, os.O_WRONLY))
         except FileNotFoundError:
-            raise LogError(f"{self._path} does not exist.") from None
-        # A torn last line is cut off by the first append, so a file that turns out to be no log stays untouched.
-        lines, end, before_last, last = 0, 0, 0, b""
-        for line in self._raw_lines():
-            if line.strip():
-                lines, before_last, last = lines + 1, end, line
-            end += len(line)
-        if is_whole(last.removeprefix(codecs.BOM_UTF8)):
-            self._records, self._size = lines - 1, before_last + len(last)
-            self._mend = b"" if last.endswith(b"\n") else b"\n"
-        else:
-            self._records, self._size = lines - 2, before_last
-        self._ragged = True
+            raise LogError(f"{self} does not exist.") from None
+        try:
+            self._find_end()
+        except LogError:
+            self.close()
+            raise
 
     def append(self, seq: int, lines: Sequence[bytes]) -> None:
         if self._file is None or seq > self._records:
-            raise LogConflictError(f"{self._path} has {self._records} records and is not ours to write at {seq}.")
+            raise LogConflictError(f"{self} has {self._records} records and is not ours to write at {seq}.")
         if new := lines[self._records - seq :]:
             self._write(new)
             self._records += len(new)
 
     def sync(self) -> None:
-        if self._file is not None:
+        if self._file is None:
+            raise LogConflictError(f"{self} is not ours to write.")
+        try:
             os.fsync(self._file)
+        except OSError as error:
+            # Not to be retried: the kernel drops the pages that it could not write, and the next fsync succeeds.
+            raise LogError(f"Cannot write the log {self} to its disk: {error.strerror}.") from None
         if not self._name_is_durable:
-            folder = os.open(os.path.dirname(self._path) or ".", os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            _sync_folder(os.path.dirname(self._path))
             self._name_is_durable = True
 
     def read(self, start: int = 0) -> Iterator[bytes]:
@@ -81,6 +86,20 @@ class FileStore:
             os.close(self._file)
             self._file = None
 
+    def _find_end(self) -> None:
+        # A torn last line is cut off by the first append, so a file that turns out to be no log stays untouched.
+        lines, end, before_last, last = 0, 0, 0, b""
+        for line in self._raw_lines():
+            if line.strip():
+                lines, before_last, last = lines + 1, end, line
+            end += len(line)
+        if is_whole(last.removeprefix(codecs.BOM_UTF8)):
+            self._records, self._size = lines - 1, before_last + len(last)
+            self._mend = b"" if last.endswith(b"\n") else b"\n"
+        else:
+            self._records, self._size, self._mend = lines - 2, before_last, b""
+        self._ragged = True
+
     def _raw_lines(self) -> Iterator[bytes]:
         try:
             with open(self._path, "rb") as file:
@@ -88,19 +107,21 @@ class FileStore:
                     if not (line := file.readline(limits.LINE_BYTES + 1)):
                         return
                     if len(line) > limits.LINE_BYTES:
-                        raise LogError(f"{self._path}, line {number} is longer than {limits.LINE_BYTES} bytes.")
+                        raise LogError(f"{self}, line {number} is longer than {limits.LINE_BYTES} bytes.")
                     yield line
         except OSError as error:
-            raise LogError(f"Cannot read {self._path}: {error.strerror}.") from None
+            raise LogError(f"Cannot read {self}: {error.strerror}.") from None
 
     def _lock(self, file: int) -> None:
         import fcntl  # here, so that logs can be read where it is missing
 
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
+        except OSError as error:
             os.close(file)
-            raise LogConflictError(f"Another session is writing to {self._path}.") from None
+            if isinstance(error, BlockingIOError):
+                raise LogConflictError(f"Another session is writing to {self}.") from None
+            raise
         self._file = file
 
     def _write(self, lines: Sequence[bytes]) -> None:
@@ -117,3 +138,15 @@ class FileStore:
                 os.ftruncate(self._file, self._size)  # a full disk must not leave half a line
             raise
         self._size, self._mend, self._ragged = self._size + written, b"", False
+
+
+def _sync_folder(path: str) -> None:
+    try:
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EINVAL):  # a drop box, or a file system that cannot do it
+            raise

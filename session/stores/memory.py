@@ -34,7 +34,8 @@ class MemoryStore:
         self._lines += lines[stored - seq :]
 
     def sync(self) -> None:
-        pass
+        if not self._has_writer:
+            raise LogConflictError("The log is not ours to write.")
 
     def read(self, start: int = 0) -> Iterator[bytes]:
         return iter(self._lines[start:])
