@@ -1,6 +1,6 @@
 """Small pieces that several protocols need."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import urlencode, urlsplit, urlunsplit
 
@@ -8,8 +8,9 @@ import msgspec
 import pybase64
 
 from turnlog.core import jsontext
+from turnlog.core.adapter import Link
 from turnlog.core.errors import ConfigError
-from turnlog.core.values import AudioFormat, ImageRef, Json, PastCall, Problem, ToolOutput
+from turnlog.core.values import AudioFormat, ImageRef, Json, PastCall, Problem, ToolOutput, ToolSpec
 
 T = TypeVar("T")
 
@@ -51,6 +52,16 @@ def from_base64(text: str) -> bytes:
 
 def data_url(image: ImageRef, images: Mapping[str, bytes]) -> str:
     return f"data:{image.media_type};base64,{pybase64.b64encode_as_string(images[image.digest])}"
+
+
+def stored_images(urls: Iterable[str | None], link: Link) -> tuple[ImageRef, ...]:
+    """Those of another client's images that came inline."""
+    inline = [url.removeprefix("data:").partition(";base64,") for url in urls if url]
+    return tuple(link.store_image(from_base64(data), media_type) for media_type, _, data in inline if data)
+
+
+def function_tool(tool: ToolSpec) -> Json:
+    return {"type": "function", "name": tool.name, "description": tool.description, "parameters": tool.parameters}
 
 
 def shaped(value: object, shape: type[T]) -> T:

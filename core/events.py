@@ -131,6 +131,7 @@ class ReplyGivenUp(Event, frozen=True, tag="reply.given_up"):
     status: str
     error: Problem | None = None
     inferred: bool = False
+    response_id: str | None = None  # one that has ended, and is taken to have been their answer
 
 
 # The user's speech

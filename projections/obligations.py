@@ -155,7 +155,10 @@ class Obligations(Fold):
 
     @on(ev.ReplyGivenUp)
     def _given_up(self, event: ev.ReplyGivenUp) -> None:
-        self._give_up(self._waiting_on(event.causes), event.status, event.error, event.inferred)
+        debts = self._waiting_on(event.causes)
+        for debt in debts:
+            debt.responses += [event.response_id] if event.response_id else []
+        self._give_up(debts, event.status, event.error, event.inferred)
 
     @on(ev.InputRejected)
     def _rejected(self, event: ev.InputRejected) -> None:
@@ -226,12 +229,15 @@ class Obligations(Fold):
             ids = [debt.id for debt in batch]
             self.settled.update(dict.fromkeys(ids, reply))
             # A cough, or a call that the provider took back, is no reply to anyone.
-            uneventful = status in ("silent", "interrupted", "closed") and not reply.response_ids
+            uneventful = status in ("silent", "interrupted", "closed") and not self._has_content(reply)
             newsworthy = not uneventful or any(debt.kind == "input" for debt in batch)
             if newsworthy:
                 self.latest = reply
             if self.settlements is not None:
                 self.settlements.append((ids, reply, newsworthy))
+
+    def _has_content(self, reply: Reply) -> bool:
+        return any(entry.parts or entry.audio_ms for id in reply.response_ids if (entry := self._history.response(id)))
 
     def _reply(self, status: str, batch: list[_Debt]) -> Reply:
         ids = dict.fromkeys(id for debt in batch for id in debt.responses)

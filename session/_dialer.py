@@ -156,11 +156,11 @@ class Dialer:
         if runtime.projections.has_blocked_content() and not engine.setup.call_id:
             link.resumption = None
         adapter, app = target.adapter(engine.setup, link), engine.setup
+        endpoint = adapter.endpoint(key, target.model.url, runtime.network.environ)
         to_wire = converter(app.input_format, adapter.setup.input_format)
         engine.connect(adapter, to_wire, converter(adapter.setup.output_format, app.output_format))
         connection = _Connection(runtime, adapter, key)
         runtime.redact = connection.redact
-        endpoint = adapter.endpoint(key, target.model.url, runtime.network.environ)
         try:
             async with runtime.network.dial(endpoint, connection) as runtime.socket:
                 await self._attend(connection)

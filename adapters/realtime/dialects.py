@@ -120,10 +120,7 @@ def changeable(dialect: Dialect, setup: Setup) -> Json:
     session: Json = {"type": "realtime"} if dialect.session_shape == "nested" else {}
     if setup.instructions is not None:
         session["instructions"] = setup.instructions
-    session["tools"] = [
-        {"type": "function", "name": tool.name, "description": tool.description, "parameters": tool.parameters}
-        for tool in setup.tools
-    ] + setup.options.get("tools", [])
+    session["tools"] = [common.function_tool(tool) for tool in setup.tools] + setup.options.get("tools", [])
     return session
 
 

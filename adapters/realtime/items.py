@@ -100,9 +100,7 @@ class Items:
             return ToolOutput(item.call_id, "", "ok", item.output)
         if not item.role or item.is_speech or not item.content:
             return None
-        urls = [part.image_url.partition(";base64,") for part in item.content if part.image_url]
-        store = self._adapter.link.store_image
-        images = tuple(store(common.from_base64(data), head.removeprefix("data:")) for head, _, data in urls if data)
+        images = common.stored_images([part.image_url for part in item.content], self._adapter.link)
         return Message(item.role if item.role in ("user", "assistant") else "context", item.text, images)
 
     def _settle(self, sent: Sent, error: Problem | None) -> None:

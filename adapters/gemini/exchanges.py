@@ -1,0 +1,209 @@
+"""Infers responses, and what each answers, from a stream of output and turn boundaries.
+
+Whatever can make the model speak is a *prompt*. A generation takes up the oldest prompt alone, since output that
+comes after a later prompt need not answer it. A turn that is cut before it says anything passes its causes on to the
+next. If the server merged prompts without a sign, silence after the reply shows it.
+"""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from turnlog.adapters.gemini import wire
+from turnlog.core import events as ev
+from turnlog.core.adapter import BargedIn
+from turnlog.core.values import Problem
+
+if TYPE_CHECKING:
+    from turnlog.adapters.gemini.adapter import GeminiAdapter
+
+_HARMLESS_REASONS = (None, "NEED_MORE_INPUT", "TURN_COMPLETE_REASON_UNSPECIFIED")
+
+
+@dataclass(slots=True, eq=False)
+class Prompt:
+    kind: Literal["typed", "speech", "result", "continuation"]
+    causes: list[str]
+    batch: str | None = None  # for results, the response that made the calls
+    interrupts: bool = False
+    seen_by: str | None = None  # a finished reply that may have answered it
+
+
+@dataclass(slots=True, eq=False)
+class Generation:
+    id: str
+    prompt: Prompt | None
+    answers: list[str]
+    may_have_seen: list[Prompt]
+    spoke: bool = False
+    called: bool = False
+    generated: bool = False
+    error: Problem | None = None
+    parts: dict[str, int] = field(default_factory=dict)
+
+
+class Exchanges:
+    def __init__(self, adapter: "GeminiAdapter") -> None:
+        self._adapter = adapter
+        self.due: list[Prompt] = []
+        self.current: Generation | None = None
+        self._carried: list[str] = []
+        self._calling: str | None = None  # ended by its results; its turn is still open
+        self._latest: str | None = None
+        self._cut: Literal["barge_in", "result"] | None = None
+
+    @property
+    def idle(self) -> bool:
+        return not (self.due or self.current or self._carried or self._calling)
+
+    # Prompts
+
+    def ask(self, prompt: Prompt, *, first: bool = False) -> None:
+        last = self.due[-1] if self.due else None
+        if last and prompt.batch and last.batch == prompt.batch:
+            last.causes += prompt.causes  # whether a batch gets one answer or several, the wire does not say
+            last.seen_by = None
+            if self.current and last in self.current.may_have_seen:
+                self.current.may_have_seen.remove(last)
+        else:
+            self.due.insert(0 if first else len(self.due), prompt)
+        self.await_output()
+
+    def carry(self, causes: list[str]) -> None:
+        self._carried += causes
+
+    def results_complete(self, caller: str, call_ids: list[str]) -> None:
+        """A blocking round is two responses in one turn: whatever comes now is the answer."""
+        own_turn = self.current is not None and self.current.id == caller
+        if self.current and own_turn and not self._cut:
+            self._end(self.current, "completed")
+            self._calling = caller
+        self.ask(Prompt("result", call_ids), first=own_turn and self._adapter.profile.queues_typed_turns)
+
+    def reassign_to_speech(self, turn_id: str) -> None:
+        """A transcript that trails the start of a reply shows that the reply is to speech."""
+        if (generation := self.current) and generation.prompt:
+            self.due.insert(0, generation.prompt)
+            generation.may_have_seen.append(generation.prompt)
+            generation.answers = [cause for cause in generation.answers if cause not in generation.prompt.causes]
+            generation.prompt = None
+        if generation:
+            generation.answers.append(turn_id)
+
+    # Output
+
+    def generation(self) -> Generation:
+        if self.current is None:
+            answers_results = self._calling is not None and bool(self.due) and self.due[0].kind == "result"
+            if not answers_results:
+                self._adapter.speech.before_generation()
+            prompt = self.due.pop(0) if self.due else None
+            answers, self._carried = self._carried + (prompt.causes if prompt else []), []
+            self.current = self._start(prompt, answers)
+            self._calling = None
+        return self.current
+
+    def _start(self, prompt: Prompt | None, answers: list[str]) -> Generation:
+        self._adapter.stop_timer("output")
+        self._latest = id = self._adapter.new_id("resp")
+        self._adapter.emit(ev.ResponseStarted(id, tuple(answers)))
+        return Generation(id, prompt, answers, self.due.copy())
+
+    def text(self, text: str, source: str) -> None:
+        generation = self.generation()
+        part = generation.parts.setdefault(source, len(generation.parts))
+        generation.spoke |= source != "thought"
+        self._adapter.emit(ev.TextGenerated(generation.id, text, part, "reasoning" if source == "thought" else "text"))
+
+    def interrupted(self) -> None:
+        """It names no cause. It is a result's doing if one that interrupts was sent and nothing else explains it."""
+        others = self._adapter.speech.speaking or any(prompt.kind in ("typed", "speech") for prompt in self.due)
+        self._cut = "result" if not others and any(prompt.interrupts for prompt in self.due) else "barge_in"
+        if self._cut == "barge_in" and (self.current or not self.due):
+            self._adapter.emit(BargedIn())
+
+    def bill(self, bill: wire.Bill | None, id: str | None = None) -> None:
+        if bill:
+            self._adapter.emit(ev.UsageReported(bill.usage(), id or self._latest))
+
+    def turn_complete(self, content: wire.ServerContent, bill: wire.Bill | None) -> None:
+        cut, calling, self._cut, self._calling = self._cut, self._calling, None, None
+        head_is_result = bool(self.due) and self.due[0].kind == "result"
+        closes_call = self._adapter.profile.closes_calling_turn or bill is None
+        if self.current is None and calling and (closes_call or (cut and not head_is_result)):
+            self.bill(bill, calling)
+        elif self.current is None and cut:
+            self._cut_unseen(bill)
+        elif self.current or self.due or self._carried or bill:
+            self._calling = calling
+            generation = self.generation()
+            self.bill(bill)
+            self._finish(generation, content, cut)
+        self.await_output()
+
+    def _cut_unseen(self, bill: wire.Bill | None) -> None:
+        """With one prompt and no speech, that prompt did the cutting, and is still to be answered."""
+        if len(self.due) > 1 or (self.due and self._adapter.speech.speaking):
+            self._carried += self.due.pop(0).causes
+        self._adapter.speech.turn_closed(self._carried)
+        if bill:
+            unseen = self._start(None, [])
+            self.bill(bill)
+            self._adapter.emit(ev.ResponseEnded(unseen.id, "interrupted", inferred=True))
+
+    def _finish(self, generation: Generation, content: wire.ServerContent, cut: str | None) -> None:
+        reason = content.turn_complete_reason
+        error = generation.error or (None if reason in _HARMLESS_REASONS else Problem(str(reason)))
+        self._adapter.speech.turn_closed(generation.answers)
+        if error:
+            self._end(generation, "failed", error=error)
+        elif content.interaction_status == "IN_PROGRESS":
+            self._end(generation, "completed", final=False)
+            self.due.insert(0, Prompt("continuation", [*generation.answers, generation.id]))
+        elif cut and not generation.generated:
+            goes_on = cut == "result" or not (generation.spoke or generation.called)
+            self._end(generation, "interrupted", final=not goes_on)
+            self._carried += [*generation.answers, generation.id] if goes_on else []
+        else:
+            self._end(generation, "completed")
+        for prompt in generation.may_have_seen:
+            prompt.seen_by = generation.id if generation.spoke else prompt.seen_by
+
+    def _end(self, generation: Generation, status: str, *, final: bool = True, error: Problem | None = None) -> None:
+        self.current = None
+        unsure = bool(generation.may_have_seen) or bool(generation.prompt and len(generation.prompt.causes) > 1)
+        self._adapter.emit(ev.ResponseEnded(generation.id, status, tuple(generation.answers), final, unsure, error))
+
+    # Silence
+
+    def await_output(self) -> None:
+        if self.current is None and (self.due or self._carried):
+            profile = self._adapter.profile
+            merged = bool(self.due) and self.due[0].seen_by is not None
+            self._adapter.after("output", profile.merged_seconds if merged else profile.silent_seconds, self._no_output)
+
+    def _no_output(self) -> None:
+        adapter = self._adapter
+        if self.current or adapter.speech.speaking or adapter.calls.holding(self.due):
+            return
+        if self.due and self.due[0].kind == "continuation":
+            return  # the model said that it is still at work
+        merged = bool(self.due) and self.due[0].seen_by is not None
+        for prompt in [prompt for prompt in self.due if prompt.seen_by or not merged]:
+            self.due.remove(prompt)
+            self._give_up(prompt.causes, prompt.seen_by)
+        if not self.due:
+            self._give_up(self._carried, None)
+            self._carried, self._calling = [], None
+        self.await_output()
+
+    def _give_up(self, causes: list[str], seen_by: str | None) -> None:
+        if causes:
+            self._adapter.unconfirmed = True
+            self._adapter.speech.turn_closed(causes)
+            self._adapter.emit(ev.ReplyGivenUp(tuple(causes), "silent", inferred=True, response_id=seen_by))
+
+    def abandon(self, error: Problem) -> None:
+        self._adapter.unconfirmed = True
+        if self.current:
+            self._end(self.current, "failed", error=error)
+        self.due, self._carried, self._calling, self._cut = [], [], None, None

@@ -1,0 +1,134 @@
+"""Reads the frames that another client sent."""
+
+import base64
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec import structs
+
+from turnlog.adapters import common
+from turnlog.adapters.gemini import config, wire
+from turnlog.core import jsontext
+from turnlog.core.adapter import Followed
+from turnlog.core.values import Commit, ImageRef, Json, Message, PastCall, Request, Said, ToolOutput
+
+if TYPE_CHECKING:
+    from turnlog.adapters.gemini.adapter import GeminiAdapter
+
+
+class _Declaration(msgspec.Struct):
+    name: str = ""
+    behavior: str | None = None
+
+
+class _Tool(msgspec.Struct, rename="camel"):
+    function_declarations: list[_Declaration] = []
+
+
+class _RealtimeConfig(msgspec.Struct, rename="camel"):
+    automatic_activity_detection: Json = {}
+    activity_handling: str | None = None
+
+
+class _Setup(msgspec.Struct, rename="camel"):
+    tools: list[_Tool] = []
+    realtime_input_config: _RealtimeConfig = msgspec.field(default_factory=_RealtimeConfig)
+    session_resumption: Json | None = None
+    history_config: Json | None = None
+    system_instruction: wire.Turn | None = None
+
+
+class _Content(msgspec.Struct, rename="camel"):
+    turns: list[wire.Turn] | None = None
+    turn_complete: bool | None = None
+
+
+class _Results(msgspec.Struct, rename="camel"):
+    function_responses: list[wire.FunctionResponse] = []
+
+
+class _Sent(msgspec.Struct, rename="camel"):
+    setup: _Setup | None = None
+    client_content: _Content | None = None
+    realtime_input: Json = {}
+    tool_response: _Results | None = None
+
+
+def follow(adapter: "GeminiAdapter", frame: Json) -> Iterator[Followed]:
+    if jsontext.too_deep(frame):
+        raise jsontext.Malformed("nested too deeply")
+    sent = common.shaped(config.camel_keys(frame), _Sent)
+    if sent.setup:
+        _adopt(adapter, sent.setup)
+    if sent.client_content:
+        yield from _content(adapter, sent.client_content)
+    realtime = sent.realtime_input
+    adapter.speech.fresh_audio |= "audio" in realtime or "mediaChunks" in realtime
+    if "activityStart" in realtime and not adapter.speech.speaking:
+        adapter.speech.start(expects_reply=False)
+    if isinstance(text := realtime.get("text"), str):
+        yield Followed(Message("user", text), respond=True)
+    if "activityEnd" in realtime:
+        yield Followed(Commit(), respond=True)
+    for result in sent.tool_response.function_responses if sent.tool_response else ():
+        yield Followed(_output(adapter.calls.id_for(result), result))
+
+
+def _adopt(adapter: "GeminiAdapter", setup: _Setup) -> None:
+    profile, realtime = adapter.profile, setup.realtime_input_config
+    for declaration in (declaration for tool in setup.tools for declaration in tool.function_declarations):
+        wants_background = declaration.behavior == "NON_BLOCKING" or (
+            profile.background_by_default and not declaration.behavior
+        )
+        adapter.calls.blocking[declaration.name] = not (wants_background and profile.background_calls)
+    adapter.speech.interrupts = realtime.activity_handling != "NO_INTERRUPTION"
+    adapter.resumed = bool((setup.session_resumption or {}).get("handle"))
+    adapter.taking_history = bool((setup.history_config or {}).get("initialHistoryInClientContent"))
+    parts = (setup.system_instruction.parts if setup.system_instruction else None) or ()
+    adapter.setup = structs.replace(
+        adapter.setup,
+        instructions="\n".join(part.text for part in parts if part.text) or None,
+        turn_detection=None if realtime.automatic_activity_detection.get("disabled") else {"type": "server_vad"},
+    )
+
+
+def _content(adapter: "GeminiAdapter", content: _Content) -> Iterator[Followed]:
+    is_history = adapter.taking_history
+    adapter.taking_history &= not content.turn_complete
+    asks = bool(content.turn_complete) and not is_history
+    said = [said for turn in content.turns or () for said in _turn(adapter, turn)]
+    prompt = said.pop() if asks and said and isinstance(said[-1], Message) and said[-1].role == "user" else Request()
+    yield from (Followed(item, seed=is_history) for item in said)
+    if asks:
+        yield Followed(prompt, respond=True)
+
+
+def _turn(adapter: "GeminiAdapter", turn: wire.Turn) -> Iterator[Said]:
+    parts = turn.parts or []
+    text = "\n".join(part.text for part in parts if part.text and not part.thought)
+    blobs = [part.inline_data for part in parts if part.inline_data]
+    images = tuple(_image(adapter, blob) for blob in blobs if blob.mime_type.startswith("image/"))
+    if text or blobs:
+        role = "assistant" if turn.role == "model" else "context" if common.is_tool_note(text) else "user"
+        yield Message(role, text, images)
+    for part in parts:
+        if call := part.function_call:
+            yield PastCall(
+                call.id or call.name or "", call.name or "", call.args if isinstance(call.args, dict) else {}
+            )
+        if result := part.function_response:
+            yield _output(result.id or result.name or "", result)
+
+
+def _image(adapter: "GeminiAdapter", blob: wire.Blob) -> ImageRef:
+    try:
+        return adapter.link.store_image(base64.urlsafe_b64decode(blob.data + "=="), blob.mime_type)
+    except ValueError:
+        raise jsontext.Malformed("an image is not base64") from None
+
+
+def _output(call_id: str, result: wire.FunctionResponse) -> ToolOutput:
+    value = result.response
+    lone_output = isinstance(value, dict) and list(value) == ["output"]
+    return ToolOutput(call_id, result.name or "", "ok", value["output"] if lone_output else value)

@@ -1,0 +1,125 @@
+"""Spoken turns. Newer models say when speech starts and stops; older ones show it only by its transcript."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from turnlog.adapters.gemini.exchanges import Prompt
+from turnlog.core import events as ev
+from turnlog.core.adapter import BargedIn
+from turnlog.core.values import Problem
+
+if TYPE_CHECKING:
+    from turnlog.adapters.gemini.adapter import GeminiAdapter
+
+
+@dataclass(slots=True, eq=False)
+class _Turn:
+    id: str
+    cause: str
+    joined: bool = False
+    has_text: bool = False
+    presumed: bool = False  # a place kept in history, in case a transcript trails the reply
+
+
+class Speech:
+    def __init__(self, adapter: "GeminiAdapter") -> None:
+        self._adapter = adapter
+        self.speaking: _Turn | None = None
+        self._transcribing: list[_Turn] = []  # over, and their reply's turn is not; more text may come
+        self._announced = adapter.profile.activity_events
+        self.fresh_audio = False  # some was sent since the last turn
+        self.interrupts = True
+
+    @property
+    def idle(self) -> bool:
+        return not (self.speaking or self._transcribing)
+
+    def activity(self, kind: str | None) -> None:
+        if self._adapter.setup.turn_detection is None:
+            return  # the app marks the turns itself
+        self._announced = True
+        if kind == "ACTIVITY_START" and not self.speaking:
+            self.start(expects_reply=True)
+            if self.interrupts:
+                self._adapter.emit(BargedIn())
+        elif kind == "ACTIVITY_END" and (turn := self.speaking):
+            self._stop(turn)
+            self._adapter.exchanges.ask(Prompt("speech", [turn.id]), first=True)
+
+    def start(self, *, expects_reply: bool) -> None:
+        if self._adapter.exchanges.current is None:
+            self._finalize([turn for turn in self._transcribing if turn.has_text])
+        self.speaking = self._new_turn(expects_reply)
+
+    def commit(self, id: str) -> None:
+        adapter = self._adapter
+        if adapter.setup.turn_detection is not None:
+            adapter.write({"realtimeInput": {"audioStreamEnd": True}})
+            adapter.emit(ev.InputRejected(id, Problem("commit_ignored", "voice detection commits by itself")))
+        elif turn := self.speaking:
+            adapter.write({"realtimeInput": {"activityEnd": {}}})
+            turn.cause = id
+            self._stop(turn)
+            adapter.emit(ev.InputJoined(id, turn_id=turn.id), ev.ReplyRequested((id,)))
+            adapter.exchanges.ask(Prompt("speech", [id]))
+        else:
+            adapter.emit(ev.InputRejected(id, Problem("input_audio_buffer_commit_empty", "there was no speech")))
+
+    def transcript(self, text: str) -> None:
+        adapter, exchanges = self._adapter, self._adapter.exchanges
+        waiting = [turn for turn in self._transcribing if not turn.has_text] or self._transcribing[-1:]
+        turn = waiting[0] if waiting else self.speaking
+        if turn is None:
+            turn = self._new_turn(expects_reply=adapter.setup.turn_detection is not None)
+            self._transcribing.append(turn)
+            exchanges.ask(Prompt("speech", [turn.id]), first=True)
+            if self.interrupts and exchanges.current is None:
+                adapter.emit(BargedIn())  # the last reply may still be playing
+        if turn.presumed:
+            turn.presumed = False
+            exchanges.reassign_to_speech(turn.id)
+        self._join(turn)
+        turn.has_text = True
+        adapter.emit(ev.TranscriptExtended(turn.id, text))
+        exchanges.await_output()
+
+    def before_generation(self) -> None:
+        if self.fresh_audio and self.idle and not self._announced and self._adapter.setup.turn_detection is not None:
+            id = self._adapter.new_id("turn")
+            self._transcribing.append(turn := _Turn(id, id, presumed=True))
+            self._join(turn)
+
+    def turn_closed(self, causes: list[str]) -> None:
+        """The transcripts of the speech that a turn answered come before its end."""
+        self._finalize([turn for turn in self._transcribing if turn.presumed or turn.cause in causes])
+
+    def close(self) -> None:
+        self._finalize([turn for turn in self._transcribing if turn.presumed])
+
+    def _new_turn(self, expects_reply: bool) -> _Turn:
+        id = self._adapter.new_id("turn")
+        self._adapter.emit(ev.SpeechStarted(id, expects_reply))
+        self._adapter.note_activity()
+        return _Turn(id, id)
+
+    def _stop(self, turn: _Turn) -> None:
+        self.speaking = None
+        self._transcribing.append(turn)
+        self._adapter.emit(ev.SpeechStopped(turn.id))
+        self._join(turn)
+
+    def _join(self, turn: _Turn) -> None:
+        if not turn.joined:
+            turn.joined = True
+            self._adapter.emit(ev.SpeechJoined(turn.id))
+
+    def _finalize(self, turns: list[_Turn]) -> None:
+        adapter = self._adapter
+        generation = adapter.exchanges.current
+        unexplained = generation is not None and not generation.answers and not adapter.setup.transcription
+        for turn in turns:
+            self._transcribing.remove(turn)
+            if turn.presumed and not unexplained:
+                adapter.emit(ev.SpeechAbandoned(turn.id))
+            else:
+                adapter.emit(ev.TranscriptEnded(turn.id, "final" if turn.has_text else "given_up"))

@@ -1,0 +1,103 @@
+"""The profile, the address of a connection, and its `session.start`."""
+
+from collections.abc import Mapping
+from typing import Annotated
+from urllib.parse import quote
+
+from msgspec import Meta, structs
+
+from turnlog.adapters import common
+from turnlog.core import jsontext
+from turnlog.core.adapter import Endpoint, Profile
+from turnlog.core.values import Json, Message, Seed, Setup
+
+_SEED_MESSAGES = 128
+SEED_TOKENS = 8192
+_TOKENS_PER_MESSAGE = 8
+_APPEND_BYTES = 500  # the limit is 500 tokens, and no token is shorter than a byte
+MOST_APPENDS = 8  # for one text; the model invents user speech after very long ones
+
+
+class LiveProfile(Profile, frozen=True, kw_only=True):
+    azure: bool = False
+    backend: str = "gpt-6-luna"
+    quiet_ms: Annotated[int, Meta(gt=0)] = 2000  # silence that ends the model's speech, or the user's
+    silent_ms: Annotated[int, Meta(gt=0)] = 6000  # silence after which something is taken to go unanswered
+    fork: bool = False  # have the provider store the session, and reconnect by forking it
+
+
+_FORMATS = (*common.pcm(24000, 16000), *common.G711)
+_OPENAI = LiveProfile(
+    key_variables=("OPENAI_API_KEY",),
+    input_formats=_FORMATS,
+    output_formats=_FORMATS,
+    images=True,
+    attach=True,
+    delegate=True,
+)
+
+
+def profile_for(provider: str, name: str) -> LiveProfile:
+    if provider == "gpt-live":
+        return _OPENAI
+    return structs.replace(_OPENAI, azure=True, key_variables=("AZURE_OPENAI_API_KEY", "AZURE_OPENAI_AD_TOKEN"))
+
+
+def endpoint(
+    profile: LiveProfile, key: str, url: str | None, environ: Mapping[str, str], action: tuple[str, str] | None
+) -> Endpoint:
+    """`action` is a session's id, and `attach` or `fork`."""
+    if url is None and profile.azure:
+        url = common.azure_host(environ, "AZURE_OPENAI_ENDPOINT") + "/openai/v1/live/sessions"
+    url = url or common.socket_url(environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1", "/live/sessions")
+    path = f"/{quote(action[0], safe='')}/{action[1]}" if action else ""
+    headers = common.azure_auth(key) if profile.azure else {"Authorization": f"Bearer {key}"}
+    return Endpoint(common.socket_url(url, path), headers)
+
+
+def tools(setup: Setup) -> list[Json]:
+    hosted: list[Json] = setup.options.get("delegation", {}).get("responses", {}).get("tools", [])
+    return [common.function_tool(tool) for tool in setup.tools] + hosted
+
+
+def configuration(profile: LiveProfile, setup: Setup) -> Json:
+    session: Json = {"model": setup.model_name, "audio": {"format": common.format_json(setup.input_format)}}
+    instructions = {"instructions": setup.instructions} if setup.instructions else {}
+    if setup.voice:
+        session["audio"]["output"] = {"voice": setup.voice}
+    if profile.fork:
+        session["store"] = True
+    backend = {"type": "responses", "responses": {"model": profile.backend} | instructions}
+    session["delegation"] = {"type": "client"} if setup.delegate else backend
+    session = jsontext.merged(session | instructions, setup.options)
+    if declared := tools(setup):
+        session = jsontext.merged(session, {"delegation": {"responses": {"tools": declared}}})
+    return session
+
+
+def seed_input(seed: Seed, tokens: int) -> tuple[list[Json], list[str]]:
+    """The newest messages that fit, and the ids of what does not. There is no tokenizer here, so this estimates."""
+    messages: list[Json] = []
+    left_out: list[str] = []
+    for id, said in reversed(seed):
+        role, text = (said.role, said.text) if isinstance(said, Message) else ("context", common.tool_note(said))
+        tokens -= len(text.encode()) // 3 + 1 + _TOKENS_PER_MESSAGE
+        fits = tokens >= 0 and len(messages) < _SEED_MESSAGES
+        if fits and text:
+            content = [{"type": "output_text" if role == "assistant" else "input_text", "text": text}]
+            messages.append({"role": "developer" if role == "context" else role, "content": content})
+        if not fits or (isinstance(said, Message) and said.images):
+            left_out.append(id)
+    return messages[::-1], left_out[::-1]
+
+
+def append_pieces(text: str) -> list[str]:
+    """`text` in pieces that each fit an append, broken between words where there are any. One too many at most."""
+    pieces: list[str] = []
+    while text and len(pieces) <= MOST_APPENDS:
+        piece = text[:_APPEND_BYTES].encode()[:_APPEND_BYTES].decode(errors="ignore")
+        if len(piece) < len(text):
+            piece = piece[: piece.rfind(" ") + 1] or piece
+        pieces.append(piece)
+        text = text[len(piece) :]
+    return pieces
