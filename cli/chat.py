@@ -51,7 +51,7 @@ async def _chat(session: turnlog.Session, speech: bytes, wav_out: str | None) ->
     with ExitStack() as files:
         tasks = [printing := asyncio.create_task(_print_replies(session.replies()))]
         if wav_out:
-            recording = files.enter_context(wave.open(files.enter_context(open(wav_out, "wb")), "wb"))  # noqa: SIM115
+            recording = files.enter_context(wave.open(files.enter_context(open(wav_out, "wb")), "wb"))
             recording.setparams((1, 2, session.output_format.rate, 0, "NONE", ""))
             tasks.append(asyncio.create_task(_record(session.audio(), recording)))
         tasks.append(talking := asyncio.create_task(_talk(session, speech)))
@@ -99,7 +99,7 @@ async def _talk(session: turnlog.Session, speech: bytes) -> None:
 
 
 async def _next_line() -> str:
-    """Empty at the end. A blocked read cannot be cancelled, so its thread and file are ones that exit does not await."""
+    """Empty at the end. A blocked read cannot be cancelled, so it has a daemon thread and takes no buffer's lock."""
     if sys.stdin is None:
         return ""
     if sys.stdin.isatty():

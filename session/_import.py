@@ -1,7 +1,8 @@
 """Turns a capture of wire frames into a log."""
 
 import re
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from turnlog.core.adapter import Adapter, Link
 from turnlog.core.errors import LogError
 from turnlog.core.follower import Follower
 from turnlog.core.ledger import Ledger
-from turnlog.core.log import LogReader, header_line
+from turnlog.core.log import LogReader, header_line, is_whole
 from turnlog.core.store import Store
 from turnlog.core.values import Clock, Setup
 from turnlog.projections.state import Projections
@@ -27,6 +28,7 @@ class Line(msgspec.Struct):
     reason: str | None = None
     at: float | None = None
     model: str | None = None  # from here on, after a failover
+    place: str = ""  # in the source, for messages
 
 
 class _Header(msgspec.Struct):
@@ -38,28 +40,42 @@ class _Header(msgspec.Struct):
 def read_capture(source: Store) -> tuple[str, Iterator[Line]]:
     """The model and the frames of a capture, or of a log that was written with `record="frames"`."""
     lines = ((number, line) for number, line in enumerate(source.read(), 1) if line.strip())
+    _, first = next(lines, (0, b""))
     try:
-        header = jsontext.decode(msgspec.json.Decoder(_Header), next(lines, (0, b""))[1])
+        header = jsontext.decode(msgspec.json.Decoder(_Header), first)
     except jsontext.Malformed:
         header = _Header()
     if header.format == "turnlog":
         return header.model or "", _recorded_frames(LogReader(source.read(), str(source)))
     if header.provider not in adapters.PROTOCOLS:
-        raise LogError(
-            f'{source} is not a capture: its first line must be UTF-8 JSON with a "provider", '
-            f"one of {', '.join(adapters.PROTOCOLS)}."
-        )
+        raise LogError(f"{source} is not a capture: {_wrong_with(first, header)}.")
     name = re.sub(r"^.*models/", "", header.model or "") or "unknown"
     return f"{header.provider}:{name}", _captured_frames(lines, str(source))
 
 
-def _captured_frames(lines: Iterable[tuple[int, bytes]], name: str) -> Iterator[Line]:
+def _wrong_with(first_line: bytes, header: _Header) -> str:
+    providers = ", ".join(adapters.PROTOCOLS)
+    if not first_line:
+        return "it is empty"
+    if b"\0" in first_line[:4]:
+        return "it is UTF-16 or UTF-32 text; save it as UTF-8"
+    if header.provider:
+        return f"its provider is {header.provider[:40]!r}, and not one of {providers}"
+    return f'its first line must be a JSON object with a "provider", one of {providers}'
+
+
+def _captured_frames(lines: Iterator[tuple[int, bytes]], name: str) -> Iterator[Line]:
     decoder = msgspec.json.Decoder(Line)
     for number, line in lines:
         try:
-            yield jsontext.decode(decoder, line)
+            captured = jsontext.decode(decoder, line)
         except jsontext.Malformed as error:
-            raise LogError(f"{name}, line {number} is damaged: {str(error)[: limits.DIAGNOSTIC_CHARS]}.") from None
+            if is_whole(line) or next(lines, None):
+                raise LogError(f"{name}, line {number} is damaged: {str(error)[: limits.DIAGNOSTIC_CHARS]}.") from None
+            warnings.warn(f"{name}, line {number} was cut off in mid-write, and is left out.", stacklevel=2)
+            return
+        captured.place = f"line {number}"
+        yield captured
 
 
 def _recorded_frames(reader: LogReader) -> Iterator[Line]:
@@ -70,7 +86,8 @@ def _recorded_frames(reader: LogReader) -> Iterator[Line]:
                 model = setup.model
             case ev.FrameRecorded(direction=direction, frame=frame):
                 found = True
-                yield Line("send" if direction == "send" else "recv", msgspec.Raw(frame), at=record.at, model=model)
+                way: Literal["send", "recv"] = "send" if direction == "send" else "recv"
+                yield Line(way, msgspec.Raw(frame), at=record.at, model=model, place=f"record {record.seq}")
             case ev.ConnectionDropped(close_code=code, error=error):
                 yield Line("close", code=code, reason=error.message if error else "", at=record.at)
     if not found:
@@ -83,6 +100,7 @@ def import_capture(source: Store, target: Store) -> int:
     ledger = Ledger(Clock(), Projections())
     follower = Follower(ledger, Setup(model=model), _new_adapter)
     stored: list[bytes] = []
+    skipped: list[str] = []
     for line in lines:
         if line.model:
             follower.use_model(line.model)
@@ -93,7 +111,10 @@ def import_capture(source: Store, target: Store) -> int:
             follower.sent(bytes(line.frame))
         else:
             follower.closed(line.code or 1006, line.reason or "")
-        stored += map(jsontext.encode, ledger.log.fresh)
+        for record in ledger.log.fresh:
+            stored.append(jsontext.encode(record))
+            if isinstance(record.event, ev.FrameSkipped):
+                skipped.append(f"{line.place}: {record.event.error.message}")
         ledger.log.fresh.clear()
     follower.end()
     stored += map(jsontext.encode, ledger.log.fresh)
@@ -103,6 +124,9 @@ def import_capture(source: Store, target: Store) -> int:
             target.append(0, stored)
     except OSError as error:
         raise LogError(f"Cannot write the log {target}: {error.strerror or error}.") from None
+    if skipped:
+        count = "1 frame was" if len(skipped) == 1 else f"{len(skipped)} frames were"
+        warnings.warn(f"{source}: {count} not understood and left out, starting at {skipped[0]}.", stacklevel=2)
     return len(stored)
 
 
