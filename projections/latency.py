@@ -1,6 +1,7 @@
 """Where the time went."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
@@ -20,16 +21,34 @@ class Latency(Struct, frozen=True):
     reconnects: tuple[Span, ...]  # from a drop until the next connection was ready; the id is the drop's reason
 
 
-class _Stopwatches(Fold):
+@dataclass(slots=True)
+class _Response:
+    answers: ev.Causes
+    calls: list[str] = field(default_factory=list)
+    output_at: float | None = None
+
+
+class Stopwatches(Fold):
+    """A reply's span is known when its response ends, since the end has the last word on what it answered."""
+
     def __init__(self) -> None:
         self.replies: list[Span] = []
         self.tools: list[Span] = []
         self.reconnects: list[Span] = []
         self._speaks = True
         self._prompts: dict[str, float] = {}  # not yet answered aloud, and since when
+        self._answered: set[str] = set()
         self._behind: dict[str, ev.Causes] = {}  # the prompts that a response or a call goes back to
+        self._responses: dict[str, _Response] = {}
         self._running: dict[str, float] = {}
+        self._connected_once = False
         self._drop: tuple[str, float] | None = None
+
+    def finish(self) -> Latency:
+        """Also counts the responses that have begun to speak and not ended."""
+        for id, response in list(self._responses.items()):
+            self._close(id, response.answers)
+        return Latency(tuple(self.replies), tuple(self.tools), tuple(self.reconnects))
 
     def _span(self, id: str, start: float) -> Span:
         return Span(id, start, round(self.at - start, 4))
@@ -49,18 +68,35 @@ class _Stopwatches(Fold):
 
     @on(ev.ResponseStarted)
     def _response_started(self, event: ev.ResponseStarted) -> None:
-        self._behind[event.response_id] = tuple(p for cause in event.answers for p in self._behind.get(cause, (cause,)))
+        self._responses[event.response_id] = _Response(event.answers)
 
-    @on(ev.CallAssembled)
-    def _called(self, event: ev.CallAssembled) -> None:
-        self._behind[event.call_id] = self._behind.get(event.response_id, ())
+    @on(ev.CallAssembled, ev.CallRepeated)
+    def _called(self, event: ev.CallAssembled | ev.CallRepeated) -> None:
+        if response := self._responses.get(event.response_id):
+            response.calls.append(event.call_id)
 
     @on(ev.AudioBegan, ev.TextGenerated)
     def _output(self, event: ev.AudioBegan | ev.TextGenerated) -> None:
-        if isinstance(event, ev.AudioBegan) or (not self._speaks and event.channel == "text"):
-            for prompt in self._behind.get(event.response_id, ()):
-                if prompt in self._prompts:
-                    self.replies.append(self._span(prompt, self._prompts.pop(prompt)))
+        perceived = isinstance(event, ev.AudioBegan) or (not self._speaks and event.channel == "text")
+        if perceived and (response := self._responses.get(event.response_id)) and response.output_at is None:
+            response.output_at = self.at
+
+    @on(ev.ResponseEnded)
+    def _response_ended(self, event: ev.ResponseEnded) -> None:
+        if event.response_id in self._responses:
+            self._close(event.response_id, event.answers)
+
+    def _close(self, id: str, answers: ev.Causes) -> None:
+        response = self._responses.pop(id)
+        prompts = tuple(dict.fromkeys(prompt for cause in answers for prompt in self._behind.get(cause, (cause,))))
+        if response.output_at is None:
+            self._behind.update(dict.fromkeys([id, *response.calls], prompts))
+            return
+        for prompt in prompts:
+            if prompt not in self._answered and (start := self._prompts.pop(prompt, None)) is not None:
+                # Some providers begin to answer before they say that the speech is over.
+                self.replies.append(Span(prompt, start, round(max(0.0, response.output_at - start), 4)))
+        self._answered.update(prompts)
 
     @on(ev.ToolStarted)
     def _tool_started(self, event: ev.ToolStarted) -> None:
@@ -73,17 +109,19 @@ class _Stopwatches(Fold):
 
     @on(ev.ConnectionDropped)
     def _dropped(self, event: ev.ConnectionDropped) -> None:
-        self._drop = self._drop or (event.reason, self.at)
+        if self._connected_once and not self._drop:
+            self._drop = (event.reason, self.at)
 
     @on(ev.ConnectionOpened)
     def _opened(self, event: ev.ConnectionOpened) -> None:
+        self._connected_once = True
         if self._drop:
             self.reconnects.append(self._span(*self._drop))
             self._drop = None
 
 
 def latency(records: Iterable[Record]) -> Latency:
-    watches = _Stopwatches()
+    watches = Stopwatches()
     for record in records:
         apply([watches], record)
-    return Latency(tuple(watches.replies), tuple(watches.tools), tuple(watches.reconnects))
+    return watches.finish()

@@ -1,0 +1,83 @@
+// History, open entries and obligations, as the projections had them at the cursor.
+
+function showConversation() {
+  const { history, pending, owed, tokens: totals } = call.state;
+  const SPEAKERS = new Map([["user", "User"], ["assistant", "Model"], ["context", "Context"], ["tool_result", "Result"]]);
+  const subjectOf = (entry) => entry.response_id ?? entry.turn_id ?? entry.subject_id;
+  const problem = (error) => error && element("p", "problem", [error.code, error.message].filter(Boolean).join(": "));
+
+  function partNode(part) {
+    if (part.kind === "tool_call") return element("code", "", element("b", "", part.name), " ", part.arguments);
+    if (part.kind === "rejected_call") return element("code", "", element("b", "", part.name), " not run", problem(part.error));
+    return element("p", "aside", `${part.kind.replace("_", " ")}: ${part.text ?? ""}`);
+  }
+
+  function wordsNode(entry, { cut, transcript }) {
+    const text = transcript?.text ?? entry.text;
+    if (!text) return (entry.spoken || entry.audio_ms) && element("p", "aside", "no transcript");
+    const heard = cut ? cut.heard_text.length : text.length;
+    const unheard = heard < text.length && titled(element("del", "", text.slice(heard)), "Not heard (an estimate)");
+    const words = element("p", "words", text.slice(0, heard), unheard);
+    words.dir = "auto";
+    return words;
+  }
+
+  /** `notes` are the later entries that refer back to this one, by kind. */
+  function entryNode(entry, notes) {
+    const result = entry.kind === "tool_result" && element("code", "", element("b", "", entry.name), " → ", entry.output);
+    const remarks = [
+      entry.status && tone(entry.status) !== "good" && !notes.transcript && badge(entry.status),
+      notes.cut && element("span", "badge warn", `cut at ${duration(notes.cut.heard_ms / 1000)}`),
+      notes.blocked && badge("blocked"),
+      entry.delivered === false && element("span", "badge warn", "not delivered"),
+      entry.images?.length && element("span", "badge", `images: ${entry.images.length}`),
+    ].filter(Boolean);
+    const body = element("div", "body", wordsNode(entry, notes), ...(entry.parts ?? []).map(partNode), result);
+    if (remarks.length) body.append(element("div", "remarks", ...remarks));
+    body.append(...[problem(entry.error), problem(notes.blocked?.error)].filter(Boolean));
+    const who = element("div", "who", element("b", "", SPEAKERS.get(entry.kind)), element("time", "", clock(entry.at)));
+    const node = titled(element("article", "entry", who, body), entry.id ?? entry.call_id);
+    node.dataset.kind = entry.kind;
+    return node;
+  }
+
+  const spoken = history.filter((entry) => SPEAKERS.has(entry.kind));
+  const corrections = history.filter((entry) => !SPEAKERS.has(entry.kind));
+  const rows = []; // one for each of `spoken`, made when it is first shown and again when its notes change
+
+  function showEntries(seq) {
+    const open = valueAt(pending, seq);
+    const notes = new Map();
+    for (const note of [...corrections.filter((entry) => entry.seq <= seq), ...open.filter(subjectOf)]) {
+      notes.set(subjectOf(note), { ...notes.get(subjectOf(note)), [note.kind]: note });
+    }
+    const notesOf = (entry) => notes.get(entry.id) ?? {};
+    spoken.forEach((entry, index) => {
+      const [row, hidden, version] = [rows[index], entry.seq > seq, Object.keys(notesOf(entry)).join()];
+      if (!hidden && row?.version !== version) {
+        rows[index] = { node: entryNode(entry, notesOf(entry)), version };
+        if (row) row.node.replaceWith(rows[index].node);
+        else $("history").append(rows[index].node);
+      } else if (row && row.node.hidden !== hidden) row.node.hidden = hidden;
+    });
+    $("pending").replaceChildren(...open.filter((entry) => SPEAKERS.has(entry.kind)).map((entry) => entryNode(entry, notesOf(entry))));
+    $("conversation").scrollTop = $("conversation").scrollHeight;
+  }
+
+  function showOwed(seq, at) {
+    $("owed").replaceChildren(...valueAt(owed, seq).map((debt) => {
+      const others = debt.waits_on.filter((cause) => cause !== debt.id);
+      const what = [element("b", "", debt.kind), " ", element("code", "", debt.id)];
+      if (others.length) what.push(" waits on ", element("code", "", others.join(", ")));
+      return element("li", "", element("span", "", ...what), element("time", "", `for ${duration(at - debt.since)}`));
+    }));
+  }
+
+  cursor.addEventListener("step", () => {
+    const { seq, at } = cursor.event;
+    const [input, output] = valueAt(totals, seq);
+    $("as-of").textContent = `after event ${seq} · ${count(input)} tokens in, ${count(output)} out`;
+    showOwed(seq, at);
+    showEntries(seq);
+  });
+}

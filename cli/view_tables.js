@@ -1,0 +1,105 @@
+function showTurns() {
+  const WITHOUT_WORDS = new Map([["speech", "speech"], ["input", "request"], ["response", "unasked"]]);
+  const rows = call.turns.map((turn) => {
+    const asked = turn.kind !== "response" && turn.text;
+    const wait = element("td", "wait", duration(turn.wait));
+    wait.style.setProperty("--share", `${(100 * turn.wait) / (call.longestWait || 1)}%`);
+    const row = element(
+      "tr", "",
+      element("td", "", clock(turn.at)),
+      titled(element("td", asked ? "" : "aside", asked || WITHOUT_WORDS.get(turn.kind)), `${turn.text}\n${turn.id}`.trim()),
+      titled(element("td", "", badge(turn.status)), turn.error),
+      wait,
+      titled(element("td", "", tokens(turn.usage)), itemised(turn.usage)),
+      titled(element("td", "", money(turn.cost)), unpriced(turn.cost)),
+    );
+    row.tabIndex = 0;
+    row.onclick = () => cursor.toSeq(turn.settledSeq);
+    row.onkeydown = (key) => key.key === "Enter" && row.click();
+    $("turns").append(row);
+    return row;
+  });
+
+  let current;
+  cursor.addEventListener("step", () => {
+    const begun = lastUpTo(call.turns, cursor.event.seq, (turn) => turn.seq);
+    const justSettled = call.turns.findLastIndex((turn) => turn.settledSeq === cursor.event.seq);
+    const row = rows[justSettled < 0 ? begun : justSettled];
+    if (row === current) return;
+    current?.classList.remove("current");
+    (current = row)?.classList.add("current");
+    if (row) reveal(row.closest(".scroll"), row.offsetTop, row.offsetHeight);
+  });
+}
+
+/** Unlike scrollIntoView, this never moves the page around the box. */
+function reveal(box, top, height) {
+  const inView = top >= box.scrollTop + height && top + height <= box.scrollTop + box.clientHeight;
+  if (!inView) box.scrollTop = top - box.clientHeight / 2;
+}
+
+function showEvents() {
+  const ROW_PX = 22;
+  const [box, list] = [$("events"), $("event-rows")];
+  const familyOf = (event) => event.type.split(".")[0];
+  // Numbers stay as they were written, where the browser can do that.
+  const parse = (json) => JSON.parse(json, (_, value, context) => (typeof value === "number" && context && JSON.rawJSON ? JSON.rawJSON(context.source) : value));
+  let shown = events;
+
+  function gist(event) {
+    const fields = Object.entries(parse(event.fields));
+    const isId = ([name]) => Number(name.endsWith("id"));
+    const brief = (value) => JSON.stringify(value).slice(0, 120);
+    return fields.sort((a, b) => isId(a) - isId(b)).map(([name, value]) => (name === "text" ? brief(value) : brief(value).replaceAll('"', ""))).join(" ");
+  }
+
+  // Only the rows in view exist.
+  function draw() {
+    const first = Math.floor(box.scrollTop / ROW_PX);
+    list.replaceChildren(...shown.slice(first, first + Math.ceil(box.clientHeight / ROW_PX) + 1).map((event, n) => {
+      const cells = [String(event.seq), clock(event.at, 2), event.type, gist(event)].map((text) => element("span", "", text));
+      const row = element("div", "event", ...cells);
+      row.classList.toggle("trouble", event.trouble);
+      row.classList.toggle("current", event === cursor.event);
+      row.classList.toggle("later", event.seq > cursor.event?.seq);
+      row.style.top = `${(first + n) * ROW_PX}px`;
+      row.onclick = () => cursor.toIndex(event.index);
+      return row;
+    }));
+  }
+
+  function follow() {
+    if (cursor.event) reveal(box, lastUpTo(shown, cursor.event.seq, (event) => event.seq) * ROW_PX, ROW_PX);
+    draw();
+  }
+
+  function filter() {
+    const [words, family] = [$("search").value.toLowerCase().split(/\s+/).filter(Boolean), $("family").value];
+    shown = events.filter((event) => {
+      if (family && (family === "!" ? !event.trouble : familyOf(event) !== family)) return false;
+      return words.every((word) => event.type.includes(word) || event.fields.toLowerCase().includes(word));
+    });
+    $("event-count").textContent = shown.length === events.length ? count(events.length) : `${count(shown.length)} of ${count(events.length)}`;
+    list.style.height = `${shown.length * ROW_PX}px`;
+    follow();
+  }
+
+  const families = [...new Set(events.map(familyOf))].sort();
+  $("family").append(new Option("All", ""), new Option("Trouble", "!"), ...families.map((name) => new Option(name)));
+  $("search").oninput = $("family").onchange = filter;
+  box.onscroll = draw;
+  box.onkeydown = (key) => {
+    const { seq } = cursor.event;
+    if (key.key !== "ArrowDown" && key.key !== "ArrowUp") return;
+    key.preventDefault();
+    const event = key.key === "ArrowDown" ? shown.find((other) => other.seq > seq) : shown.findLast((other) => other.seq < seq);
+    if (event) cursor.toIndex(event.index);
+  };
+  new ResizeObserver(draw).observe(box);
+  cursor.addEventListener("step", () => {
+    const { seq, at, type, fields } = cursor.event;
+    $("inspector").replaceChildren(element("b", "", type), `  event ${seq} at ${at} s\n`, JSON.stringify(parse(fields), null, 2));
+    follow();
+  });
+  filter();
+}

@@ -1,0 +1,91 @@
+// Bars are placed in percent of the call, so zooming only changes the width of their track.
+
+function showTimeline() {
+  const [viewport, tracks] = [$("viewport"), $("tracks")];
+  const [ROW_PX, FIRST_VIEW_SECONDS, MAX_PX_PER_SECOND] = [22, 90, 2000];
+  const ends = call.lanes.flatMap((lane) => lane.bars.map((bar) => bar.end));
+  const span = 1.005 * ends.reduce((a, b) => Math.max(a, b), Math.max(call.seconds, call.clips.at(-1)?.[1] ?? 0, 0.1));
+  const percent = (seconds) => `${(100 * seconds) / span}%`;
+  const pxPerSecond = () => (viewport.clientWidth * zoom) / span;
+  let zoom = 1;
+
+  const lanes = call.lanes.filter((lane) => lane.bars.length || lane.name !== "Playback").map((lane) => {
+    const [name, track] = [element("div", "lane-name", lane.name), element("div", "lane")];
+    name.dataset.lane = track.dataset.lane = lane.name;
+    name.style.height = track.style.height = `${lane.rows * ROW_PX + 7}px`;
+    $("lane-names").append(name);
+    tracks.append(track);
+    return { track, bars: lane.bars };
+  });
+
+  function barNode({ seq, start, end, label, id, status = "", row = 0 }, labelled) {
+    const text = labelled && (tone(status) === "plain" || tone(status) === "good" ? label : `${label} · ${status}`);
+    const node = element("div", `bar ${tone(status)}`, text);
+    Object.assign(node.dataset, { seq, status });
+    Object.assign(node.style, { left: percent(start), width: percent(end - start), top: `${row * ROW_PX + 4}px` });
+    const facts = [clock(start, 3), end > start && duration(end - start), status, id];
+    return titled(node, `${label}\n${facts.filter(Boolean).join(" · ")}`);
+  }
+
+  // Only what is near the view is in the document, and only bars wide enough to read have text.
+  let drawn = null;
+  function draw() {
+    const scale = pxPerSecond();
+    const [left, width] = [viewport.scrollLeft / scale, viewport.clientWidth / scale];
+    if (!scale || (drawn?.scale === scale && drawn.from <= left && left + width <= drawn.to)) return;
+    const { from, to } = (drawn = { scale, from: left - width, to: left + 2 * width });
+    for (const { track, bars } of lanes) {
+      const near = document.createDocumentFragment();
+      for (const bar of bars) {
+        if (bar.end >= from && bar.start <= to) near.append(barNode(bar, (bar.end - bar.start) * scale > 26));
+      }
+      track.replaceChildren(near);
+    }
+    const steps = [0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600];
+    const step = steps.find((seconds) => seconds * scale >= 70) ?? 600 * Math.ceil(70 / scale / 600);
+    $("ruler").replaceChildren();
+    for (let n = Math.max(0, Math.floor(from / step)); n * step < Math.min(to, span); n++) {
+      const tick = element("span", "tick", clock(n * step, step < 1 ? 2 : 0));
+      tick.style.left = percent(n * step);
+      $("ruler").append(tick);
+    }
+  }
+
+  /** The time under `x`, in pixels from the viewport's left edge, stays where it is. */
+  function setZoom(wanted, x = cursor.time * pxPerSecond() - viewport.scrollLeft) {
+    const time = (viewport.scrollLeft + x) / pxPerSecond();
+    const widest = Math.min(MAX_PX_PER_SECOND * span, 1e7); // browsers cap an element's width
+    zoom = Math.max(1, Math.min(wanted, widest / viewport.clientWidth));
+    tracks.style.width = `${100 * zoom}%`;
+    viewport.scrollLeft = time * pxPerSecond() - x;
+    draw();
+  }
+
+  const offset = (pointer) => pointer.clientX - viewport.getBoundingClientRect().left;
+  const seek = (pointer) => cursor.toTime(Math.max(0, Math.min(span, (viewport.scrollLeft + offset(pointer)) / pxPerSecond())));
+  tracks.onpointerdown = (pointer) => {
+    if (pointer.button) return;
+    if (pointer.target.dataset.seq) return cursor.toSeq(Number(pointer.target.dataset.seq));
+    tracks.setPointerCapture(pointer.pointerId);
+    seek(pointer);
+  };
+  tracks.onpointermove = (pointer) => tracks.hasPointerCapture(pointer.pointerId) && seek(pointer);
+  viewport.addEventListener("wheel", (wheel) => {
+    if (!wheel.ctrlKey && !wheel.metaKey) return;
+    wheel.preventDefault();
+    setZoom(zoom * Math.exp(-wheel.deltaY / 200), offset(wheel));
+  }, { passive: false });
+  viewport.onscroll = draw;
+  new ResizeObserver(draw).observe(viewport);
+  $("zoom-in").onclick = () => setZoom(zoom * 2);
+  $("zoom-out").onclick = () => setZoom(zoom / 2);
+  $("fit").onclick = () => setZoom(1);
+
+  cursor.addEventListener("move", () => {
+    $("playhead").style.left = percent(cursor.time);
+    const x = cursor.time * pxPerSecond() - viewport.scrollLeft;
+    if (x < 0 || x > viewport.clientWidth) viewport.scrollLeft += x - viewport.clientWidth / 3;
+    draw();
+  });
+  setZoom(span / FIRST_VIEW_SECONDS);
+}

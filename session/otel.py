@@ -1,0 +1,87 @@
+"""A call as OpenTelemetry spans and metrics, by the GenAI semantic conventions."""
+
+from turnlog._journal import call_store
+from turnlog._network import NETWORK
+from turnlog._replay import read_log
+from turnlog._session import Session
+from turnlog.core import events as ev
+from turnlog.core.errors import ConfigError
+from turnlog.core.log import Record
+from turnlog.stores import Location, open_store
+
+try:
+    from opentelemetry.metrics import MeterProvider
+    from opentelemetry.trace import TracerProvider
+except ImportError:
+    raise ConfigError("Traces need an extra: pip install 'turnlog[otel]'.") from None
+
+from turnlog._telemetry import Telemetry
+
+__all__ = ["export", "follow"]
+
+
+def export(
+    log: Location,
+    *,
+    content: bool = False,
+    tracer_provider: TracerProvider | None = None,
+    meter_provider: MeterProvider | None = None,
+) -> None:
+    """Report a stored call, at the times when it happened. An imported capture has no date, and is taken to end now.
+
+    With `content`, spans also hold instructions, messages, tool arguments and results, and error messages.
+    """
+    store = open_store(log)
+    reader = read_log(store)
+    started_at = reader.header.started_at
+    if started_at is None:
+        started_at = NETWORK.get().wall_time() - max((record.at for record in read_log(store)), default=0)
+    telemetry = Telemetry(started_at, content, tracer_provider, meter_provider)
+    try:
+        for record in reader:
+            telemetry.add(record)
+    finally:
+        telemetry.close()
+
+
+async def follow(
+    session: Session,
+    *,
+    content: bool = False,
+    tracer_provider: TracerProvider | None = None,
+    meter_provider: MeterProvider | None = None,
+) -> None:
+    """Report a live call from its beginning, or from where it was resumed, and return when it ends.
+
+    Run this in a task that outlives the session. The session's own error is left for the app to get.
+    """
+    live, runtime = session.events(), session._runtime
+    length = runtime.ledger.log.length
+    if session.log.remote and not runtime.over:
+        await runtime.journal.make_durable()
+    started_at, past = await call_store(session.log, lambda: _read_past(session, length))
+    telemetry = Telemetry(started_at or 0, content, tracer_provider, meter_provider)
+    try:
+        for record in past:
+            telemetry.add(record)
+        if not (past and isinstance(past[-1].event, ev.SessionEnded)):
+            async for record in live:
+                if record.seq >= length:
+                    telemetry.add(record)
+                # Reading on would raise the session's error here, and count as the app having seen it.
+                if isinstance(record.event, ev.SessionEnded):
+                    break
+    finally:
+        telemetry.close()
+
+
+def _read_past(session: Session, length: int) -> tuple[float | None, list[Record]]:
+    """What came before the last resumption was another process's to report."""
+    reader = read_log(session.log)
+    past: list[Record] = []
+    for _, record in zip(range(length), reader, strict=False):
+        if isinstance(record.event, ev.ConnectionDropped) and record.event.reason == "crash":
+            past = [earlier for earlier in past if isinstance(earlier.event, ev.SessionConfigured)][-1:]
+        if not isinstance(record.event, ev.AudioRecorded | ev.FrameRecorded):
+            past.append(record)
+    return reader.header.started_at, past
