@@ -40,7 +40,8 @@ class Journal:
         self._network, self._spawn, self._fail = network, spawn, fail
         self._backlog: list[bytes] = []
         self._backlog_bytes = 0
-        self._first = 0
+        self._first = 0  # the number of the first record that the store has not confirmed
+        self._first_unsynced = 0
         self._flushing = False
         self._last_failure: OSError | None = None
         self._lock = anyio.Lock(fast_acquire=True)
@@ -55,10 +56,12 @@ class Journal:
             self._first = records[0].seq
             if not self.store.remote:
                 try:
-                    return self.store.append(self._first, lines)
+                    self.store.append(self._first, lines)
+                    self._first += len(lines)
+                    return None
                 except OSError as error:
                     self._last_failure = error
-                except LogError as error:
+                except Exception as error:
                     return self._give_up(error)
         self._backlog += lines
         self._backlog_bytes += sum(map(len, lines))
@@ -70,7 +73,7 @@ class Journal:
         return None
 
     async def close(self) -> None:
-        with anyio.move_on_after(CLOSE_SECONDS, shield=True), suppress(LogError):
+        with anyio.move_on_after(CLOSE_SECONDS, shield=True), suppress(Exception):
             await call_store(self.store, self.store.close)
 
     async def make_durable(self, seconds: float = OUTAGE_SECONDS) -> bool:
@@ -85,19 +88,21 @@ class Journal:
         self._flushing = False
 
     async def _flush(self, seconds: float, *, sync: bool) -> None:
+        end = self._first + len(self._backlog)
         with anyio.move_on_after(seconds) as patience:
             delay = 0.05
             while not self.error:
                 try:
                     async with self._lock:
                         await self._write_backlog()
-                        if sync and not self.error and not isinstance(self.store, MemoryStore):
-                            await self._network.in_thread(self.store.sync, self._threads)
+                        if sync and not self.error and self._first_unsynced < end:  # parallel tools share a sync
+                            await self._sync()
+                    self._last_failure = None
                     return
                 except OSError as error:
                     self._last_failure = error
                     await anyio.sleep(delay := min(2 * delay, 1))
-                except LogError as error:
+                except Exception as error:
                     self._give_up(error)
         if patience.cancelled_caught:
             self._give_up(self._outage())
@@ -110,11 +115,21 @@ class Journal:
             self._backlog_bytes -= sum(map(len, lines))
             self._first += len(lines)
 
+    async def _sync(self) -> None:
+        covered = self._first
+        if not isinstance(self.store, MemoryStore):
+            await self._network.in_thread(self.store.sync, self._threads)
+        self._first_unsynced = covered
+
     def _outage(self) -> LogError:
         cause = (self._last_failure.strerror or self._last_failure) if self._last_failure else "it does not answer"
-        return LogError(f"Cannot write the log {self.store}: {cause}. {len(self._backlog)} records were not stored.")
+        lost = f"{len(self._backlog)} records may be missing from it" if self._backlog else "Its end may not be durable"
+        return LogError(f"Cannot write the log {self.store}: {cause}. {lost}.")
 
-    def _give_up(self, error: LogError) -> None:
+    def _give_up(self, error: Exception) -> None:
+        if not isinstance(error, LogError):  # a fault in the app's own store
+            cause, error = error, LogError(f"Cannot write the log {self.store}: it raised {error!r}.")
+            error.__cause__ = cause
         if not self.error:
             self.error = error
             self._backlog.clear()

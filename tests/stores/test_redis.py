@@ -156,7 +156,7 @@ def test_a_key_of_another_type_is_left_alone(server):
 
 def test_retention_counts_from_the_last_write_and_outlives_its_writer(server):
     def lifetimes():
-        return {round(server.admin.ttl(key), -2) for key in server.admin.keys()}
+        return {round(server.admin.ttl(key), -2) for key in server.admin.scan_iter()}
 
     writer = started(f"{server.url}?retention=5000#call", 1)
     assert lifetimes() == {5000}
