@@ -35,6 +35,12 @@ def connected(address: Address) -> Iterator[Any]:
     try:
         yield _clients.get(server) or _first_client(server)
         return
+    except exceptions.MovedError:
+        if isinstance(_clients.get(server), RedisCluster):
+            may_pass, cause = True, "the cluster is moving the log to another node"
+        else:
+            _clients.pop(server, None)
+            may_pass, cause = False, "the server is part of a cluster, and this user may not run CLUSTER SLOTS"
     except (exceptions.RedisError, exceptions.RedisClusterException) as error:
         if isinstance(error, exceptions.ReadOnlyError) and isinstance(client := _clients.get(server), Redis):
             # After a failover the host name leads to the new primary, but open connections lead to the old one.
@@ -117,5 +123,7 @@ def _dial(server: Server) -> Client:
     if _if_offered(node.pipeline(transaction=False).cluster("SLOTS").execute(raise_on_error=False)[0]) is None:
         return node
     node.close()
+    if server.db:
+        raise exceptions.DataError("a log in a cluster must be in database 0")
     # The URL's host stays a way into the cluster, even if every node comes back at another address.
     return RedisCluster(dynamic_startup_nodes=False, require_full_coverage=False, **settings)

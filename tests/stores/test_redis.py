@@ -15,6 +15,8 @@ from turnlog import LogConflictError, LogError
 from turnlog.stores import open_store
 from turnlog.stores.redis import TAIL_BYTES
 
+RIGHTS = "on >hunter2 ~turnlog:* +eval +xadd +xlen +xrange +hget +hset +expire"
+
 
 @pytest.fixture
 def server(tmp_path):
@@ -208,8 +210,7 @@ def test_a_password_with_awkward_characters_logs_in(tmp_path):
 
 
 def test_a_user_with_only_the_documented_rights_can_do_everything(server):
-    rights = "on >hunter2 ~turnlog:* +eval +xadd +xlen +xrange +hget +hset +expire"
-    server.admin.execute_command("ACL", "SETUSER", "app", *rights.split())
+    server.admin.execute_command("ACL", "SETUSER", "app", *RIGHTS.split())
     started(log := f"redis://app:hunter2@127.0.0.1:{server.port}?retention=60#call", 2).sync()
     open_store(log).claim()
     assert stored(log) == records(0, 2)
@@ -285,3 +286,26 @@ def test_a_writer_outlasts_a_restart_of_its_node(cluster):
         wait_until(lambda: b"cluster_state:ok" in node.cluster("INFO"))
     writer.append(1, records(1, 3))
     assert stored(log) == records(0, 3)
+
+
+def test_a_cluster_s_user_needs_the_documented_rights_and_is_told_if_one_is_missing(cluster):
+    def allow(rights):
+        for node in cluster:
+            node.admin.execute_command("ACL", "SETUSER", "app", *rights.split())
+
+    started(f"{cluster[0].url}#rights").close()
+    elsewhere = next(node for node in cluster if node is not holder(cluster, "rights"))
+    writer = open_store(f"redis://app:hunter2@127.0.0.1:{elsewhere.port}#rights")
+    allow(RIGHTS)
+    with pytest.raises(LogError, match="may not run CLUSTER SLOTS"):
+        writer.claim()
+    allow("+cluster|slots +command +asking")
+    writer.claim()
+    writer.append(0, records(0, 2))
+    writer.sync()
+    assert list(writer.read(1)) == records(0, 2)
+
+
+def test_a_cluster_has_only_database_0(cluster):
+    with pytest.raises(LogError):
+        started(f"redis://127.0.0.1:{cluster[0].port}/1#call")
