@@ -29,6 +29,8 @@ REPLIES = {
 }
 TURN_MS = 400
 BARGE_IN_MS = 800  # into the reply
+# GPT-Live's replies end on silence. The simulated voice never pauses, so the demo need not wait long.
+PROFILES = {"gpt-live": {"quiet_ms": 600}}
 
 
 @click.command()
@@ -56,7 +58,13 @@ async def _call(provider: str, log: Store) -> None:
     async with (
         serve(provider, script=Script(SPEECH, REPLIES, words_per_piece=2)) as served,
         turnlog.connect(
-            served.model, url=served.url, api_key="simulated", tools=[get_weather], log=log, reply_timeout=10
+            served.model,
+            url=served.url,
+            api_key="simulated",
+            tools=[get_weather],
+            log=log,
+            reply_timeout=10,
+            profile=PROFILES.get(provider),
         ) as session,
         Microphone(session) as microphone,
     ):

@@ -69,8 +69,9 @@ def _captured_frames(lines: Iterator[tuple[int, bytes]], name: str) -> Iterator[
     for number, line in lines:
         try:
             captured = jsontext.decode(decoder, line)
-        except jsontext.Malformed as error:
-            if is_whole(line) or next(lines, None):
+            line.decode()  # a raw frame is not checked, and would be lost to the adapter
+        except (jsontext.Malformed, UnicodeDecodeError) as error:
+            if isinstance(error, UnicodeDecodeError) or is_whole(line) or next(lines, None):
                 raise LogError(f"{name}, line {number} is damaged: {str(error)[: limits.DIAGNOSTIC_CHARS]}.") from None
             warnings.warn(f"{name}, line {number} was cut off in mid-write, and is left out.", stacklevel=2)
             return

@@ -166,11 +166,17 @@ class Autopilot:
         calls, self._calls = self._calls, []
         return bool(calls and self._try("call", calls)) or self._try("finish") or self._try("finish_empty")
 
+    def _left_open(self, response: Response) -> list[Item]:
+        """A bare request takes up the last message, if that came in a seed and has had no answer here."""
+        last = [item for item in response.saw if item.kind in ("text", "speech")][-1:]
+        earlier = (entry for entry in self.server.conversation if isinstance(entry, Response))
+        return [] if last and any(last[0] in entry.answers for entry in earlier) else last
+
     def _plan(self, response: Response) -> None:
         may_call = self._can("call")
         sentences: list[str] = []
         self._calls = []
-        for item in response.answers:
+        for item in response.answers or self._left_open(response):
             if item.kind == "tool_result":
                 self._calls = []  # the messages before it have had their calls
                 sentences.append(self.script.answer(item))
