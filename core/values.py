@@ -47,7 +47,7 @@ class AudioFormat(Struct, frozen=True):
         return f"{self.encoding} at {self.rate} Hz"
 
 
-class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
+class Usage(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, gc=False):
     """What was billed. Cached tokens are part of the input, and `reasoning_tokens` part of the output."""
 
     input_tokens: int = 0

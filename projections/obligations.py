@@ -19,7 +19,7 @@ from turnlog.projections.history import History
 from turnlog.projections.usage import NOTHING, Bills
 
 
-class Reply(Struct, frozen=True):
+class Reply(Struct, frozen=True, repr_omit_defaults=True):
     """How something that was owed turned out, over all the responses that it took."""
 
     status: str  # answered, interrupted, failed, refused, blocked, silent, lost, timed_out, closed or none

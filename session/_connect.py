@@ -178,39 +178,44 @@ def resume(
 ) -> AbstractAsyncContextManager[Session]:
     """Continue a call that another process began. The log has its settings; code and keys must be given again."""
 
-    def restore(store: Store, parts: _Parts) -> tuple[Setup, float | None]:
-        store.claim()
-        reader = read_log(store)
-        for stored in reader:
-            parts.ledger.log.restore(stored)
-            if isinstance(stored.event, ev.ImageStored):
-                parts.ledger.trim_images()
-        if not (setup := parts.projections.facts.setup) and not reader.header.model:
-            raise LogError(f"{store} does not say which model the call was with.")
-        return setup or Setup(model=reader.header.model or ""), reader.header.started_at
+    async def load(store: Store) -> Session:
+        parts = _Parts(given_tools, delegate, record, limits, reconnect, reply_timeout, checks, mic_batch_ms)
+        setup, started_at = await call_store(store, functools.partial(_restore, store, parts))
+        if tools is None and setup.tools:
+            raise ConfigError(f"The call has tools ({', '.join(t.name for t in setup.tools)}). Pass them as tools=.")
+        models = listed_models(
+            model or [setup.model, *setup.fallbacks], Model("", api_key=api_key, url=url, options=options)
+        )
+        wall, last = NETWORK.get().wall_time(), parts.ledger.log.clock.now
+        now = max(last, wall - (started_at or wall))
+        setup = structs.replace(setup, tools=parts.specs, delegate=delegate is not None)
+        return parts.session(
+            [_as_logged(model, setup) for model in models], setup, store, started_at or wall - now, now
+        )
 
     async def prepare() -> Session:
-        parts = _Parts(tools or (), delegate, record, limits, reconnect, reply_timeout, guardrails, mic_batch_ms)
         store = open_store(log)
+        await load(store)  # a rehearsal: a resume that is going to be refused must not fence a healthy writer off
+        await call_store(store, store.claim)
         try:
-            setup, started_at = await call_store(store, functools.partial(restore, store, parts))
-            if tools is None and setup.tools:
-                raise ConfigError(
-                    f"The call has tools ({', '.join(t.name for t in setup.tools)}). Pass them as tools=."
-                )
-            keys_are_elsewhere = api_key is not None and url is None
-            names = [setup.model, *(() if keys_are_elsewhere else setup.fallbacks)]
-            models = listed_models(model or names, Model("", api_key=api_key, url=url, options=options))
-            models = [_as_logged(model, setup) for model in models]
-            wall, last = NETWORK.get().wall_time(), parts.ledger.log.clock.now
-            now = max(last, wall - (started_at or wall))
-            setup = structs.replace(setup, tools=parts.specs, delegate=delegate is not None)
-            return parts.session(models, setup, store, started_at or wall - now, now)
+            return await load(store)
         except BaseException:
             store.close()
             raise
 
+    given_tools, checks = list(tools or ()), as_guardrails(guardrails)
     return _running(prepare)
+
+
+def _restore(store: Store, parts: _Parts) -> tuple[Setup, float | None]:
+    reader = read_log(store)
+    for stored in reader:
+        parts.ledger.log.restore(stored)
+        if isinstance(stored.event, ev.ImageStored):
+            parts.ledger.trim_images()
+    if not (setup := parts.projections.facts.setup) and not reader.header.model:
+        raise LogError(f"{store} does not say which model the call was with.")
+    return setup or Setup(model=reader.header.model or ""), reader.header.started_at
 
 
 def _as_logged(model: Model, setup: Setup) -> Model:

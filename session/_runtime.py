@@ -74,7 +74,7 @@ class Runtime:
         self._timer = anyio.CancelScope()
         self._timer_at = math.inf
         self._pumping = False
-        self.tasks: TaskGroup
+        self._unstarted: list[Callable[[], Awaitable[None]]] = []
         engine.may_request = self._check_limits_for_request
 
     def awake(self) -> bool:
@@ -92,13 +92,15 @@ class Runtime:
         return self.error
 
     def spawn(self, task: Callable[[], Awaitable[None]]) -> None:
-        async def guarded() -> None:
-            try:
-                await task()
-            except Exception as error:
-                self.crash(error)
+        """Only a task may start another, and the caller can be a socket's callback. So `keep_time` does it."""
+        self._unstarted.append(task)
+        self._timer.cancel()
 
-        self.tasks.start_soon(guarded)
+    async def _guarded(self, task: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await task()
+        except Exception as error:
+            self.crash(error)
 
     def record(self, event: ev.Event) -> None:
         if self.awake():
@@ -130,8 +132,10 @@ class Runtime:
             self._news = self._news or self.new_flag()
             await self._news.wait()
 
-    async def keep_time(self) -> None:
+    async def keep_time(self, tasks: TaskGroup) -> None:
         while True:
+            while self._unstarted:
+                tasks.start_soon(self._guarded, self._unstarted.pop(0))
             # A hair late, so that rounding cannot wake us before the deadline.
             with anyio.CancelScope(deadline=self._origin + self._timer_at + 1e-4) as self._timer:
                 await anyio.sleep_forever()

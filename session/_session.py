@@ -254,8 +254,8 @@ class Session(State):
         runtime = self._runtime
         with anyio.CancelScope(shield=True):
             try:
-                async with anyio.create_task_group() as runtime.tasks:
-                    runtime.spawn(runtime.keep_time)
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(runtime.keep_time, tasks)
                     try:
                         self._recover()
                         await self._dialer.run()
@@ -263,7 +263,7 @@ class Session(State):
                         runtime.crash(error)
                     self._end()
                     await runtime.journal.make_durable(FLUSH_SECONDS)
-                    runtime.tasks.cancel_scope.cancel()
+                    tasks.cancel_scope.cancel()
             finally:
                 runtime.stopping = runtime.over = True
                 await runtime.journal.close()

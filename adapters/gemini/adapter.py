@@ -66,7 +66,7 @@ class GeminiAdapter(Adapter[GeminiProfile]):
         return endpoint._replace(url=url) if url else endpoint
 
     def open(self, seed: Seed) -> None:
-        body = {"model": self._model} | config.configuration(self.profile, self.setup)
+        body: Json = {"model": self._model} | config.configuration(self.profile, self.setup)
         realtime = body.get("realtimeInputConfig", {})
         self.speech.interrupts = realtime.get("activityHandling") != "NO_INTERRUPTION"
         if realtime.get("automaticActivityDetection", {}).get("disabled") and self.setup.turn_detection:

@@ -61,7 +61,8 @@ def tools(setup: Setup) -> list[Json]:
 
 
 def configuration(profile: LiveProfile, setup: Setup) -> Json:
-    session: Json = {"model": setup.model_name, "audio": {"format": common.format_json(setup.input_format)}}
+    format = common.format_json(setup.input_format) | {"rate": setup.input_format.rate}
+    session: Json = {"model": setup.model_name, "audio": {"format": format}}
     instructions = {"instructions": setup.instructions} if setup.instructions else {}
     if setup.voice:
         session["audio"]["output"] = {"voice": setup.voice}

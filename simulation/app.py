@@ -1,0 +1,154 @@
+"""The app in a simulated call: a real `Session`, and a record of all that it was asked and answered."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import turnlog
+from turnlog.simulation.world import World
+
+_DOCUMENTED = (
+    turnlog.UnsupportedError,
+    turnlog.SessionClosedError,
+    turnlog.LimitError,
+    turnlog.ProviderError,
+    turnlog.ConnectionLostError,
+)
+
+
+@dataclass(eq=False)
+class Wait:
+    """One `wait_for_reply()`."""
+
+    to: "Input | None"
+    tick: int
+    at: float
+    task: asyncio.Task[None] | None = None
+    reply: turnlog.Reply | None = None
+    error: turnlog.TurnlogError | None = None
+    checked: bool = False
+
+    @property
+    def done(self) -> bool:
+        return self.reply is not None or self.error is not None
+
+
+@dataclass(eq=False)
+class Input:
+    id: str
+    text: str | None  # none for a commit or a request
+    tick: int
+    respond: bool
+    wait: Wait | None = None
+    may_be_empty: bool = False  # a commit that the provider would have no speech for
+
+    @property
+    def reply(self) -> turnlog.Reply | None:
+        return self.wait.reply if self.wait else None
+
+
+@dataclass(eq=False)
+class Job:
+    """A tool run or a guardrail check, which lasts until the script ends it."""
+
+    subject: str
+    tick: int
+    outcome: asyncio.Future[Any]
+    process: int
+    key: str = ""
+
+
+@dataclass
+class App:
+    world: World
+    session: turnlog.Session = field(init=False)
+    process: int = 0  # counts crashes
+    inputs: list[Input] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)
+    runs: list[Job] = field(default_factory=list)
+    checks: list[Job] = field(default_factory=list)
+    flagged: list[tuple[int, str]] = field(default_factory=list)  # when a check objected, and to what text
+    interruptions: list[int] = field(default_factory=list)
+    chunks: list[turnlog.AudioChunk] = field(default_factory=list)
+    replies: list[turnlog.Reply] = field(default_factory=list)
+    records: list[turnlog.Record] = field(default_factory=list)
+    unexpected: list[BaseException] = field(default_factory=list)
+    error: turnlog.TurnlogError | None = None  # what the session died of
+    ended: bool = False
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
+
+    def start(self, coroutine: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
+        async def watched() -> None:
+            try:
+                await coroutine
+            except _DOCUMENTED:
+                pass
+            except Exception as error:
+                self.unexpected.append(error)
+
+        task = self.world.loop.create_task(watched(), context=self.world.context.copy())
+        task.add_done_callback(lambda _: coroutine.close())  # it may be cancelled before it starts
+        self.tasks.append(task)
+        return task
+
+    async def hold_open(self, opening: AbstractAsyncContextManager[turnlog.Session]) -> None:
+        process = self.process
+        try:
+            async with opening as session:
+                self.session = session
+                self.records = list(turnlog.replay(session.log).records())
+                self.start(_collect(session.audio(), self.chunks))
+                self.start(_collect(session.replies(), self.replies))
+                events = session.events()
+                for sent in self.inputs:
+                    if sent.wait and not sent.wait.done:
+                        self._begin(sent.wait)
+                await _collect(events, self.records)
+        except turnlog.TurnlogError as error:
+            self.error = error if process == self.process else self.error
+            raise
+        finally:
+            self.ended |= process == self.process
+
+    async def queue(self, sending: Awaitable[str], text: str | None, respond: bool, may_be_empty: bool) -> None:
+        tick = self.world.next_tick()
+        self.inputs.append(sent := Input(await sending, text, tick, respond, None, may_be_empty))
+        if respond:
+            sent.wait = self.wait(sent)
+
+    def wait(self, to: Input | None) -> Wait:
+        self.waits.append(wait := Wait(to, self.world.next_tick(), self.world.loop.time()))
+        self._begin(wait)
+        return wait
+
+    def _begin(self, wait: Wait) -> None:
+        async def waiting() -> None:
+            try:
+                wait.reply = await self.session.wait_for_reply(wait.to.id if wait.to else None)
+            except _DOCUMENTED as error:
+                wait.error = error
+
+        wait.task = self.start(waiting())
+
+    def tool(self) -> Callable[[str], Awaitable[str]]:
+        async def lookup(key: str) -> str:
+            """Look a key up."""
+            result: str = await self._job(self.runs, turnlog.current_call().id, key)
+            return result
+
+        return lookup
+
+    async def check(self, check: turnlog.Check) -> turnlog.Verdict:
+        verdict: turnlog.Verdict = await self._job(self.checks, str(check.subject))
+        return verdict
+
+    def _job(self, jobs: list[Job], subject: str, key: str = "") -> asyncio.Future[Any]:
+        jobs.append(Job(subject, self.world.next_tick(), self.world.loop.create_future(), self.process, key))
+        return jobs[-1].outcome
+
+
+async def _collect(stream: Any, into: list[Any]) -> None:
+    async for item in stream:
+        into.append(item)

@@ -1,0 +1,68 @@
+"""What the checkers share: violations, the list of exemptions, and ways to read the servers' truth.
+
+Every word in an explored call is unique (`t3x` typed, `s4x` spoken, `w5x` the model's, `k6x` a tool's key, `r7x` its
+result), so history is matched with the truth by content and not by any id that the session made.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from turnlog.simulation.servers.truth import Frame, Item, Response
+
+if TYPE_CHECKING:
+    from turnlog.simulation.call import Call
+
+# Each applies only where the truth shows that the wire could not tell.
+EXEMPTIONS = {
+    "unseen_start": "Two things came to light in another order than they happened in, on a protocol without positions.",
+    "long_silence": "The provider owed output and sent nothing for longer than the silence that ends a wait.",
+    "short_pause": "GPT-Live began another stretch of speech before the pause that ends one had passed.",
+    "unmarked_speech": "GPT-Live spoke after something became due, and nothing says whether those words took it up.",
+    "second_answer": "Gemini answered one result of a batch, and nothing says that another answer will follow.",
+    "unseen_prompt": "Gemini answered something of which no frame told, while the app's own prompt was due.",
+    "unacknowledged_send": "A send was lost with its socket, on a protocol that acknowledges nothing, and the call ended.",
+    "crossed_on_the_wire": "The client sent a frame before it could have read the one that made it wrong.",
+}
+ACKNOWLEDGING = ("openai", "azure", "voice-live", "xai")
+
+words = re.compile(r"\b[a-z]\d+x\b").findall
+
+
+class Violation(AssertionError):
+    def __init__(self, code: str, detail: str) -> None:
+        super().__init__(f"{code}: {detail}")
+        self.code, self.detail = code, detail
+
+
+def demand(holds: object, code: str, detail: str) -> None:
+    if not holds:
+        raise Violation(code, detail)
+
+
+def excuse(call: "Call", exemption: str) -> bool:
+    assert exemption in EXEMPTIONS
+    call.exemptions[exemption] += 1
+    return True
+
+
+def provider_of(call: "Call", fact: Item | Response) -> str:
+    name = call.world.providers[fact.connection]
+    return "gemini" if name == "vertex" else name
+
+
+def read(frame: Frame | None, before: float = float("inf")) -> bool:
+    return frame is not None and frame.read_tick is not None and frame.read_tick < before
+
+
+def received_words(response: Response) -> list[str]:
+    return [word for frame, text in response.words if frame.read for word in words(text)]
+
+
+def contents(fact: Item | Response) -> Iterator[str]:
+    """The unique words that something puts into a conversation."""
+    if isinstance(fact, Item):
+        yield from words(fact.text) if fact.kind != "image" else ()
+    else:
+        yield from (word for _, text in fact.words for word in words(text))
+        yield from (word for made in fact.calls for word in words(str(made.arguments)))

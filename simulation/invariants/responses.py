@@ -1,0 +1,98 @@
+"""Each response is recorded once and whole, and is billed as the provider billed it."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import turnlog
+from turnlog.projections import entries as en
+from turnlog.simulation.invariants.evidence import demand, excuse, provider_of, read, received_words, words
+from turnlog.simulation.servers.truth import Response
+
+if TYPE_CHECKING:
+    from turnlog.simulation.call import Call
+
+ev = turnlog.events
+QUIET_SECONDS = 2
+
+
+def _entries(call: "Call") -> list[en.AssistantEntry]:
+    return [entry for entry in (*call.judge.history, *call.judge.pending) if isinstance(entry, en.AssistantEntry)]
+
+
+def contents(call: "Call") -> None:
+    entries = _entries(call)
+    recorded = Counter(word for entry in entries for word in words(entry.text))
+    home = {key: entry for entry in entries for key in (*words(entry.text), *(c.call_id for c in entry.tool_calls))}
+    authors: dict[str, Response] = {}
+    for response in call.truth.responses:
+        said = received_words(response)
+        keys = said + [made.id for made in response.calls if read(made.completed)]
+        if not keys:
+            continue
+        demand(any(key in home for key in keys), "response.missing", f"the response with {keys}")
+        demand(all(key in home for key in keys), "response.truncated", f"history lacks some of {keys}")
+        demand(all(recorded[word] == 1 for word in said), "response.duplicated", f"some of {said} is there twice")
+        pieces = {home[key].id for key in keys}
+        if len(pieces) > 1:
+            demand(_paused(call, response), "response.duplicated", f"{keys} is in {len(pieces)} entries")
+        for id in pieces:
+            if authors.setdefault(id, response) is not response:
+                ran_on = provider_of(call, response) == "gpt-live" and _gap(call, authors[id], response) < QUIET_SECONDS
+                demand(ran_on and excuse(call, "short_pause"), "response.mixed", f"{id} holds {keys} and another's")
+                authors[id] = response
+
+
+def _read_times(call: "Call", response: Response) -> list[float]:
+    frames = [frame for frame, _ in response.words]
+    return [at for at, frame in call.world.reads if frame in frames]
+
+
+def _gap(call: "Call", earlier: Response, later: Response) -> float:
+    """The silence between two stretches. A backend that finishes in it may yet be spoken for, so it starts anew."""
+    end, start = _read_times(call, earlier)[-1], _read_times(call, later)[0]
+    ends = [response.ended for response in call.truth.responses if response.id]
+    marks = [end, *(at for at, frame in call.world.reads if end < at < start and frame in ends), start]
+    return max(b - a for a, b in zip(marks, marks[1:], strict=False)) - 0.01
+
+
+def _paused(call: "Call", response: Response) -> bool:
+    """One stretch of GPT-Live's speech looks like two after a long pause, or after the user spoke in a pause."""
+    if provider_of(call, response) != "gpt-live":
+        return False
+    times, frames = _read_times(call, response), [frame for frame, _ in response.words if frame.read]
+    long_pause = any(b - a >= QUIET_SECONDS for a, b in zip(times, times[1:], strict=False))
+    first, last = frames[0].read_tick or 0, frames[-1].read_tick or 0
+    user_spoke = any(i.kind == "speech" and read(i.shown, last) and not read(i.shown, first) for i in call.truth.items)
+    return (long_pause or user_spoke) and excuse(call, "long_silence")
+
+
+def lifecycle(call: "Call", *, closed: bool) -> None:
+    state: dict[str, str] = {}
+    for record in call.app.records:
+        match event := record.event:
+            case ev.ResponseStarted():
+                demand(event.response_id not in state, "lifecycle", f"{event.response_id} started twice")
+                state[event.response_id] = "open"
+            case (
+                ev.TextGenerated() | ev.AudioBegan() | ev.CallAssembled() | ev.ArgumentsStreamed() | ev.ResponseEnded()
+            ):
+                demand(state.get(event.response_id) == "open", "lifecycle", f"{event} is outside its response")
+                state[event.response_id] = "ended" if isinstance(event, ev.ResponseEnded) else "open"
+    demand(not closed or "open" not in state.values(), "lifecycle", f"a response never ended: {state}")
+
+
+def usage(call: "Call") -> None:
+    got, entries = call.judge.usage, _entries(call)
+    bills = [bill for response in call.truth.responses for bill in response.bills if bill.frame.read]
+    want = (sum(bill.input_tokens for bill in bills), sum(bill.output_tokens for bill in bills))
+    demand((got.input_tokens, got.output_tokens) == want, "usage.total", f"{got}, but {want} was billed")
+    seconds = sum(seconds for frame, seconds in call.truth.seconds if frame.read)
+    demand(abs(got.billed_seconds - seconds) < 1e-6, "usage.total", f"{got}, but {seconds} s was billed")
+    demand(got.responses == len(bills), "usage.requests", f"{got.responses} responses, but {len(bills)} bills")
+    home = {key: entry.id for entry in entries for key in (*words(entry.text), *(c.call_id for c in entry.tool_calls))}
+    for response in call.truth.responses:
+        keys = [*received_words(response), *(made.id for made in response.calls), response.id or ""]
+        if id := next((home[key] for key in keys if key in home), response.id):
+            share = got.by_response.get(id, turnlog.Usage()).input_tokens
+            billed = sum(bill.input_tokens for bill in response.bills if bill.frame.read)
+            demand(share == billed, "usage.attribution", f"{id} has {share} input tokens, but was billed {billed}")
