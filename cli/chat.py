@@ -49,7 +49,8 @@ def command(
 
 async def _chat(session: turnlog.Session, speech: bytes, wav_out: str | None) -> bool:
     with ExitStack() as files:
-        tasks = [printing := asyncio.create_task(_print_replies(session.replies()))]
+        printing = asyncio.create_task(_print_replies(session.replies()))
+        tasks: list[asyncio.Task[object]] = [printing]
         if wav_out:
             recording = files.enter_context(wave.open(files.enter_context(open(wav_out, "wb")), "wb"))
             recording.setparams((1, 2, session.output_format.rate, 0, "NONE", ""))

@@ -171,18 +171,18 @@ def explain(records: Iterable[Record]) -> tuple[Explanation, ...]:
     """Every obligation of a call, in the order in which they arose."""
     projections, scene = Projections(), _Scene()
     obligations, folds = projections.obligations, (*projections.folds, scene.rounds, scene.outbox, scene)
-    obligations.settlements = settlements = []
+    obligations.settlements = []
     stories: list[_Story] = []
     owed: dict[str, _Story] = {}
     now = 0.0
     for record in records:
         now = record.at
         apply(folds, record)
-        for ids, reply, _ in settlements:
+        for ids, reply, _ in obligations.settlements:
             for id in ids:
                 story = owed.pop(id)
                 story.reply, story.settled_by = reply, record
-        settlements.clear()
+        obligations.settlements.clear()
         for obligation in obligations.owed:
             if obligation.id not in owed:
                 owed[obligation.id] = _Story(obligation)

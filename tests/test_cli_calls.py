@@ -122,6 +122,27 @@ def test_ctrl_c_at_the_prompt_ends_the_call(url, tmp_path):
     assert list(turnlog.replay(tmp_path / "call.jsonl").records())[-1].event.type == "session.ended"
 
 
+async def test_chat_ends_at_the_prompt_when_the_provider_turns_it_away():
+    async with serve("gemini") as served:
+        process = start("chat", served.model, "--url", served.url, env=os.environ | {"GEMINI_API_KEY": "any"})
+        print("Hi", file=process.stdin, flush=True)
+        assert await asyncio.to_thread(process.stdout.readline) == "You said: Hi\n"
+        served.servers[0].exhaust_quota()
+        await asyncio.to_thread(process.wait, 30)
+    assert "quota" in finish(process).cause
+
+
+async def test_chat_exits_1_when_a_reply_fails():
+    async with serve("openai") as served:
+        process = chat(served.url)
+        print("Hi", file=process.stdin, flush=True)
+        await asyncio.to_thread(process.stdout.readline)
+        served.servers[0].refuse_next_item()
+        result = await asyncio.to_thread(finish, process, "Refuse this\nGo on\n")
+    assert result.status == 1 and "turnlog: reply refused: " in result.err
+    assert result.out.endswith("You said: Go on\n")
+
+
 async def get_weather(city: str) -> str:
     """The weather."""
     return f"sunny in {city}"
@@ -135,7 +156,8 @@ async def converse(provider, log):
         ) as session,
     ):
         for city in ("Oslo", "Rome"):
-            served.drop() if city == "Rome" else None
+            if city == "Rome":
+                served.drop()
             await session.send(f"Weather in {city}?")
             assert (await session.wait_for_reply()).text == f"The result is: sunny in {city}"
 
@@ -146,7 +168,10 @@ async def test_import_rebuilds_a_call_from_its_recorded_frames(tmp_path):
         log, again = tmp_path / provider, tmp_path / f"{provider}-again"
         assert run("import", log, "-o", again)[::2] == (0, "")
         live, rebuilt = turnlog.replay(log), turnlog.replay(again)
-        assert turnlog.to_messages(rebuilt.history) == turnlog.to_messages(live.history), provider
+        messages = turnlog.to_messages(rebuilt.history)
+        if provider == "gpt-live":  # typed text also reaches its voice as an append, and on the wire that is context
+            messages = [message for message in messages if message["role"] != "system"]
+        assert messages == turnlog.to_messages(live.history), provider
         assert rebuilt.usage.total_tokens == live.usage.total_tokens > 0, provider
 
 
