@@ -40,6 +40,12 @@ async def next_event(records, type):
     raise AssertionError(f"the session ended with no {type}")
 
 
+async def until_it_ends(records):
+    with anyio.fail_after(30):
+        async for _ in records:
+            pass
+
+
 def kinds(log):
     return [record.event.type for record in turnlog.replay(log).records()]
 

@@ -2,7 +2,7 @@
 
 import anyio
 import pytest
-from stores.calls import ask, kinds, next_event, open_line, results, until_stored
+from stores.calls import ask, kinds, next_event, open_line, results, until_it_ends, until_stored
 
 import turnlog
 from turnlog.stores import MemoryStore
@@ -102,9 +102,10 @@ async def test_a_tool_that_is_running_at_a_takeover_has_an_unknown_outcome(line,
         await old.send("Please charge me.")
         await till.entered.wait()
         async with line.resume(log, tools=[till.charge]) as new:
+            records = old.events()
             till.let_go.set()
             with pytest.raises(turnlog.LogConflictError, match="taken over"):
-                await old.wait_for_reply()
+                await until_it_ends(records)
             assert "may or may not have taken effect" in (await new.wait_for_reply()).text
     assert len(till.runs) == 1
     assert results(turnlog.replay(log)) == [("charge", "unknown")]

@@ -2,7 +2,7 @@
 
 import anyio
 import pytest
-from stores.calls import ask, kinds, next_event, open_line, until_stored
+from stores.calls import ask, kinds, next_event, open_line, until_it_ends, until_stored
 from stores.redis_servers import RedisServer
 
 import turnlog
@@ -56,11 +56,13 @@ async def test_a_tool_waits_for_the_server_to_come_back(server):
     assert stored_when_run == ["tool.started"]
 
 
-async def test_a_server_that_comes_back_empty_ends_the_call_with_a_clear_error(server):
+async def test_a_server_that_has_lost_the_log_ends_the_call_with_a_clear_error(server):
     async with open_line() as line, line.connect(server.log) as session:
+        records = session.events()
         server.admin.flushall()
+        await session.send("Hello")
         with pytest.raises(turnlog.LogError, match="#call is gone") as raised:
-            await ask(session, "a reply that is long enough to outlast a batch")
+            await until_it_ends(records)
     assert "hunter2" not in str(raised.value)
 
 
