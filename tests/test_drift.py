@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import os
 import sys
 from contextlib import AsyncExitStack
+from unittest import mock
 
 import pytest
 from support import RECORDINGS
@@ -222,14 +224,12 @@ def test_only_the_exact_shape_is_excused(frames, tmp_path):
     assert refusal(connection) is None
 
 
-def test_live_without_keys_says_why_and_fails_for_comparing_nothing(tmp_path):
-    report = compare_live(tmp_path / "new", {})
-    assert len(report.skipped) == 6 and all("there is no key: set " in skip.reason for skip in report.skipped)
-    assert (report.skipped[0].source, report.skipped[0].reason) == (
-        "live openai",
-        "there is no key: set OPENAI_API_KEY",
-    )
-    assert [row.kind for row in report.critical] == ["empty"]
+def test_live_without_keys_says_why_and_fails_for_comparing_nothing(tmp_path, capsys):
+    with mock.patch.dict(os.environ, clear=True):
+        status, out, _ = run(capsys, tmp_path / "new", "--live")
+    assert (status, out.count("there is no key: set ")) == (1, 6)
+    assert "skipped   live xai: there is no key: set XAI_API_KEY" in out
+    assert "there is no capture to compare" in out
 
 
 def test_live_cites_a_refusal_and_fails_a_call_that_left_no_frames(tmp_path):
