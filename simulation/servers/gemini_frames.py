@@ -78,6 +78,8 @@ def usage(setup: Setup, input_tokens: int, output_tokens: int, thought_tokens: i
     }
     if thought_tokens:
         metadata["thoughtsTokenCount"] = thought_tokens
+    if input_tokens % 2 == 0 and (cached := input_tokens // 2):  # only some bills show a cache hit
+        metadata |= {"cachedContentTokenCount": cached, "cacheTokensDetails": _by_modality(cached, audio=0)}
     return {"usageMetadata": metadata}
 
 

@@ -126,7 +126,12 @@ class RealtimeServer(SpeechLayer):
         turn.item.transcripts.append((frame, " ".join(words[: sent + 1])))
 
     def _transcript_bill(self, turn: Turn) -> Json:
-        return {"usage": {"type": "duration", "seconds": max(1, math.ceil(turn.duration_ms / 1000))}}
+        seconds = max(1, math.ceil(turn.duration_ms / 1000))
+        if not (self.session["audio"]["input"]["transcription"] or {}).get("model", "").startswith("gpt-4o"):
+            return {"usage": {"type": "duration", "seconds": seconds}}
+        heard, written = 10 * seconds, len(turn.words)
+        counts = {"input_tokens": heard, "output_tokens": written, "total_tokens": heard + written}
+        return {"usage": {"type": "tokens", **counts, "input_token_details": {"text_tokens": 0, "audio_tokens": heard}}}
 
     def _fail_transcript(self, turn: Turn, kind: str, code: str) -> None:
         self._transcribing.remove(turn)
