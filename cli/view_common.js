@@ -40,9 +40,9 @@ function duration(seconds) {
 
 function money(cost) {
   if (!cost) return "–";
-  const known = `$${cost.known.toFixed(cost.known < 1 ? 4 : 2)}`;
-  if (!cost.unknown.length) return known;
-  return cost.known ? `≥ ${known}` : "unknown";
+  const [dollars, tiny] = [`$${cost.known.toFixed(cost.known < 1 ? 4 : 2)}`, cost.known < 0.0001];
+  if (cost.unknown.length) return tiny ? "unknown" : `≥ ${dollars}`;
+  return tiny && cost.known ? "< $0.0001" : dollars;
 }
 
 const unpriced = (cost) => cost?.unknown.map((what) => `Unknown: ${what}`).join("\n");

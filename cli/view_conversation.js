@@ -15,7 +15,7 @@ function showConversation() {
   function wordsNode(entry, { cut, transcript }) {
     const text = transcript?.text ?? entry.text;
     if (!text) return (entry.spoken || entry.audio_ms) && element("p", "aside", "no transcript");
-    const heard = cut ? cut.heard_text.length : text.length;
+    const heard = cut ? text.length - text.slice(cut.heard_text.length).trimStart().length : text.length;
     const unheard = heard < text.length && titled(element("del", "", text.slice(heard)), "Not heard (an estimate)");
     const words = element("p", "words", text.slice(0, heard), unheard);
     words.dir = "auto";
@@ -44,6 +44,9 @@ function showConversation() {
   const spoken = history.filter((entry) => SPEAKERS.has(entry.kind));
   const corrections = history.filter((entry) => !SPEAKERS.has(entry.kind));
   const rows = []; // one for each of `spoken`, made when it is first shown and again when its notes change
+  const ROWS_PER_SHEET = 100; // the browser lays out only the sheets that are in view
+  const sheets = spoken.filter((_, index) => index % ROWS_PER_SHEET === 0).map(() => element("div", "sheet"));
+  $("history").append(...sheets);
 
   function showEntries(seq) {
     const open = valueAt(pending, seq);
@@ -53,15 +56,17 @@ function showConversation() {
     }
     const notesOf = (entry) => notes.get(entry.id) ?? {};
     spoken.forEach((entry, index) => {
-      const [row, hidden, version] = [rows[index], entry.seq > seq, Object.keys(notesOf(entry)).join()];
-      if (!hidden && row?.version !== version) {
-        rows[index] = { node: entryNode(entry, notesOf(entry)), version };
-        if (row) row.node.replaceWith(rows[index].node);
-        else $("history").append(rows[index].node);
-      } else if (row && row.node.hidden !== hidden) row.node.hidden = hidden;
+      const [row, later, version] = [rows[index], entry.seq > seq, Object.keys(notesOf(entry)).join()];
+      const sheet = sheets[Math.floor(index / ROWS_PER_SHEET)];
+      if (index % ROWS_PER_SHEET === 0) sheet.toggleAttribute("hidden", later);
+      if (later || row?.version === version) return row?.node.toggleAttribute("hidden", later);
+      rows[index] = { node: entryNode(entry, notesOf(entry)), version };
+      if (row) row.node.replaceWith(rows[index].node);
+      else sheet.append(rows[index].node);
     });
-    $("pending").replaceChildren(...open.filter((entry) => SPEAKERS.has(entry.kind)).map((entry) => entryNode(entry, notesOf(entry))));
-    $("conversation").scrollTop = $("conversation").scrollHeight;
+    const unfinished = open.filter((entry) => SPEAKERS.has(entry.kind));
+    $("pending").replaceChildren(...unfinished.map((entry) => entryNode(entry, notesOf(entry))));
+    $("conversation").scrollTop = 0; // its end: it is laid out from the bottom
   }
 
   function showOwed(seq, at) {
@@ -76,7 +81,7 @@ function showConversation() {
   cursor.addEventListener("step", () => {
     const { seq, at } = cursor.event;
     const [input, output] = valueAt(totals, seq);
-    $("as-of").textContent = `after event ${seq} · ${count(input)} tokens in, ${count(output)} out`;
+    $("as-of").textContent = `so far: ${count(input)} / ${count(output)} tokens`;
     showOwed(seq, at);
     showEntries(seq);
   });

@@ -16,9 +16,9 @@ from turnlog.core import events as ev
 from turnlog.core import g711, jsontext
 from turnlog.core.errors import ConfigError
 from turnlog.core.log import Record, apply
-from turnlog.core.values import Json, Message, Usage
+from turnlog.core.values import Json, Message, Request, Usage
 from turnlog.projections import entries as en
-from turnlog.projections.latency import Stopwatches
+from turnlog.projections.latency import Span, Stopwatches
 from turnlog.projections.obligations import Obligation, Obligations
 from turnlog.projections.state import Projections
 
@@ -34,7 +34,7 @@ _PROMPT_CHARS = 200
 class _Turn:
     debt: Obligation
     seq: int
-    last_seq: int  # the last record after which it was still owed
+    settled_seq: int | None = None
     responses: list[str] = field(default_factory=list)
 
 
@@ -44,7 +44,9 @@ class _Turns:
     def __init__(self, obligations: Obligations) -> None:
         self._obligations = obligations
         self.all: dict[str, _Turn] = {}
-        self.spoken: dict[str, str] = {}  # the spoken turn that each commit made
+        self._typed: dict[str, str] = {}
+        self._stands_for: dict[str, str] = {}  # the message or spoken turn behind each request or commit
+        self._unasked: str | None = None
         self._owners: dict[str, _Turn] = {}  # by response or call
         self._owed: tuple[Obligation, ...] = ()
 
@@ -52,8 +54,17 @@ class _Turns:
         before, self._owed = self._owed, self._obligations.owed
         for debt in self._owed:
             if debt.kind != "tool":
-                self.all.setdefault(debt.id, _Turn(debt, record.seq, record.seq)).last_seq = record.seq
+                self.all.setdefault(debt.id, _Turn(debt, record.seq))
+        for debt in before:
+            if debt.id in self.all and debt.id in self._obligations.settled:
+                self.all[debt.id].settled_seq = record.seq
         match record.event:
+            case ev.InputQueued(id=id, content=Message(text=text), respond=respond):
+                self._typed[id], self._unasked = text, None if respond else id
+            case ev.InputQueued(id=id, content=Request()) if self._unasked:
+                self._stands_for[id], self._unasked = self._unasked, None
+            case ev.InputJoined(id=id, turn_id=str(turn_id)):
+                self._stands_for[id] = turn_id
             case ev.ResponseStarted(response_id=id, answers=answers):
                 self._assign(id, answers, self._owed)
             case ev.ResponseEnded(response_id=id, answers=answers):
@@ -62,6 +73,10 @@ class _Turns:
                     self._owners[id].responses.append(id)
             case ev.CallAssembled(response_id=id, call_id=call_id) if id in self._owners:
                 self._owners[call_id] = self._owners[id]
+
+    def prompts(self, spoken: dict[str, str]) -> dict[str, str]:
+        words = self._typed | spoken
+        return {id: words.get(self._stands_for.get(id, id), "") for id in self.all}
 
     def _assign(self, response_id: str, answers: ev.Causes, owed: tuple[Obligation, ...]) -> None:
         causes = {response_id, *answers}
@@ -74,7 +89,6 @@ def gather(call: Replay, name: str, *, audio: bool) -> tuple[Json, list[Clip]]:
     projections, watches, soundtrack = Projections(), Stopwatches(), Soundtrack()
     states, timeline, turns = States(projections), Timeline(projections.obligations), _Turns(projections.obligations)
     events: list[tuple[int, float, str, str, int]] = []
-    words: dict[str, str] = {}
     seconds = 0.0
     for record in call.records():
         event, seconds = record.event, max(seconds, record.at)
@@ -89,15 +103,12 @@ def gather(call: Replay, name: str, *, audio: bool) -> tuple[Json, list[Clip]]:
         states.note(record.seq)
         timeline.note(record)
         turns.note(record)
-        if isinstance(event, ev.InputQueued) and isinstance(event.content, Message):
-            words[event.id] = event.content.text
-        elif isinstance(event, ev.InputJoined) and event.turn_id:
-            turns.spoken[event.id] = event.turn_id
-    words |= _words([*call.history, *call.pending])
-    words |= {commit: words.get(turn, "") for commit, turn in turns.spoken.items()}
+    words = _words([*call.history, *call.pending])
+    prompts = turns.prompts(words)
 
     price, clips = _price(call), soundtrack.clips
-    waits = {span.id: span.seconds for span in watches.finish().replies}
+    waits = {span.id: span for span in watches.finish().replies}
+    wait_seconds = [span.seconds for span in waits.values()]
     setup, ended = projections.facts.setup, projections.facts.ended
     data = {
         "name": name,
@@ -105,13 +116,13 @@ def gather(call: Replay, name: str, *, audio: bool) -> tuple[Json, list[Clip]]:
         "startedAt": call.started_at,
         "seconds": seconds,
         "ending": {"reason": ended.reason, "error": ended.error and str(ended.error)} if ended else None,
-        "medianWait": statistics.median(waits.values()) if waits else None,
-        "longestWait": max(waits.values(), default=None),
+        "medianWait": statistics.median(wait_seconds) if waits else None,
+        "longestWait": max(wait_seconds, default=None),
         "outages": [span.seconds for span in watches.reconnects],
         "usage": _usage(projections.bills.total),
         "cost": price if isinstance(price, str) else _money([price]),
         "lanes": timeline.data(words),
-        "turns": [_turn_row(turn, projections, words, waits, price) for turn in turns.all.values()],
+        "turns": [_turn_row(turn, projections, prompts, waits, price) for turn in turns.all.values()],
         "events": events,
         "state": states.data(),
         "clips": [(round(clip.start, 4), round(clip.end, 4), clip.format.encoding, clip.format.rate) for clip in clips],
@@ -144,7 +155,7 @@ def _usage(usage: Usage) -> Json:
 
 
 def _turn_row(
-    turn: _Turn, projections: Projections, words: Mapping[str, str], waits: Mapping[str, float], price: "Cost | str"
+    turn: _Turn, projections: Projections, prompts: Mapping[str, str], waits: Mapping[str, Span], price: "Cost | str"
 ) -> Json:
     id, bills = turn.debt.id, projections.bills.by_response
     reply = projections.obligations.settled.get(id)
@@ -154,8 +165,8 @@ def _turn_row(
         "kind": turn.debt.kind,
         "at": turn.debt.since,
         "seq": turn.seq,
-        "settledSeq": turn.last_seq + 1,
-        "text": words.get(id, "")[:_PROMPT_CHARS],
+        "settledSeq": turn.settled_seq,
+        "text": prompts.get(id, "")[:_PROMPT_CHARS],
         "status": reply.status if reply else "owed",
         "error": str(reply.error) if reply and reply.error else None,
         "wait": waits.get(id),

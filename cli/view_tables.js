@@ -2,8 +2,9 @@ function showTurns() {
   const WITHOUT_WORDS = new Map([["speech", "speech"], ["input", "request"], ["response", "unasked"]]);
   const rows = call.turns.map((turn) => {
     const asked = turn.kind !== "response" && turn.text;
-    const wait = element("td", "wait", duration(turn.wait));
-    wait.style.setProperty("--share", `${(100 * turn.wait) / (call.longestWait || 1)}%`);
+    const wait = element("td", "wait", turn.wait?.inferred && "~", duration(turn.wait?.seconds ?? null));
+    if (turn.wait?.inferred) wait.title = "From the last piece of transcript: the provider gave no end of speech";
+    wait.style.setProperty("--share", `${(100 * (turn.wait?.seconds ?? 0)) / (call.longestWait || 1)}%`);
     const row = element(
       "tr", "",
       element("td", "", clock(turn.at)),
@@ -14,7 +15,7 @@ function showTurns() {
       titled(element("td", "", money(turn.cost)), unpriced(turn.cost)),
     );
     row.tabIndex = 0;
-    row.onclick = () => cursor.toSeq(turn.settledSeq);
+    row.onclick = () => cursor.toSeq(turn.settledSeq ?? Infinity);
     row.onkeydown = (key) => key.key === "Enter" && row.click();
     $("turns").append(row);
     return row;
@@ -35,7 +36,7 @@ function showTurns() {
 /** Unlike scrollIntoView, this never moves the page around the box. */
 function reveal(box, top, height) {
   const inView = top >= box.scrollTop + height && top + height <= box.scrollTop + box.clientHeight;
-  if (!inView) box.scrollTop = top - box.clientHeight / 2;
+  if (!inView) box.scrollTop = top - height * Math.floor(box.clientHeight / height / 2);
 }
 
 function showEvents() {
@@ -49,8 +50,12 @@ function showEvents() {
   function gist(event) {
     const fields = Object.entries(parse(event.fields));
     const isId = ([name]) => Number(name.endsWith("id"));
-    const brief = (value) => JSON.stringify(value).slice(0, 120);
-    return fields.sort((a, b) => isId(a) - isId(b)).map(([name, value]) => (name === "text" ? brief(value) : brief(value).replaceAll('"', ""))).join(" ");
+    function brief([name, value]) {
+      const json = JSON.stringify(value).slice(0, 120);
+      if (name === "text") return json;
+      return /^["[{]/.test(json) ? json.replaceAll('"', "") : `${name}=${json}`;
+    }
+    return fields.sort((a, b) => isId(a) - isId(b)).map(brief).join(" ");
   }
 
   // Only the rows in view exist.

@@ -18,11 +18,14 @@ function showTimeline() {
     return { track, bars: lane.bars };
   });
 
-  function barNode({ seq, start, end, label, id, status = "", row = 0 }, labelled) {
-    const text = labelled && (tone(status) === "plain" || tone(status) === "good" ? label : `${label} · ${status}`);
+  /** A bar of no length, such as a typed message, has its label beside it, as far as the next bar. */
+  function barNode({ seq, start, end, label, id, status = "", row = 0 }, next, scale) {
+    const seconds = end > start ? end - start : Math.max(0, (next?.start ?? span) - start);
+    const text = seconds * scale > 26 && (["plain", "good"].includes(tone(status)) || status === "down" ? label : `${label} · ${status}`);
     const node = element("div", `bar ${tone(status)}`, text);
+    node.classList.toggle("instant", end === start);
     Object.assign(node.dataset, { seq, status });
-    Object.assign(node.style, { left: percent(start), width: percent(end - start), top: `${row * ROW_PX + 4}px` });
+    Object.assign(node.style, { left: percent(start), width: percent(seconds), top: `${row * ROW_PX + 4}px` });
     const facts = [clock(start, 3), end > start && duration(end - start), status, id];
     return titled(node, `${label}\n${facts.filter(Boolean).join(" · ")}`);
   }
@@ -36,9 +39,7 @@ function showTimeline() {
     const { from, to } = (drawn = { scale, from: left - width, to: left + 2 * width });
     for (const { track, bars } of lanes) {
       const near = document.createDocumentFragment();
-      for (const bar of bars) {
-        if (bar.end >= from && bar.start <= to) near.append(barNode(bar, (bar.end - bar.start) * scale > 26));
-      }
+      bars.forEach((bar, n) => bar.end >= from && bar.start <= to && near.append(barNode(bar, bars[n + 1], scale)));
       track.replaceChildren(near);
     }
     const steps = [0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600];

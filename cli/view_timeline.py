@@ -12,6 +12,7 @@ from turnlog.projections.obligations import Obligations
 LANES = ("User", "Model", "Playback", "Tools", "Obligations", "Connection")
 _ROWS = 4  # of one lane; more bars than this at once overlap
 _LABEL_CHARS = 120
+_DEBTS = {"input": "reply to input", "speech": "reply to speech", "tool": "reply to tool", "response": "unasked reply"}
 
 
 class Bar(Struct, omit_defaults=True):
@@ -45,7 +46,7 @@ class Timeline(Fold):
                 self._end("Obligations", id, self._obligations.settled[id].status)
             for debt in self._obligations.owed:
                 if ("Obligations", debt.id) not in self._open:
-                    self._begin("Obligations", debt.id, f"reply to {debt.kind}".replace("to response", "unasked"))
+                    self._begin("Obligations", debt.id, _DEBTS.get(debt.kind, debt.kind))
             self._owed = owed
 
     def data(self, words: Mapping[str, str]) -> list[Json]:
@@ -64,9 +65,9 @@ class Timeline(Fold):
         self._bars[lane].append(bar := Bar(self._seq, self.at, self.at, label[:_LABEL_CHARS], id, status))
         return bar
 
-    def _begin(self, lane: str, id: str, label: str) -> None:
+    def _begin(self, lane: str, id: str, label: str, status: str = "") -> None:
         self._end(lane, id)
-        self._open[lane, id] = self._mark(lane, id, label)
+        self._open[lane, id] = self._mark(lane, id, label, status)
 
     def _end(self, lane: str, id: str, status: str = "") -> None:
         if bar := self._open.pop((lane, id), None):
@@ -81,19 +82,33 @@ class Timeline(Fold):
         elif isinstance(event.content, Commit):
             self._mark("User", event.id, "commit")
 
+    @on(ev.InputJoined)
+    def _committed(self, event: ev.InputJoined) -> None:
+        self._end("User", event.turn_id or "")
+
     @on(ev.SpeechStarted)
     def _speech_started(self, event: ev.SpeechStarted) -> None:
         self._begin("User", event.turn_id, "speech")
 
-    @on(ev.SpeechStopped, ev.TranscriptEnded, ev.SpeechAbandoned)
-    def _speech_ended(self, event: ev.SpeechStopped | ev.TranscriptEnded | ev.SpeechAbandoned) -> None:
+    @on(ev.TranscriptExtended, ev.TranscriptRevised)
+    def _transcribed(self, event: ev.TranscriptExtended | ev.TranscriptRevised) -> None:
+        if bar := self._open.get(("User", event.turn_id)):
+            bar.end = self.at
+
+    @on(ev.TranscriptEnded)
+    def _transcript_ended(self, event: ev.TranscriptEnded) -> None:
+        """Where the provider gives no end of speech, the last piece of transcript is the nearest thing."""
+        self._open.pop(("User", event.turn_id), None)
+
+    @on(ev.SpeechStopped, ev.SpeechAbandoned)
+    def _speech_ended(self, event: ev.SpeechStopped | ev.SpeechAbandoned) -> None:
         self._end("User", event.turn_id, "abandoned" if isinstance(event, ev.SpeechAbandoned) else "")
 
     # The model
 
     @on(ev.ResponseStarted)
     def _response_started(self, event: ev.ResponseStarted) -> None:
-        self._begin("Model", event.response_id, "backend" if event.backend else "response")
+        self._begin("Model", event.response_id, "backend" if event.backend else "generating")
 
     @on(ev.AudioBegan)
     def _audio_began(self, event: ev.AudioBegan) -> None:
@@ -106,7 +121,8 @@ class Timeline(Fold):
     def _response_ended(self, event: ev.ResponseEnded) -> None:
         self._end("Model", event.response_id, event.status)
         if (bar := self._played.get(event.response_id)) and bar.status != "cut":
-            bar.end = round(max(bar.start + event.audio_ms / 1000, self.at if not event.audio_ms else 0), 4)
+            # Audio that does not pass through us has no known length.
+            bar.end = round(bar.start + event.audio_ms / 1000, 4) if event.audio_ms else max(bar.start, self.at)
 
     @on(ev.PlaybackCut)
     def _playback_cut(self, event: ev.PlaybackCut) -> None:
@@ -121,6 +137,8 @@ class Timeline(Fold):
 
     @on(ev.CallAssembled)
     def _called(self, event: ev.CallAssembled) -> None:
+        if bar := self._open.get(("Model", event.response_id)):
+            bar.label = f"calls {event.name}"[:_LABEL_CHARS]
         self._tool_names[event.call_id] = event.name
 
     @on(ev.ApprovalRequested)
@@ -143,8 +161,7 @@ class Timeline(Fold):
     def _configured(self, event: ev.SessionConfigured) -> None:
         self._model = event.setup.model
         if not self._bars["Connection"]:
-            self._begin("Connection", "", "connecting")
-            self._open["Connection", ""].status = "connecting"
+            self._begin("Connection", "", "connecting", "connecting")
 
     @on(ev.ConnectionOpened)
     def _opened(self, event: ev.ConnectionOpened) -> None:
@@ -152,8 +169,7 @@ class Timeline(Fold):
 
     @on(ev.ConnectionDropped)
     def _dropped(self, event: ev.ConnectionDropped) -> None:
-        self._begin("Connection", "", f"{event.reason} {event.close_code or ''}".strip())
-        self._open["Connection", ""].status = "down"
+        self._begin("Connection", "", f"{event.reason} {event.close_code or ''}".strip(), "down")
 
     @on(ev.SessionEnded)
     def _session_ended(self, event: ev.SessionEnded) -> None:

@@ -13,6 +13,7 @@ class Span(Struct, frozen=True):
     id: str
     start: float
     seconds: float
+    inferred: bool = False  # the provider gave no end of speech, so it starts at the last piece of transcript
 
 
 class Latency(Struct, frozen=True):
@@ -25,7 +26,7 @@ class Latency(Struct, frozen=True):
 class _Response:
     answers: ev.Causes
     calls: list[str] = field(default_factory=list)
-    output_at: float | None = None
+    waits: dict[str, Span] | None = None  # how long each prompt had waited when its output began
 
 
 class Stopwatches(Fold):
@@ -37,7 +38,7 @@ class Stopwatches(Fold):
         self.reconnects: list[Span] = []
         self._speaks = True
         self._prompts: dict[str, float] = {}  # not yet answered aloud, and since when
-        self._answered: set[str] = set()
+        self._unstopped: set[str] = set()
         self._behind: dict[str, ev.Causes] = {}  # the prompts that a response or a call goes back to
         self._responses: dict[str, _Response] = {}
         self._running: dict[str, float] = {}
@@ -51,7 +52,7 @@ class Stopwatches(Fold):
         return Latency(tuple(self.replies), tuple(self.tools), tuple(self.reconnects))
 
     def _span(self, id: str, start: float) -> Span:
-        return Span(id, start, round(self.at - start, 4))
+        return Span(id, start, round(self.at - start, 4), id in self._unstopped)
 
     @on(ev.SessionConfigured)
     def _configured(self, event: ev.SessionConfigured) -> None:
@@ -62,9 +63,28 @@ class Stopwatches(Fold):
         if event.respond:
             self._prompts[event.id] = self.at
 
+    @on(ev.SpeechStarted)
+    def _speech_started(self, event: ev.SpeechStarted) -> None:
+        self._unstopped.add(event.turn_id)
+
+    @on(ev.TranscriptExtended, ev.TranscriptRevised)
+    def _transcribed(self, event: ev.TranscriptExtended | ev.TranscriptRevised) -> None:
+        if event.turn_id in self._unstopped:
+            self._prompts[event.turn_id] = self.at
+
     @on(ev.SpeechStopped)
     def _speech_stopped(self, event: ev.SpeechStopped) -> None:
+        self._unstopped.discard(event.turn_id)
         self._prompts[event.turn_id] = self.at
+
+    @on(ev.InputJoined)
+    def _committed(self, event: ev.InputJoined) -> None:
+        if event.turn_id:  # the commit stands for its turn
+            self._forget(event.turn_id)
+
+    @on(ev.SpeechAbandoned)
+    def _abandoned(self, event: ev.SpeechAbandoned) -> None:
+        self._forget(event.turn_id)
 
     @on(ev.ResponseStarted)
     def _response_started(self, event: ev.ResponseStarted) -> None:
@@ -78,25 +98,28 @@ class Stopwatches(Fold):
     @on(ev.AudioBegan, ev.TextGenerated)
     def _output(self, event: ev.AudioBegan | ev.TextGenerated) -> None:
         perceived = isinstance(event, ev.AudioBegan) or (not self._speaks and event.channel == "text")
-        if perceived and (response := self._responses.get(event.response_id)) and response.output_at is None:
-            response.output_at = self.at
+        if perceived and (response := self._responses.get(event.response_id)) and response.waits is None:
+            response.waits = {id: self._span(id, start) for id, start in self._prompts.items()}
 
     @on(ev.ResponseEnded)
     def _response_ended(self, event: ev.ResponseEnded) -> None:
-        if event.response_id in self._responses:
-            self._close(event.response_id, event.answers)
+        if response := self._responses.get(event.response_id):
+            self._close(event.response_id, event.answers or response.answers)  # a filler ends the silence too
 
     def _close(self, id: str, answers: ev.Causes) -> None:
         response = self._responses.pop(id)
         prompts = tuple(dict.fromkeys(prompt for cause in answers for prompt in self._behind.get(cause, (cause,))))
-        if response.output_at is None:
+        if response.waits is None:
             self._behind.update(dict.fromkeys([id, *response.calls], prompts))
             return
         for prompt in prompts:
-            if prompt not in self._answered and (start := self._prompts.pop(prompt, None)) is not None:
-                # Some providers begin to answer before they say that the speech is over.
-                self.replies.append(Span(prompt, start, round(max(0.0, response.output_at - start), 4)))
-        self._answered.update(prompts)
+            if prompt in self._prompts and prompt in response.waits:
+                self.replies.append(response.waits[prompt])
+            self._forget(prompt)
+
+    def _forget(self, prompt: str) -> None:
+        self._prompts.pop(prompt, None)
+        self._unstopped.discard(prompt)
 
     @on(ev.ToolStarted)
     def _tool_started(self, event: ev.ToolStarted) -> None:

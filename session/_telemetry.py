@@ -140,9 +140,8 @@ class Telemetry(Fold):
         watches = self._watches
         for wait in watches.replies:
             self._waits.record(wait.seconds, self._labels())
-            self._start("turnlog.wait", {"turnlog.prompt.id": wait.id}, wait.start).end(
-                self._ns(wait.start + wait.seconds)
-            )
+            attributes: Attributes = {"turnlog.prompt.id": wait.id, "turnlog.inferred": wait.inferred}
+            self._start("turnlog.wait", attributes, wait.start).end(self._ns(wait.start + wait.seconds))
         for outage in watches.reconnects:
             reason: Attributes = {"turnlog.drop.reason": outage.id}
             self._outages.record(outage.seconds, self._labels() | reason)

@@ -34,6 +34,7 @@ _SELLERS = {
     "gemini": "google",
     "vertex": "google",
 }
+_UNREPORTED_TIME = "time that the provider did not report"
 
 
 class Cost(Struct, frozen=True):
@@ -50,9 +51,10 @@ class Cost(Struct, frozen=True):
         return None if self.unknown else self.known
 
     def __str__(self) -> str:
+        dollars = f"${self.known:.{6 if 0 < self.known < Decimal('0.0001') else 4}f}"
         if not self.unknown:
-            return f"${self.known:.4f}"
-        return f"at least ${self.known:.4f}" if self.known else "unknown"
+            return dollars
+        return f"at least {dollars}" if self.known else "unknown"
 
 
 def cost(call: Session | Replay, *, priced_as: Mapping[str, str] | None = None) -> Cost:
@@ -99,12 +101,16 @@ class _Purchases(Fold):
     """Bills are kept apart, because a rate can depend on the size of one request."""
 
     def __init__(self) -> None:
+        self.models: dict[str, None] = {}
         self.bills: list[_Bill] = []
         self.messages: list[str] = []  # the model that each text message went to
         self.seeded: list[str] = []  # models that were told the conversation so far
         self.responses: dict[str, str] = {}  # and their models
         self.lost: set[str] = set()
+        self.unmetered: list[str] = []  # the model of each connection whose last seconds went unreported
         self._setup = Setup(model="")
+        self._metered_at: float | None = None
+        self._connected = False
         self._message_ids: set[str] = set()
         self._has_history = False
 
@@ -130,6 +136,16 @@ class _Purchases(Fold):
     def _opened(self, event: ev.ConnectionOpened) -> None:
         if self._has_history and not event.resumed:
             self.seeded.append(self._setup.model)
+        if event.resumed and self.unmetered:
+            self.unmetered.pop()  # the running total goes on
+        self.models[self._setup.model] = None
+        self._connected = True
+
+    @on(ev.ConnectionDropped)
+    def _dropped(self, event: ev.ConnectionDropped) -> None:
+        if self._connected and self._metered_at != self.at:
+            self.unmetered.append(self._setup.model)
+        self._connected = False
 
     @on(ev.ResponseEnded)
     def _ended(self, event: ev.ResponseEnded) -> None:
@@ -146,6 +162,8 @@ class _Purchases(Fold):
             output_tokens=usage.transcription_output_tokens,
             billed_seconds=usage.transcription_seconds,
         )
+        if usage.billed_seconds:
+            self._metered_at = self.at
         if heard != Usage():
             self.bills.append(_Bill(_transcriber(self._setup), None, heard))
         if usage.responses or usage.billed_seconds or _token_count(usage):
@@ -197,6 +215,11 @@ def _charges(purchases: _Purchases, prices: _PriceList) -> Iterator[_Charge]:
         if id not in billed_responses and (id in purchases.lost or model not in billed_models):
             yield _Charge(model, id, "a response whose bill never came")
 
+    for model in purchases.models:
+        rates = prices.rates(model)
+        if rates is not None and rates.audio_hours is not None and (model not in timed or model in purchases.unmetered):
+            yield _Charge(model, None, _UNREPORTED_TIME)
+
     def charges_for_messages(model: str) -> bool:
         rates = prices.rates(model)
         return rates is not None and rates.input_text_messages_kcount is not None
@@ -221,7 +244,7 @@ def _amounts(bill: _Bill, prices: _PriceList, timed: bool) -> Iterator[Decimal |
     if not _token_count(usage):
         yield Decimal(0)
     elif rates.input_mtok is None:
-        yield Decimal(0) if by_time and timed else "priced by time, but the provider reported only tokens"
+        yield Decimal(0) if by_time and timed else _UNREPORTED_TIME if by_time else "tokens"
     elif (usage.input_audio_tokens and rates.input_audio_mtok is None) or (
         usage.output_audio_tokens and rates.output_audio_mtok is None
     ):

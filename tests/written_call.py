@@ -106,7 +106,7 @@ def tone(seconds, rate=24000):
 
 
 def book_a_table(call):
-    """Half a minute with a spoken turn, a tool round, a barge-in and a drop."""
+    """Some twenty seconds with a spoken turn, a tool round, a barge-in and a drop."""
     call.add(0.7)
     asked = call.user_says("Do you have a table for four tonight?")
     found = call.tool_round(
