@@ -123,6 +123,8 @@ class _Scene(Fold):
         if cause in self.outbox.waiting:
             return "outbox", "its turn to be sent"
         if cause in self.outbox.asked:
+            if self._responses:  # one of them may yet turn out to be the answer
+                return "provider", f"the provider, which is busy with {' and '.join(self._responses)}"
             return "provider", "the provider to start a response"
         if call := self.rounds.calls.get(cause):
             others = [other for other in self.rounds.unfinished.values() if other.response_id == call.response_id]

@@ -8,6 +8,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 from turnlog.simulation.arguments import calls_for
 from turnlog.simulation.servers import sound
@@ -20,7 +21,10 @@ STALL_SECONDS = 1.0  # so does this long with no audio at all
 THINK_SECONDS = 0.1
 PIECE_MS = 200
 _FRAME_MS = 20
+_MESSAGES = ("text", "speech")
 _QUOTED_CHARS = 200
+# Where a protocol takes no past tool round, a session tells a new connection of it in words. A model understands them.
+_TOOL_NOTE = re.compile(r"\[Tool (?:call .*|result \S+: \S* returned (?P<output>.*))\]", re.DOTALL)
 
 
 class Script:
@@ -54,6 +58,12 @@ def _readable(result: str) -> str:
         value = json.loads(result)
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return result
+
+
+def _understood(item: Item) -> Item:
+    if item.kind in ("text", "context") and (note := _TOOL_NOTE.fullmatch(item.text)):
+        return replace(item, kind="tool_call" if note["output"] is None else "tool_result", text=note["output"] or "")
+    return item
 
 
 class Autopilot:
@@ -167,20 +177,22 @@ class Autopilot:
         return bool(calls and self._try("call", calls)) or self._try("finish") or self._try("finish_empty")
 
     def _left_open(self, response: Response) -> list[Item]:
-        """A bare request takes up the last message, if that came in a seed and has had no answer here."""
-        last = [item for item in response.saw if item.kind in ("text", "speech")][-1:]
+        """A bare request takes up the last message and what followed it, if these have had no answer here."""
+        messages = [index for index, item in enumerate(response.saw) if _understood(item).kind in _MESSAGES]
+        latest = response.saw[messages[-1] :] if messages else []
         earlier = (entry for entry in self.server.conversation if isinstance(entry, Response))
-        return [] if last and any(last[0] in entry.answers for entry in earlier) else last
+        return [] if latest and any(latest[0] in entry.answers for entry in earlier) else latest
 
     def _plan(self, response: Response) -> None:
         may_call = self._can("call")
         sentences: list[str] = []
         self._calls = []
-        for item in response.answers or self._left_open(response):
-            if item.kind == "tool_result":
+        for item in map(_understood, response.answers or self._left_open(response)):
+            if item.kind in ("tool_call", "tool_result"):
                 self._calls = []  # the messages before it have had their calls
+            if item.kind == "tool_result":
                 sentences.append(self.script.answer(item))
-            elif item.kind in ("text", "speech") and item.text.strip():
+            elif item.kind in _MESSAGES and item.text.strip():
                 if calls := calls_for(item.text, self.server.tools):
                     self._calls += calls if may_call else []
                 else:

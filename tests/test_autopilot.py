@@ -37,8 +37,12 @@ class Wire(Network):
             nursery.cancel_scope.cancel()
 
     async def _run(self, listener):
+        self.cut = False
         while True:
             await trio.sleep(0.02)
+            if self.cut:
+                self.server.disconnect()
+                return listener.on_closed(1006, "")
             self.server.advance(trio.current_time())
             self.autopilot.step()
             while self.server.outgoing:
@@ -185,6 +189,30 @@ async def test_a_reply_comes_at_the_pace_of_speech_and_can_be_talked_over(provid
         cut = await session.wait_for_reply(asked)
         assert cut.text.startswith("word0 word1 word2") and "word12" not in cut.text
         assert (await session.wait_for_reply()).text == "You said: Stop."
+
+
+@everywhere
+@pytest.mark.parametrize("after", ["input.joined", "tool.started", "tool.finished", "response.audio_began"])
+@virtual
+async def test_a_tool_round_survives_a_drop_and_the_tool_is_called_once(provider, after):
+    runs = []
+
+    async def charge(card: str) -> str:
+        """Takes the money."""
+        runs.append(card)
+        await trio.sleep(1)
+        return "paid"
+
+    async with call(provider, tools=[charge]) as session:
+        events = session.events()
+        await session.send("Please charge Visa")
+        while (await anext(events)).event.type != after:
+            pass
+        NETWORK.get().cut = True
+        reply = await session.wait_for_reply()
+        assert len(NETWORK.get().server.truth.conversations) == 2
+    assert (reply.status, runs) == ("answered", ["Visa"])
+    assert reply.text.endswith("The result is: paid")
 
 
 @everywhere

@@ -118,6 +118,13 @@ def test_a_request_waits_behind_another_reply():
     ]
 
 
+def test_a_response_that_shows_only_at_its_end_what_it_answered():
+    start, text, _ = answered(0, "r1")
+    question = told(OPENED, start, text, queued(1), *asked(1), (4, ev.ResponseEnded("r1", "completed", ("q",))))["q"]
+    assert stages(question) == [("provider", "the provider, which is busy with r1", 3)]
+    assert question.reply.response_ids == ("r1",)
+
+
 def test_speech_that_the_provider_never_answers_times_out():
     error = Problem("reply_timeout", "no progress")
     turn = told(
