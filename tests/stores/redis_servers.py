@@ -1,9 +1,10 @@
 """Real `redis-server` processes on loopback. To test another build, such as Valkey, put it first on PATH."""
 
+import random
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import redis
 from redis.backoff import NoBackoff
@@ -13,9 +14,14 @@ from support import needs
 SLOTS = 16384
 
 
+# Below the range that the kernel hands out, where any connection could take the port of a server that is restarting.
+_ports = iter(random.SystemRandom().sample(range(20000, 32000), 1000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", next(_ports))) as listener:
+            return listener.getsockname()[1]
 
 
 def wait_until(condition, seconds=20):

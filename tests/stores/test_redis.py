@@ -66,7 +66,7 @@ def test_a_long_log_is_read_a_page_at_a_time(server):
 
 
 def test_an_append_that_timed_out_and_landed_anyway_is_not_stored_twice(server):
-    writer = started(log := f"{server.url}?timeout=0.2#call", 2)
+    writer = started(log := f"{server.url}?timeout=0.5#call", 2)
     with frozen(server), pytest.raises(OSError, match="Timeout"):
         writer.append(2, records(2, 4))
     wait_until(lambda: stored(log) == records(0, 4))
@@ -75,8 +75,8 @@ def test_an_append_that_timed_out_and_landed_anyway_is_not_stored_twice(server):
 
 
 def test_a_create_that_timed_out_and_landed_anyway_can_be_repeated(server):
-    started(f"{server.url}?timeout=0.2#another")
-    writer = open_store(f"{server.url}?timeout=0.2#call")
+    started(f"{server.url}?timeout=0.5#another")
+    writer = open_store(f"{server.url}?timeout=0.5#call")
     with frozen(server), pytest.raises(OSError, match="Timeout"):
         writer.create(HEADER)
     wait_until(lambda: server.admin.exists("turnlog:{call}:lines"))
@@ -186,13 +186,14 @@ def test_what_was_synced_survives_a_killed_server(tmp_path, appendfsync):
 
 def test_sync_waits_for_a_replica(tmp_path):
     with RedisServer(tmp_path / "primary", repl_diskless_sync_delay=0) as primary:
-        writer = started(f"{primary.url}?timeout=0.5#call")
+        writer = started(f"{primary.url}?timeout=2#call")
         with RedisServer(tmp_path / "replica", replicaof=f"127.0.0.1 {primary.port}") as replica:
             wait_until(lambda: primary.admin.set("probe", 1) and primary.admin.wait(1, 50))
             with frozen(replica):
                 writer.append(0, records(0, 3))
                 with pytest.raises(OSError, match="0 of 1 replicas"):
                     writer.sync()
+            wait_until(lambda: primary.admin.set("probe", 2) and primary.admin.wait(1, 50))
             writer.sync()
             assert stored(f"{replica.url}#call") == records(0, 3)
             with pytest.raises(OSError, match=r"(?i)read.only"):
