@@ -63,7 +63,7 @@ def compare(folder: Path, seed: int = 0) -> Report:
         source = path.relative_to(folder).as_posix()
         connections = read_connections(path, source)
         refusals = [refusal(connection) for connection in connections]
-        answered = [each for each, refused in zip(connections, refusals, strict=True) if each.received and not refused]
+        answered = [each for each, why in zip(connections, refusals, strict=True) if any(each.received) and not why]
         for connection in answered:
             by_protocol[adapters.PROTOCOLS[connection.provider]].append(connection)
         if answered:
@@ -92,7 +92,8 @@ def _compare_protocol(protocol: str, connections: Sequence[Connection], report: 
         for connection in own:
             captures[connection.source].add(connection.received)
         its_sdk = None if provider in _WITHOUT_SDK else sdk
-        comparison = Comparison(simulated, list(captures.values()), adapter, its_sdk or nothing)
+        stands_in = provider == "voice-live" and all(each.model.startswith("openai:") for each in own)
+        comparison = Comparison(simulated, list(captures.values()), adapter, its_sdk or nothing, stands_in)
         for source, capture in captures.items():
             report.add(provider, comparison.differences(capture), source)
         if its_sdk and captures:

@@ -218,9 +218,11 @@ class Live(Protocol):
             {"type": "session.close"},
         ]
         for delegation in ({"type": "responses", "responses": backend}, {"type": "client"}):
-            start = {"type": "session.start", "session": {"model": "gpt-live-1", "delegation": delegation}}
-            unnamed = [start, *typed * 4, *others[:-1]]
-            named = [frame | {"event_id": f"event_{n}"} for n, frame in enumerate([start, *typed, *others])]
+            session = {"model": "gpt-live-1", "delegation": delegation}
+            seeded = session | {"instructions": "Be brief.", "input": [_message(_TEXT)]}
+            bare, full = ({"type": "session.start", "session": settings} for settings in (session, seeded))
+            unnamed = [bare, *typed * 4, *others[:-1]]
+            named = [frame | {"event_id": f"event_{n}"} for n, frame in enumerate([full, *typed, *others])]
             yield from ((self.path(provider, "", attached=False), call) for call in (unnamed, named))
 
     def audio(self) -> Json:

@@ -26,6 +26,7 @@ class Comparison:
     recorded: Sequence[Shapes]  # every capture of it
     adapter: Declared
     sdk: Declared
+    stands_in: bool = False  # the captures are all of another provider's, whose dialect this simulator shares
 
     def __post_init__(self) -> None:
         self._begins_first = self.simulated.orders(wholly=False)
@@ -69,7 +70,7 @@ class Comparison:
                 yield Difference("misnamed", spelled(path), f"{detail}; {' or '.join(strangers)} is", True)
             else:
                 nowhere = not any(path in other.kinds for other in self.recorded)
-                yield Difference("invented", spelled(path), detail, nowhere)
+                yield Difference("invented", spelled(path), detail, nowhere and not self.stands_in)
 
     def _is_unknown(self, path: Path) -> bool:
         return not (path in self.simulated.kinds or path in self.adapter or path in self.sdk)

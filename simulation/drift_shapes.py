@@ -13,6 +13,7 @@ from turnlog.simulation.servers.truth import Json
 Path = tuple[str, ...]
 
 _FREE_FORM = {"parameters", "args", "metadata", "headers"}  # their keys are the app's
+_DEEPEST = 24  # more steps than any real field has, so that a damaged capture cannot exhaust the stack
 _ENOUGH_SPANS = 30  # in fewer, two events can keep company by chance
 _KINDS = {str: "string", bool: "boolean", int: "number", float: "number", dict: "object", list: "array"}
 
@@ -88,7 +89,7 @@ class Shapes:
         if value is not None:
             kinds.add(_KINDS[type(value)])
             self._values[path] += 1
-        if path[-1] not in _FREE_FORM:
+        if path[-1] not in _FREE_FORM and len(path) < _DEEPEST:
             for member in value if isinstance(value, list) else [value]:
                 if isinstance(member, dict):
                     self._note_members(path, member)

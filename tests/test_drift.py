@@ -189,8 +189,9 @@ def test_comparing_nothing_fails(tmp_path, capsys):
     assert (status, report["compared"], [row["kind"] for row in report["critical"]]) == (1, 0, ["empty"])
 
 
-def test_a_capture_with_no_frames_and_no_reason_is_critical(tmp_path):
-    write_capture(tmp_path, "gemini:m", [{"setup": {}}], [], {"dir": "close", "code": 1011, "reason": ""})
+@pytest.mark.parametrize("received", [[], [{}]])
+def test_a_capture_with_no_events_and_no_reason_is_critical(received, tmp_path):
+    write_capture(tmp_path, "gemini:m", [{"setup": {}}], received, {"dir": "close", "code": 1011, "reason": ""})
     assert ("empty", "call.jsonl") in critical(tmp_path)
 
 
