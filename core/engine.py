@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from turnlog.core import events as ev
 from turnlog.core import jsontext, limits
@@ -10,19 +10,11 @@ from turnlog.core.adapter import Adapter, AudioReceived, BargedIn, Ending, Expir
 from turnlog.core.errors import LimitError
 from turnlog.core.ledger import Ledger
 from turnlog.core.microphone import PRE_ROLL_SECONDS, Microphone
-from turnlog.core.speaker import Speaker
+from turnlog.core.speaker import Converter, Speaker
 from turnlog.core.values import Clear, Commit, Content, Message, Problem, Request, Seed, Setup, ToolOutput, Update
 
 ROLLOVER_SECONDS = 120  # how long before a connection's end to start looking for a pause between turns
 FORCED_ROLLOVER_SECONDS = 2  # and when to stop looking
-
-
-class Converter(Protocol):
-    """Turns a stream of audio into another format."""
-
-    def convert(self, data: bytes) -> bytes: ...
-
-    def flush(self) -> bytes: ...
 
 
 class Engine:
@@ -48,7 +40,6 @@ class Engine:
         self.may_request: Callable[[], None] = lambda: None  # raises if the app's limits allow no further response
         self._outbox = ledger.outbox
         self._to_wire: Converter | None = None
-        self._from_wire: Converter | None = None
         self._reply_timeout = reply_timeout
         self._rolls_over = rolls_over
         self._progress_at = self.clock.now
@@ -65,11 +56,12 @@ class Engine:
     # The connection
 
     def connect(self, adapter: Adapter[Any], to_wire: Converter | None, from_wire: Converter | None) -> None:
-        self.adapter, self._to_wire, self._from_wire, self.congested = adapter, to_wire, from_wire, False
+        self.adapter, self._to_wire, self.speaker.converter, self.congested = adapter, to_wire, from_wire, False
         adapter.reconfigure(self.setup)
         for id, content in self._outbox.waiting.copy().items():
             if isinstance(content, Update):
                 self.ledger.record(ev.InputJoined(id))
+        self.ledger.forget_unseeded_calls()
         adapter.open(self._seed(adapter))
         self._take(adapter)
 
@@ -205,6 +197,7 @@ class Engine:
                     self._send(adapter, id, content, marked)
                 elif isinstance(content, Update):
                     self._move_from = min(self._move_from, self.clock.now)
+                    blocked = not self.ledger.lifecycle.turn_for_commit()  # that turn has to end on this connection
         self._send_queued_audio(adapter)
 
     def _send(self, adapter: Adapter[Any], id: str, content: Content, marked: bool = False) -> None:
@@ -271,9 +264,7 @@ class Engine:
             for item in taken:
                 if isinstance(item, AudioReceived):
                     self._progress_at = self.clock.now
-                    self.speaker.add(
-                        item.response_id, self._from_wire.convert(item.data) if self._from_wire else item.data
-                    )
+                    self.speaker.add(item.response_id, item.data)
                 elif isinstance(item, ev.Event):
                     self._record(item)
                 else:
@@ -282,10 +273,8 @@ class Engine:
     def _record(self, event: ev.Event) -> None:
         if not isinstance(event, _NO_PROGRESS):
             self._progress_at = self.clock.now
-        if isinstance(event, ev.ResponseEnded) and self._from_wire:
-            response = self.ledger.lifecycle.responses.get(event.response_id)
-            if response and response.audio_ms:
-                self.speaker.add(event.response_id, self._from_wire.flush())
+        if isinstance(event, ev.ResponseEnded):
+            self.speaker.end(event.response_id)
         elif isinstance(event, ev.SpeechStopped):
             self.microphone.forget()
         self.ledger.record(event)

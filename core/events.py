@@ -264,7 +264,7 @@ class CallVoided(Event, frozen=True, tag="call.voided"):
     """The provider wants no result."""
 
     call_id: str
-    status: str  # interrupted, which also stops a running tool, or failed
+    status: str  # interrupted, which also stops a running tool, failed or blocked
     error: Problem | None = None
 
 

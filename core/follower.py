@@ -73,6 +73,7 @@ class Follower:
             if isinstance(content, Said):
                 self._ledger.record(ev.InputJoined(id, confirmed=False))
         self._ledger.drop(ev.ConnectionDropped(ending.reason, ending.error, code))
+        self._ledger.forget_unseeded_calls()
         self._unseeded = [said for _, said in self._ledger.conversation.seed()[0]] or None
         self._link.serial = self._ledger.log.length
         self._adapter = self._new_adapter(self._setup, self._link)

@@ -118,13 +118,18 @@ class Ledger:
         """The connection is gone. What it was working on ends here; what is owed stays owed if it can be asked for."""
         error = dropped.error or Problem("connection_lost", dropped.reason)
         self._cut_off("lost", error)
-        for id, content in (self.outbox.in_flight | self.outbox.waiting).items():
-            if isinstance(content, ToolOutput) and not self.rounds.calls[id].runnable:
-                self.log.append(ev.InputDiscarded(id, "the call was cut off"))
         if lost := tuple(cause for cause in self.conversation.causes() if cause in self.lifecycle.wordless):
             self.log.append(ev.ReplyGivenUp(lost, "lost", error))
         self.lifecycle.wordless.clear()
         self.log.append(dropped)
+
+    def forget_unseeded_calls(self) -> None:
+        """A new connection is told of neither a broken call nor a blocked response, so it wants no result for them."""
+        for id in [*self.outbox.waiting, *self.rounds.unfinished]:
+            if (call := self.rounds.calls.get(id)) and call.response_id in self.rounds.blocked:
+                self.record(ev.CallVoided(id, "blocked"))
+            elif call and not call.runnable:
+                self.log.append(ev.InputDiscarded(id, "the next connection will not know the call"))
 
     def end(self, ended: ev.SessionEnded) -> None:
         """Make everything final."""

@@ -118,6 +118,7 @@ class LogReader:
             header = None
         if header is None or header.format != "turnlog":
             why = "its first line is not a turnlog header" if first else "it is empty"
+            why = "it is UTF-16 text; save it as UTF-8" if b"\0" in first[:4] else why
             hint = " If it is a wire capture, use `turnlog import`." if b'"provider"' in first else ""
             raise LogError(f"{self.name} is not a log: {why}.{hint}")
         if header.version > FORMAT_VERSION:

@@ -55,7 +55,7 @@ class Outbox(Fold):
 
     @on(ev.ResponseStarted)
     def _response_started(self, event: ev.ResponseStarted) -> None:
-        self.asked.update(event.answers, [event.response_id])
+        self.asked.add(event.response_id)
 
     @on(ev.ConnectionDropped)
     def _dropped(self, event: ev.ConnectionDropped) -> None:

@@ -1,6 +1,7 @@
 """Takes the model's audio round the log, to the listener."""
 
 import math
+from typing import Protocol
 
 from turnlog.core import events as ev
 from turnlog.core.ledger import Ledger
@@ -8,10 +9,20 @@ from turnlog.core.playback import Playback
 from turnlog.core.values import AudioChunk, AudioFormat
 
 
+class Converter(Protocol):
+    """Turns a stream of audio into another format."""
+
+    def convert(self, data: bytes) -> bytes: ...
+
+    def flush(self) -> bytes: ...
+
+
 class Speaker:
     def __init__(self, ledger: Ledger, format: AudioFormat, *, hold_audio: bool) -> None:
         self.playback = Playback(ledger.log.clock, ledger.lifecycle.responses)
         self.chunks: list[AudioChunk] = []  # the shell takes them from here
+        self.converter: Converter | None = None  # from the wire's format
+        self._converting: str | None = None
         self._ledger = ledger
         self._bytes_per_ms = format.bytes_per_ms
         self._hold_audio = hold_audio
@@ -24,6 +35,19 @@ class Speaker:
         return response_id in self._withheld or self.playback.is_playing(response_id)
 
     def add(self, response_id: str, data: bytes) -> None:
+        if self.converter:
+            if self._converting and self._converting != response_id:
+                self.end(self._converting)
+            self._converting, data = response_id, self.converter.convert(data)
+        self._accept(response_id, data)
+
+    def end(self, response_id: str) -> None:
+        """A converter keeps the last samples back."""
+        if self.converter and self._converting == response_id:
+            self._converting = None
+            self._accept(response_id, self.converter.flush())
+
+    def _accept(self, response_id: str, data: bytes) -> None:
         response = self._ledger.lifecycle.responses.get(response_id)
         if response is None or not data:
             return

@@ -3,7 +3,7 @@
 import importlib.util
 from collections.abc import Sequence
 
-from turnlog.core.engine import Converter
+from turnlog.core.speaker import Converter
 from turnlog.core.errors import UnsupportedError
 from turnlog.core.values import AudioFormat
 

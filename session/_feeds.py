@@ -54,7 +54,7 @@ class Reader(Generic[T]):
                 raise self._stop
             if feed.ending:
                 raise feed.ending() or StopAsyncIteration
-            if self._flag:
+            if self._flag is not None:
                 raise UsageError(f"Two tasks are reading one {feed.name}(). Let each call {feed.name}() itself.")
             self._flag = flag = feed.new_flag()
             try:
@@ -80,5 +80,5 @@ class Reader(Generic[T]):
         if self._size > feed.bound:
             self._stop = LimitError(f"The reader of {feed.name}() fell too far behind, and has missed some of it.")
             self._put((), replacing=True)
-        if self._flag:
+        if self._flag is not None:
             self._flag.set()

@@ -122,14 +122,15 @@ class Runtime:
     # Waiting
 
     def notify(self) -> None:
-        if news := self._news:
+        if (news := self._news) is not None:
             self._news = None
             news.set()
 
     async def until(self, condition: Callable[[], object]) -> None:
         """The condition is tested again after each new record, and each `notify`."""
         while not condition():
-            self._news = self._news or self.new_flag()
+            if self._news is None:
+                self._news = self.new_flag()
             await self._news.wait()
 
     async def keep_time(self, tasks: TaskGroup) -> None:

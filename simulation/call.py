@@ -15,6 +15,7 @@ from turnlog.simulation.world import World
 from turnlog.stores import MemoryStore
 
 _HEALING_SECONDS = 45  # far below the reply timeout, so that a wait which only the timeout would end is a hang
+_HEALING_STEPS = 2000
 _PNG = b"\x89PNG\r\n\x1a\n"
 
 
@@ -63,6 +64,7 @@ class Call:
         if self.guardrail:
             self.settings["guardrails"] = [self.guardrail]
         self._spoken_on: object = None  # the connection whose buffer has speech in it
+        self._uncommitted = False
         self.judge = invariants.Judge(self)
         self.app.start(self.app.hold_open(turnlog.connect(self.models, **self.settings)))
         self.world.settle()
@@ -115,7 +117,7 @@ class Call:
         return self._queue(self.session.send(content, respond), text, respond)  # type: ignore[arg-type]
 
     def send_audio(self, ms: int = 200, *, loud: bool = True) -> None:
-        format = self.session.input_format
+        format, self._uncommitted = self.session.input_format, True
         self._spoken_on = self.world.pipe if loud and ms >= 100 else self._spoken_on
         self.do(self.session.send_audio((sound.hum if loud else sound.silence)(ms, format.encoding, format.rate)))
 
@@ -123,6 +125,7 @@ class Call:
         # With voice detection, or on xAI, the provider too takes audio out of the buffer.
         ours_alone = self.settings.get("turn_detection", True) is None and "xai" not in self.world.providers
         spoken, self._spoken_on = self._spoken_on, None
+        self._uncommitted &= not respond
         may_be_empty = not (ours_alone and self.world.pipe and spoken is self.world.pipe)
         return self._queue(self.session.commit_audio(respond), None, respond, may_be_empty)
 
@@ -130,7 +133,7 @@ class Call:
         return self._queue(self.session.request_reply(), None, True)
 
     def clear_audio(self) -> None:
-        self._spoken_on = None
+        self._spoken_on, self.judge.app_handled_audio = None, True
         self.do(self.session.clear_audio())
 
     def interrupt(self, played_ms: int | None = None) -> None:
@@ -293,8 +296,12 @@ class Call:
         world = self.world
         world.next_send_fails, world.failing_dials = False, 0
         self.release()
+        if self.settings.get("turn_detection", True) is None and self._uncommitted and not self.app.ended:
+            self.commit_audio()
         end = world.loop.time() + _HEALING_SECONDS
-        while world.loop.time() < end and not self.app.ended:
+        for _ in range(_HEALING_STEPS):
+            if world.loop.time() >= end or self.app.ended:
+                return
             if self.open_checks:
                 self.check_passes()
             elif self.open_approvals:
@@ -307,6 +314,7 @@ class Call:
                 return
             else:
                 self.advance(0.5)
+        raise invariants.Violation("wait.hang", "the session and the provider keep each other busy for ever")
 
     @property
     def _at_rest(self) -> bool:

@@ -81,7 +81,11 @@ class GeminiAdapter(Adapter[GeminiProfile]):
         self.write({"setup": body})
 
     def _declare_tools(self) -> None:
-        self.calls.blocking = {tool.name: config.blocks(self.profile, self.setup, tool) for tool in self.setup.tools}
+        # Extended thinking's calls are non-blocking in name, but it holds its turn open for their results.
+        holds_turn = config.thinks_at_length(self.profile, self.setup)
+        self.calls.blocking = {
+            t.name: holds_turn or config.blocks(self.profile, self.setup, t) for t in self.setup.tools
+        }
 
     def _become_ready(self) -> None:
         self.ready = True
@@ -183,7 +187,8 @@ class GeminiAdapter(Adapter[GeminiProfile]):
             generation.spoke, self._seed_in_doubt = True, False
             self.events.append(AudioReceived(generation.id, data))
         if content.generation_complete and exchanges.current:
-            exchanges.current.generated = True
+            # With extended thinking it may have been only filler, which the turn's end would have shown.
+            exchanges.current.generated = not config.thinks_at_length(self.profile, self.setup)
         if content.waiting_for_input:
             exchanges.await_output()
         if content.interrupted:

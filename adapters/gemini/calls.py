@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from turnlog.adapters.gemini import config, wire
+from turnlog.adapters.gemini import wire
 from turnlog.adapters.gemini.exchanges import Prompt
 from turnlog.core import events as ev
 from turnlog.core import jsontext
@@ -33,6 +33,9 @@ class Calls:
     @property
     def blocked(self) -> bool:
         return any(call.blocking for call in self.open.values())
+
+    def awaited_by(self, caller: str) -> bool:
+        return any(call.blocking and call.caller == caller for call in self.open.values())
 
     def holding(self, due: list[Prompt]) -> bool:
         """Whether the model's silence may be only a wait for a result."""
@@ -85,10 +88,10 @@ class Calls:
         adapter.emit(ev.ReplyRequested((id,)))
         if call.blocking:
             self._answered.setdefault(call.caller, []).append(id)
-            if not any(other.blocking and other.caller == call.caller for other in self.open.values()):
+            if not self.awaited_by(call.caller):
                 adapter.exchanges.results_complete(call.caller, self._answered.pop(call.caller))
             return response
-        scheduling = None if config.thinks_at_length(adapter.profile, adapter.setup) else adapter.profile.scheduling
+        scheduling = adapter.profile.scheduling
         adapter.unconfirmed = True
         adapter.exchanges.ask(Prompt("result", [id], call.caller, interrupts=scheduling == "INTERRUPT"))
         return response | ({"scheduling": scheduling} if scheduling else {})

@@ -47,6 +47,7 @@ class Exchanges:
         self.due: list[Prompt] = []
         self.current: Generation | None = None
         self._carried: list[str] = []
+        self._answered_in_turn: list[str] = []
         self._calling: str | None = None  # ended by its results; its turn is still open
         self._latest: str | None = None
         self._cut: Literal["barge_in", "result"] | None = None
@@ -73,11 +74,17 @@ class Exchanges:
 
     def results_complete(self, caller: str, call_ids: list[str]) -> None:
         """A blocking round is two responses in one turn: whatever comes now is the answer."""
-        own_turn = self.current is not None and self.current.id == caller
-        if self.current and own_turn and not self._cut:
-            self._end(self.current, "completed")
+        generation, next_up = self.current, False
+        if generation and generation.id == caller and self._cut:
+            generation.generated = True
+        elif generation and generation.id == caller:
+            about_to_be_cut = self._adapter.speech.speaking or any(
+                prompt not in generation.may_have_seen for prompt in self.due
+            )
+            next_up = self._adapter.profile.queues_typed_turns or not about_to_be_cut
+            self._end(generation, "completed")
             self._calling = caller
-        self.ask(Prompt("result", call_ids), first=own_turn and self._adapter.profile.queues_typed_turns)
+        self.ask(Prompt("result", call_ids), first=next_up)
 
     def reassign_to_speech(self, turn_id: str) -> None:
         """A transcript that trails the start of a reply shows that the reply is to speech."""
@@ -88,6 +95,7 @@ class Exchanges:
             generation.prompt = None
         if generation:
             generation.answers.append(turn_id)
+        self._answered_in_turn.append(turn_id)
 
     # Output
 
@@ -106,6 +114,7 @@ class Exchanges:
         self._adapter.stop_timer("output")
         self._latest = id = self._adapter.new_id("resp")
         self._adapter.emit(ev.ResponseStarted(id, tuple(answers)))
+        self._answered_in_turn += answers
         return Generation(id, prompt, answers, self.due.copy())
 
     def text(self, text: str, source: str) -> None:
@@ -138,13 +147,15 @@ class Exchanges:
             generation = self.generation()
             self.bill(bill)
             self._finish(generation, content, cut)
+        self._adapter.speech.turn_closed(self._answered_in_turn)
+        self._answered_in_turn = []
         self.await_output()
 
     def _cut_unseen(self, bill: wire.Bill | None) -> None:
         """With one prompt and no speech, that prompt did the cutting, and is still to be answered."""
         if len(self.due) > 1 or (self.due and self._adapter.speech.speaking):
             self._carried += self.due.pop(0).causes
-        self._adapter.speech.turn_closed(self._carried)
+        self._answered_in_turn += self._carried
         if bill:
             unseen = self._start(None, [])
             self.bill(bill)
@@ -153,13 +164,13 @@ class Exchanges:
     def _finish(self, generation: Generation, content: wire.ServerContent, cut: str | None) -> None:
         reason = content.turn_complete_reason
         error = generation.error or (None if reason in _HARMLESS_REASONS else Problem(str(reason)))
-        self._adapter.speech.turn_closed(generation.answers)
+        self._adapter.speech.turn_closed([*self._answered_in_turn, *generation.answers])
         if error:
             self._end(generation, "failed", error=error)
         elif content.interaction_status == "IN_PROGRESS":
             self._end(generation, "completed", final=False)
             self.due.insert(0, Prompt("continuation", [*generation.answers, generation.id]))
-        elif cut and not generation.generated:
+        elif cut and not (generation.generated or self._adapter.calls.awaited_by(generation.id)):
             goes_on = cut == "result" or not (generation.spoke or generation.called)
             self._end(generation, "interrupted", final=not goes_on)
             self._carried += [*generation.answers, generation.id] if goes_on else []
@@ -183,7 +194,11 @@ class Exchanges:
 
     def _no_output(self) -> None:
         adapter = self._adapter
-        if self.current or adapter.speech.speaking or adapter.calls.holding(self.due):
+        if (
+            self.current
+            or (adapter.speech.speaking and adapter.setup.turn_detection)
+            or adapter.calls.holding(self.due)
+        ):
             return
         if self.due and self.due[0].kind == "continuation":
             return  # the model said that it is still at work

@@ -81,7 +81,9 @@ def _adopt(adapter: "GeminiAdapter", setup: _Setup) -> None:
         wants_background = declaration.behavior == "NON_BLOCKING" or (
             profile.background_by_default and not declaration.behavior
         )
-        adapter.calls.blocking[declaration.name] = not (wants_background and profile.background_calls)
+        adapter.calls.blocking[declaration.name] = not (
+            wants_background and profile.background_calls and profile.blocking_calls
+        )
     adapter.speech.interrupts = realtime.activity_handling != "NO_INTERRUPTION"
     adapter.resumed = bool((setup.session_resumption or {}).get("handle"))
     adapter.taking_history = bool((setup.history_config or {}).get("initialHistoryInClientContent"))

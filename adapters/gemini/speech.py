@@ -47,7 +47,7 @@ class Speech:
             self._adapter.exchanges.ask(Prompt("speech", [turn.id]), first=True)
 
     def start(self, *, expects_reply: bool) -> None:
-        if self._adapter.exchanges.current is None:
+        if self._adapter.exchanges.current is None and self._adapter.setup.turn_detection:
             self._finalize([turn for turn in self._transcribing if turn.has_text])
         self.speaking = self._new_turn(expects_reply)
 

@@ -48,7 +48,8 @@ class Backend:
 
     @property
     def ready(self) -> bool:
-        return not (self._working or self.open_calls or self._requests)
+        # New work that we asked for may be queued behind a delegation that awaits its continuation.
+        return not (self._working or self.open_calls) and (bool(self._paused) or not self._requests)
 
     @property
     def needs_continuation(self) -> bool:
@@ -61,18 +62,19 @@ class Backend:
 
     def request(self, causes: ev.Causes, name: str | None) -> None:
         self._requests.append(_Request(name, causes, continues=bool(self._paused)))
+        self._paused.clear()
         self._adapter.write({"type": "response.create", "event_id": name})
 
     def refused(self, name: str | None, error: Problem) -> bool:
         barrier = error.code.endswith("outputs_required")
         request = next((r for r in self._requests if r.name == name or (barrier and not name)), None)
-        if request is None:
-            return False
+        crossed = barrier and (self.open_calls or self._working or self._paused)
+        if request is None or (barrier and not name and not crossed):
+            return barrier  # it is about an earlier request, which a further response was taken to answer
         self._requests.remove(request)
-        if barrier and (self.open_calls or self._working or self._paused) and not request.continues:
+        if crossed:
             self._adapter.emit(ev.RequestLapsed(request.causes, error.code))  # a call crossed it on the wire
         else:
-            self._paused.clear()
             self._adapter.emit(ev.ReplyGivenUp(request.causes, "refused", error))
         return True
 
@@ -81,28 +83,20 @@ class Backend:
         if (delegation := frame.delegation) is None:
             return
         if delegation.target == "client":
-            self._hand_to_app(delegation.id)
+            self._hand_to_app(delegation.id, frame.offset_ms or 0)
             return
-        new_work = [request for request in self._requests if not request.continues]
-        request = next(
-            (request for request in self._requests if request.name and request.name == frame.client_event_id), None
-        )
-        causes = [] if request else adapter.voice.delegated()
-        if (
-            new_work
-            and not (request or causes or frame.client_event_id)
-            and (adapter.profile.azure or not new_work[0].name)
-        ):
-            request = new_work[0]  # Azure echoes no id
+        request = next((r for r in self._requests if r.name and r.name == frame.client_event_id), None)
+        if not frame.client_event_id:  # Azure echoes no id, and another client may have given none
+            request = next((r for r in self._requests if adapter.profile.azure or not r.name), None)
         if request:
             self._requests.remove(request)
-            causes = list(request.causes)
+        causes = list(request.causes) if request else adapter.voice.delegated(frame.offset_ms or 0)
         self._start(delegation.response_id, delegation.id, causes)
 
-    def _hand_to_app(self, id: str) -> None:
+    def _hand_to_app(self, id: str, offset_ms: float) -> None:
         """The app's handler runs as a tool would: once, under a timeout, with its result in the log."""
         if self._adapter.setup.delegate:
-            work = self._start(None, id, self._adapter.voice.delegated())
+            work = self._start(None, id, self._adapter.voice.delegated(offset_ms))
             self._working.remove(work)
             self.client_work.add(id)
             self._adapter.emit(ev.CallAssembled(work.id, id, DELEGATE, {}))
@@ -139,8 +133,9 @@ class Backend:
             return
         causes: list[str] = []
         if not self.open_calls and self._requests:
-            causes = list(self._requests.pop(0).causes)
-            self._paused.clear()
+            request = next((request for request in self._requests if request.continues), self._requests[0])
+            self._requests.remove(request)
+            causes = list(request.causes)
         self._start(wire_id, delegation, causes)
 
     def _content(self, work: _Work, event: wire.BackendEvent) -> None:

@@ -16,6 +16,7 @@ from turnlog.core.values import Problem
 if TYPE_CHECKING:
     from turnlog.adapters.live.adapter import LiveAdapter
 
+_GRID_MS = 200
 _GAP_MS = 600  # a pause that, around the other speaker's words, parts two utterances
 _GIVES_WAY_MS = 1500  # speech that goes on longer than this after the user began was not stopped by them
 
@@ -30,7 +31,7 @@ class _Speech:
 
     @property
     def talked_over(self) -> bool:
-        return self.user_began_ms is not None and 0 < self.end_ms - self.user_began_ms <= _GIVES_WAY_MS
+        return self.user_began_ms is not None and -_GRID_MS <= self.end_ms - self.user_began_ms <= _GIVES_WAY_MS
 
 
 @dataclass(slots=True, eq=False)
@@ -66,9 +67,17 @@ class Voice:
         text, speech, start = frame.delta or "", self.speech, frame.start_ms or 0
         if not text.strip() and speech is None:
             return
-        if speech and speech.user_began_ms is not None and start >= max(speech.end_ms + _GAP_MS, speech.user_began_ms):
-            self.end_speech()  # the user spoke in between, so this is a new reply
+        if speech and (began := speech.user_began_ms) is not None and start > began:
+            whole_turn_in_pause = (
+                self.turn is not None and speech.end_ms <= began + _GRID_MS and start > self.turn.end_ms
+            )
+            if whole_turn_in_pause or start >= speech.end_ms + _GAP_MS:
+                self.end_speech()  # the user spoke in between, so this is a new reply
         if speech := self.speech:
+            after_pause = speech.start_ms < start and start - speech.end_ms >= _GAP_MS
+            text = (
+                f" {text}" if after_pause and text[:1].isascii() and text[:1].isupper() else text
+            )  # it can lack its space
             speech.end_ms = max(speech.end_ms, frame.end_ms or start)
         speech = self._sound()
         speech.start_ms, speech.end_ms = min(speech.start_ms, start), max(speech.end_ms, frame.end_ms or start)
@@ -81,7 +90,7 @@ class Voice:
         in_hand = adapter.backend.in_hand()
         if speech is None:
             self.speech = speech = _Speech(adapter.new_id("speech"))
-            adapter.emit(ev.ResponseStarted(speech.id, (*self.unspoken, *in_hand)))
+            adapter.emit(ev.ResponseStarted(speech.id, tuple(dict.fromkeys([*self.unspoken, *in_hand]))))
         # The tail of an utterance that the user is talking over is no answer to them.
         overlaps = speech.user_began_ms is not None and speech.end_ms - speech.user_began_ms <= _GIVES_WAY_MS
         kept = [cause for cause in self.unspoken if overlaps and cause in self._undelegated[-1:]]
@@ -107,9 +116,11 @@ class Voice:
             self._adapter.after("quiet", self._quiet, self.end_speech)
         self._await_speech()
 
-    def delegated(self) -> list[str]:
+    def delegated(self, offset_ms: float) -> list[str]:
         """The spoken turns that a delegation takes over. Speech until it finishes is only filler."""
         causes, self._undelegated = self._undelegated, []
+        if self.turn and self.turn.reply_began_ms is None:
+            self.turn.reply_began_ms = offset_ms
         self.unspoken = [cause for cause in self.unspoken if cause not in causes]
         if self.speech:
             self.speech.answers = [cause for cause in self.speech.answers if cause not in causes]

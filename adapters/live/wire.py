@@ -99,6 +99,7 @@ class Frame(Struct, gc=False):
     event_id: str | None = None
     client_event_id: str | None = None
     delta: str | None = None
+    offset_ms: float | None = None
     start_ms: float | None = None
     end_ms: float | None = None
     delegation: Delegation | None = None

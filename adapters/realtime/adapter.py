@@ -155,7 +155,6 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
         elif isinstance(content, Update):
             self.items.update(id, dialects.changeable(self.profile, self.setup))
         elif isinstance(content, Said):
-            self.speech.exhausted = False
             self.items.send(id, content, seed=False)
 
     def send_seed(self, id: str, said: Said) -> None:

@@ -178,8 +178,12 @@ def adopted(setup: Setup, session: Json) -> Setup:
     heard, spoken = section(section(session, "audio"), "input"), section(section(session, "audio"), "output")
     detection = heard.get("turn_detection", session.get("turn_detection", setup.turn_detection))
     instructions = session.get("instructions", setup.instructions)
+    modalities = session.get("output_modalities", session.get("modalities"))
+    transcriber = (section(heard, "transcription") or section(session, "input_audio_transcription")).get("model")
     return structs.replace(
         setup,
+        output=("audio" if "audio" in modalities else "text") if isinstance(modalities, list) else setup.output,
+        transcription=transcriber if isinstance(transcriber, str) and transcriber else setup.transcription,
         instructions=instructions if isinstance(instructions, str) else None,
         turn_detection=detection if isinstance(detection, dict) and detection.get("type") else None,
         input_format=common.format_from_json(

@@ -107,10 +107,13 @@ class Items:
         self.unacknowledged.remove(sent)
         self._seen.update(name for name in sent.names if name)
         del self._unclaimed_errors[len(self.unacknowledged) :]
+        self._adapter.speech.exhausted &= error is not None or sent.likeness == UPDATE
         if not sent.seed:
             self._adapter.emit(ev.InputRejected(sent.id, error) if error else ev.InputJoined(sent.id))
         elif error:
-            self._adapter.emit(ev.SeedTrimmed((sent.id,), f"refused: {error}"))
+            self._adapter.emit(
+                ev.SeedTrimmed((sent.id,), f"refused: {error}"), ev.ReplyGivenUp((sent.id,), "refused", error)
+            )
 
     def _item(self, said: Said) -> Json:
         if isinstance(said, Message):

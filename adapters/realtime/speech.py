@@ -36,6 +36,7 @@ class Speech:
         self._turns: dict[str | None, _Turn | None] = {}  # by item id; None for an item in which nobody spoke
         self._open: _Turn | None = None  # begun and not committed
         self._commits: list[str] = []
+        self._last_committed: str | None = None  # by the provider, since our latest commit
         self._expected: list[str] | None = None  # the causes of a reply that the provider is about to start
         self.buffered_ms = 0.0
         self.last_audio_at = -math.inf
@@ -88,7 +89,16 @@ class Speech:
             if self.fragile:
                 self._expected = [id]
                 adapter.emit(ev.ReplyRequested((id,)))
-                adapter.after("commit", _COMMIT_SECONDS, lambda: self.commit_refused(_EMPTY))  # silence gets no answer
+            self._last_committed = None
+            adapter.after(id, _COMMIT_SECONDS, lambda: self._commit_overdue(id))
+
+    def _commit_overdue(self, id: str) -> None:
+        """Either its acknowledgement was taken for the provider's own commit, or it held only silence."""
+        if id in self._commits and self._last_committed and self.detecting:
+            self._commits.remove(id)
+            self._adapter.emit(ev.InputJoined(id, turn_id=self._last_committed))
+        else:
+            self.commit_refused(_EMPTY, id)
 
     def clear(self) -> None:
         self.buffered_ms, self.exhausted = 0, False
@@ -142,17 +152,17 @@ class Speech:
         if not turn.stopped:
             adapter.emit(ev.SpeechStopped(turn.id))
         if ours:
-            adapter.stop_timer("commit")
+            adapter.stop_timer(self._commits[0])
             adapter.emit(ev.InputJoined(self._commits.pop(0), turn_id=turn.id))
         else:
-            self.buffered_ms = 0
+            self.buffered_ms, self._last_committed = 0, turn.id
         self.exhausted = True
         if ours and self.fragile:
             if self._expected is not None:
                 self._expect([])
         elif ours and turn.causes:
             adapter.emit(ev.RequestLapsed(tuple(turn.causes), "the app committed first"))
-        elif turn.causes:
+        elif turn.causes or (self._replies_itself and not ours and not adapter.responses.active):
             self._expect(turn.causes)
         self._await_transcript(turn)
 
@@ -264,4 +274,6 @@ class Speech:
         """A turn that is committed during another response may get no reply of its own."""
         if self._expected is not None and not self._adapter.responses.active:
             causes, self._expected = self._expected, None
+            if self._commits and self._last_committed:
+                self._commit_overdue(self._commits[0])
             self._adapter.emit(ev.RequestLapsed(tuple(causes), "the provider started no reply"))

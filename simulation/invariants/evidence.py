@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 EXEMPTIONS = {
     "unseen_start": "Two things came to light in another order than they happened in, on a protocol without positions.",
     "long_silence": "The provider owed output and sent nothing for longer than the silence that ends a wait.",
-    "short_pause": "GPT-Live began another stretch of speech before the pause that ends one had passed.",
+    "short_pause": "A speaker began again before the pause that ends a turn had passed, where no frame marks turns.",
     "unmarked_speech": "GPT-Live spoke after something became due, and nothing says whether those words took it up.",
     "second_answer": "Gemini answered one result of a batch, and nothing says that another answer will follow.",
     "unseen_prompt": "Gemini answered something of which no frame told, while the app's own prompt was due.",
@@ -26,7 +26,7 @@ EXEMPTIONS = {
 }
 ACKNOWLEDGING = ("openai", "azure", "voice-live", "xai")
 
-words = re.compile(r"\b[a-z]\d+x\b").findall
+words = re.compile(r"[a-z]\d+x").findall
 
 
 class Violation(AssertionError):

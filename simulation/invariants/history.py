@@ -40,10 +40,18 @@ def order(call: "Call") -> None:
     placed: set[str] = set()
     for connection, conversation in enumerate(call.truth.conversations):
         facts: list[tuple[str, float]] = []
+        taken: set[int] = set()
+        # A seed puts each result right after its call.
+        placed.update(
+            f"result {fact.call_id}" for fact in conversation if isinstance(fact, Item) and fact.kind == "tool_call"
+        )
         for fact in conversation:
             key, known_at = _key(fact), _known_at(call, fact)
             if key in position and key not in placed and fact.connection == connection and known_at < math.inf:
-                facts.append((key, known_at))
+                ran_on = call.world.providers[connection] not in ACKNOWLEDGING and position[key] in taken
+                if not (ran_on and excuse(call, "short_pause")):  # then it has no place of its own
+                    facts.append((key, known_at))
+                taken.update(position[word] for word in contents(fact) if word in position)
                 placed.update([key, *contents(fact)], (made.id for made in getattr(fact, "calls", ())))
         for (earlier, earlier_known), (later, later_known) in itertools.combinations(facts, 2):
             if position[earlier] > position[later]:
@@ -62,7 +70,12 @@ def _key(fact: Item | Response) -> str:
 
 
 def _known_at(call: "Call", fact: Item | Response) -> float:
-    if isinstance(fact, Item) and fact.kind != "speech" and provider_of(call, fact) not in ACKNOWLEDGING:
+    pushed_to_talk = call.settings.get("turn_detection", True) is None
+    if (
+        isinstance(fact, Item)
+        and (fact.kind != "speech" or pushed_to_talk)
+        and provider_of(call, fact) not in ACKNOWLEDGING
+    ):
         return fact.sent_tick
     return fact.shown.read_tick if fact.shown and fact.shown.read_tick else math.inf
 
@@ -130,6 +143,7 @@ def restored(call: "Call") -> None:
     events = [record.event for record in call.app.records]
     left_out = {id for event in events if isinstance(event, turnlog.events.SeedTrimmed) for id in event.ids}
     undelivered = {e.call_id for e in call.judge.history if isinstance(e, en.ToolResultEntry) and not e.delivered}
+    undelivered |= {made.id for response in call.truth.responses for made in response.calls if made.voided}
     conversation = call.truth.conversations[-1]
     has = {word for fact in conversation for word in contents(fact)}
     for id, said in as_heard(call.judge.history):

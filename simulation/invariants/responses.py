@@ -95,4 +95,20 @@ def usage(call: "Call") -> None:
         if id := next((home[key] for key in keys if key in home), response.id):
             share = got.by_response.get(id, turnlog.Usage()).input_tokens
             billed = sum(bill.input_tokens for bill in response.bills if bill.frame.read)
-            demand(share == billed, "usage.attribution", f"{id} has {share} input tokens, but was billed {billed}")
+            demand(
+                share == billed or _cut_across_result(call, response),
+                "usage.attribution",
+                f"{id} has {share} input tokens, but was billed {billed}",
+            )
+
+
+def _cut_across_result(call: "Call", response: Response) -> bool:
+    """Gemini's one bill for a cut blocking round is the call's if the cut came before the result, else the answer's."""
+    ids = {made.id for made in response.calls}
+    sent = [item.sent_tick for item in (*call.truth.items, *call.truth.refused) if item.call_id in ids]
+    cuts = (
+        f
+        for _, f in call.world.reads
+        if isinstance(f.payload, dict) and f.payload.get("serverContent", {}).get("interrupted")
+    )
+    return bool(sent) and any(not read(frame, max(sent)) for frame in cuts) and excuse(call, "unseen_start")

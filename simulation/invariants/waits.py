@@ -26,7 +26,8 @@ def early(call: "Call", wait: Wait) -> None:
     """Called in the step in which the wait returned."""
     if wait.reply is None or wait.reply.status in ("closed", "timed_out"):
         return
-    if wait.to and wait.to.may_be_empty and wait.reply.status == "refused":
+    unsupported = len(call.models) > 1 and wait.reply.error is not None and wait.reply.error.code == "unsupported"
+    if wait.to and wait.reply.status == "refused" and (wait.to.may_be_empty or unsupported):
         return
     if wait.to:
         mishap = wait.reply.status not in ("answered", "silent") and _mishap_since(call, wait.to.tick)
@@ -123,7 +124,11 @@ def _mishap_since(call: "Call", tick: int) -> bool:
         spoiled = response.status in ("cancelled", "failed", "incomplete") or any(
             not c.completed for c in response.calls
         )
-        if (spoiled and since(response.ended)) or since(*(made.voided for made in response.calls)):
+        spoiled |= _disowned(response) or (provider_of(call, response) == "gemini" and not response.final)
+        successors = (
+            [r.shown for r in truth.responses[truth.responses.index(response) + 1 :]] if not response.ended else []
+        )
+        if (spoiled and since(response.ended, *successors)) or since(*(made.voided for made in response.calls)):
             return True
     talked_over = (
         item.shown for item in truth.items if item.kind == "speech" and provider_of(call, item) not in ACKNOWLEDGING
@@ -133,6 +138,12 @@ def _mishap_since(call: "Call", tick: int) -> bool:
         or any(at > tick for at in (*app.interruptions, *(at for at, _ in app.flagged), *call.world.losses))
         or any(isinstance(frame.payload, Close) and since(frame) for _, frame in call.world.reads)
     )
+
+
+def _disowned(response: Response) -> bool:
+    """xAI reports a barge-in as a completed response with no output."""
+    end = response.ended.payload if response.ended else None
+    return isinstance(end, dict) and end.get("response", {}).get("output") == [] and bool(response.words)
 
 
 def _could_not_tell(call: "Call", tick: int) -> bool:
