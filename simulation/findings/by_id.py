@@ -86,6 +86,22 @@ def a_cancel_arrives_during_the_next_response(call: Call) -> None:
     expect("the statuses", [entry.status for entry in do.responses(call)], ["completed", "completed"])
 
 
+@LATE_CANCEL.scenario(OPENAI_AND_AZURE)
+@LATE_CANCEL.scenario(XAI, both_ways=["cancels_by_id"])
+def the_app_interrupts_with_the_end_in_transit(call: Call) -> None:
+    first = do.ask(call)
+    call.provider.begin()
+    call.hold_frames()
+    finished = do.say(call)
+    call.provider.finish()
+    call.interrupt()
+    second = do.ask(call)
+    call.release()
+    reply = do.answer(call)
+    expect("history", do.story(call.session.history), [first.text, finished, second.text, reply])
+    expect("the replies", (do.outcome(first), do.outcome(second)), (("answered", finished), ("answered", reply)))
+
+
 TALKS_PAST_CALL = Finding(
     "8760",
     GEMINI,

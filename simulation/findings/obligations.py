@@ -23,7 +23,7 @@ UNASKED_RESPONSE = Finding(
     ALL,
     "rec",
     happens="A response that nobody asked for ends while a text, or a tool round, is waiting for its own answer.",
-    mechanism="A response's end lists the causes that it answered, and settles only the obligations that wait on those.",
+    mechanism="A response's end lists the causes that it answered, and settles only obligations that wait on those.",
 )
 
 
@@ -153,7 +153,7 @@ TYPED_CUT = Finding(
     "SIM-13",
     GEMINI,
     "sim",
-    happens="Typed text cuts a turn that is silent so far or waits for results, and that turn's `turnComplete` follows.",
+    happens="Typed text cuts a turn that has not spoken or awaits results, and that turn's `turnComplete` follows.",
     mechanism="A `turnComplete` after `interrupted` closes the turn that was cut, and leaves the newest prompt due.",
 )
 

@@ -179,5 +179,7 @@ def billed(*of: Response) -> dict[str | None, tuple[int, int]]:
 
 def received(call: Call, *words: str | None) -> list[str]:
     """These words as the latest connection was given them: in its order, and as often."""
-    items = (fact for fact in call.truth.conversations[-1] if isinstance(fact, Item) and fact.kind != "context")
-    return [word for item in items if item.kind != "image" for word in words if word and word in item.text]
+    items = [fact for fact in call.truth.conversations[-1] if isinstance(fact, Item) and fact.kind != "image"]
+    found = [(item.kind, word) for item in items for word in words if word and word in item.text]
+    # GPT-Live's voice is given, as context, a copy of what its backend is sent.
+    return [word for kind, word in found if kind != "context" or ("text", word) not in found]
