@@ -23,8 +23,9 @@ def _tables(encoding: str) -> tuple[NDArray[np.int16], NDArray[np.uint8]]:
 class Resampler:
     def __init__(self, source: AudioFormat, target: AudioFormat) -> None:
         self._source, self._target = source, target
-        # Low quality is 16-bit, and keeps back the fewest samples.
-        self._stream = soxr.ResampleStream(source.rate, target.rate, 1, dtype="int16", quality="LQ")
+        # Low quality keeps back half as much audio as the better filters, at the cost of some treble.
+        # Floats, because soxr dithers integers: silence would come out as noise, and differently each time.
+        self._stream = soxr.ResampleStream(source.rate, target.rate, 1, dtype="float32", quality="LQ")
         self._odd_byte = b""
 
     def convert(self, data: bytes) -> bytes:
@@ -34,14 +35,16 @@ class Resampler:
             samples = np.frombuffer(data, "<i2", len(data) // 2)
         else:
             samples = _tables(self._source.encoding)[0][np.frombuffer(data, np.uint8)]
-        return self._encode(self._stream.resample_chunk(samples))
+        return self._encode(self._stream.resample_chunk(samples.astype(np.float32)))
 
     def flush(self) -> bytes:
-        tail = self._stream.resample_chunk(np.zeros(0, np.int16), last=True)
+        tail = self._stream.resample_chunk(np.zeros(0, np.float32), last=True)
         self._stream.clear()
+        self._odd_byte = b""
         return self._encode(tail)
 
-    def _encode(self, samples: NDArray[np.int16]) -> bytes:
+    def _encode(self, levels: NDArray[np.float32]) -> bytes:
+        samples = np.rint(levels).clip(-32768, 32767).astype(np.int16)
         if self._target.encoding == "pcm16":
             return samples.astype("<i2").tobytes()
         return _tables(self._target.encoding)[1][samples.view(np.uint16)].tobytes()
