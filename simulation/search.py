@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from turnlog.simulation.findings.triggers import triggers
 from turnlog.simulation.invariants import Violation
 from turnlog.simulation.machine import Run, Scene, Step, choose_scene, possible_steps
 
@@ -114,11 +115,11 @@ def explore(provider: str, seed: int, numbers: range, *, most_failures: int = 3)
         tally.runs += 1
         tally.steps += len(run.steps)
         tally.faults.update(step.name.rpartition(".")[2] for step in run.steps if step.fault)
-        tally.triggers.update(run.call.truth.triggers)
+        tally.triggers.update(triggers(run.call))
         tally.exemptions += run.call.exemptions
         if violation:
             run, violation = shrink(run, violation)
-            log = b"\n".join([*run.call.session.log.read(), b""])
+            log = b"\n".join([*(run.call.judge.store or run.call.session.log).read(), b""])
             tally.failures.append(Failure(violation.code, violation.detail, name, run.script(), log))
             if len(tally.failures) >= most_failures:
                 break

@@ -95,11 +95,12 @@ class GeminiAdapter(Adapter[GeminiProfile]):
             if "plain seed" in self.link.memory:
                 turns = [_as_one_turn(turns)]
             self.write({"clientContent": {"turns": turns, "turnComplete": self.taking_history}})
-            self._seed, self._last_sent = [], "the conversation so far (clientContent)"
+            self._seed = []
             self._seed_in_doubt = self.unconfirmed = True
 
     def diagnose(self, code: int, reason: str) -> Ending:
-        error = Problem(f"close_{code}", f"{reason or 'the connection was closed'} (last sent: {self._last_sent})")
+        last_sent = "the conversation so far, as clientContent" if self._seed_in_doubt else self._last_sent
+        error = Problem(f"close_{code}", f"{reason or 'the connection was closed'} (last sent: {last_sent})")
         redial, lower = Ending("read_failed" if code == 1006 else "closed", error, "redial", code), reason.lower()
         if code in (1007, 1008) and "aborted" not in lower and self.resumed and not self.ready:
             self._resumption = None
@@ -203,6 +204,10 @@ class GeminiAdapter(Adapter[GeminiProfile]):
 
     # Sending
 
+    def write(self, frame: Json) -> None:
+        self._last_sent = next(iter(frame))
+        super().write(frame)
+
     @property
     def _gated(self) -> bool:
         return (self.profile.gate_input_during_call or "gate input" in self.link.memory) and self.calls.blocked
@@ -222,12 +227,11 @@ class GeminiAdapter(Adapter[GeminiProfile]):
         self.emit(ev.InputJoined(id))
         if isinstance(content, ToolOutput) and (response := self.calls.answer(content)):
             self.flush()
-            self._last_sent = "toolResponse"
             self.write({"toolResponse": {"functionResponses": [response]}})
         elif isinstance(content, Update):
             self.flush()
             self._declare_tools()
-            update, self._last_sent = config.changeable(self.profile, self.setup), "contextUpdate"
+            update = config.changeable(self.profile, self.setup)
             self.write({"contextUpdate": update | {"tools": {"tools": update["tools"]}}})
         elif isinstance(content, Said):
             self.unconfirmed = True
@@ -252,7 +256,7 @@ class GeminiAdapter(Adapter[GeminiProfile]):
             self._write_turns(complete=False)
 
     def _write_turns(self, *, complete: bool) -> None:
-        turns, self._turns, self._last_sent = self._turns, [], "clientContent"
+        turns, self._turns = self._turns, []
         self.write({"clientContent": {"turns": turns, "turnComplete": complete}})
 
     def takes_audio(self, ms: float) -> bool:
@@ -265,7 +269,7 @@ class GeminiAdapter(Adapter[GeminiProfile]):
             self.speech.start(expects_reply=False)
         elif self.setup.turn_detection is not None and self._last_audio_at == -math.inf:
             self.after("microphone", _MIC_PAUSE_SECONDS, self._end_stream_if_paused)
-        self._last_audio_at, self.speech.fresh_audio = self.clock.now, True
+        self._last_audio_at, self.speech.fresh_audio, self._last_sent = self.clock.now, True, "realtimeInput"
         self.frames.append(self._audio_frame % pybase64.b64encode(data))
 
     def _end_stream_if_paused(self) -> None:

@@ -67,7 +67,10 @@ class Speech:
 
     def transcript(self, text: str) -> None:
         adapter, exchanges = self._adapter, self._adapter.exchanges
-        waiting = [turn for turn in self._transcribing if not turn.has_text] or self._transcribing[-1:]
+        # A piece that begins with a space or a mark goes on from the last; any other may begin the next turn's text.
+        begun = [turn for turn in self._transcribing if turn.has_text][-1:]
+        blank = [turn for turn in self._transcribing if not turn.has_text]
+        waiting = blank + begun if text[0].isalnum() else begun + blank
         turn = waiting[0] if waiting else self.speaking
         if turn is None:
             turn = self._new_turn(expects_reply=adapter.setup.turn_detection is not None)

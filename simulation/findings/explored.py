@@ -1,5 +1,166 @@
-"""Findings of turnlog's own exploration. `registry.py` shows how to add one."""
+"""Findings of turnlog's own exploration, as the scripts that it shrank them to. `registry.py` shows how to add one."""
 
-from turnlog.simulation.findings.finding import Finding
+from turnlog.simulation.call import Call
+from turnlog.simulation.findings.finding import (
+    GEMINI,
+    GEMINI_2_5,
+    GEMINI_3_8,
+    GEMINI_THINKING,
+    GPT_LIVE,
+    OPENAI_AND_AZURE,
+    REALTIME,
+    XAI,
+    Finding,
+    expect,
+)
 
-FINDINGS: tuple[Finding, ...] = ()
+_found: list[Finding] = []
+
+
+def _finding(providers: tuple[str, ...], happens: str, mechanism: str) -> Finding:
+    _found.append(Finding(f"X-{len(_found) + 1}", providers, "sim", happens, mechanism, has_trigger=False))
+    return _found[-1]
+
+
+def _play(call: Call, moves: str) -> None:
+    for move in moves.split():
+        getattr(call.provider, move)()
+
+
+@_finding(
+    REALTIME,
+    "A guardrail blocks a response that made a call, and the connection drops before the call's result arrives.",
+    "A new connection is not told of a blocked response, so its calls are voided before the seed is made.",
+).scenario(guardrail={})
+def a_blocked_call_meets_a_drop(call: Call) -> None:
+    call.send()
+    call.check_passes()
+    _play(call, "begin call")
+    call.hold_sends()
+    call.provider.finish()
+    call.check_flags()
+    call.drop()
+
+
+@_finding(
+    OPENAI_AND_AZURE,
+    "Speech stops with no commit, and the app commits it. The acknowledgement looks like the provider's own commit.",
+    "A commit that is neither acknowledged nor refused in time is matched with the turn that was committed since.",
+).scenario()
+def the_apps_commit_looks_like_the_providers(call: Call) -> None:
+    call.send_audio()
+    _play(call, "user_starts user_pauses")
+    call.commit_audio()
+
+
+@_finding(
+    REALTIME,
+    "A new connection refuses the seeded text whose reply is still owed.",
+    "That reply is settled as refused. An answer that never saw the text does not count.",
+).scenario()
+def the_seed_of_an_owed_text_is_refused(call: Call) -> None:
+    sent = call.send()
+    call.hold_frames()
+    call.drop()
+    call.provider.refuse_next_item()
+    call.heal()
+    expect("the reply", sent and sent.reply and sent.reply.status, "refused")
+
+
+@_finding(
+    XAI,
+    "Push-to-talk: after speech was answered, the text ahead of a request is refused, so the request is dropped.",
+    "Only an acknowledged item counts as something new. Until then a clear precedes the request.",
+).scenario(turn_detection=None)
+def a_refused_text_leaves_nothing_new(call: Call) -> None:
+    call.send_audio()
+    call.provider.refuse_next_item()
+    call.commit_audio()
+    call.provider.take_commit()
+    call.send()
+
+
+@_finding(
+    XAI,
+    "A reply that began before the user stopped is cancelled, and the provider starts another at the commit.",
+    "After the provider's own commit a reply is expected unless one is running, and requests wait for it.",
+).scenario()
+def an_early_reply_is_cancelled(call: Call) -> None:
+    call.send_audio()
+    _play(call, "user_starts begin_early")
+    call.interrupt()
+    call.hold_sends()
+    call.send()
+    _play(call, "user_stops begin call")
+
+
+@_finding(
+    GEMINI,
+    "Speech is answered with a blocking call, so the turn's last response answers the call and not the speech.",
+    "A turn's end makes final the transcripts of all that any of its responses answered.",
+).scenario([GEMINI_2_5, GEMINI_3_8])
+def speech_is_answered_with_a_call(call: Call) -> None:
+    call.send_audio()
+    _play(call, "user_starts user_stops begin call")
+
+
+@_finding(
+    GEMINI,
+    "Typed text cuts an extended-thinking model after its filler, so the turn's end never says `IN_PROGRESS`.",
+    "On these models a cut turn is interrupted even after `generationComplete`.",
+).scenario([GEMINI_THINKING])
+def filler_is_cut(call: Call) -> None:
+    sent = call.send()
+    _play(call, "begin say finish_filler")
+    call.send()
+    expect("the first reply", sent and sent.reply and sent.reply.status, "interrupted")
+
+
+@_finding(
+    GEMINI,
+    "Push-to-talk: an update needs a new connection, which waits for the open turn, whose commit waits for the update.",
+    "An update holds nothing back while a turn is open.",
+).scenario([GEMINI_2_5], turn_detection=None)
+def an_update_comes_in_mid_turn(call: Call) -> None:
+    call.send_audio()
+    call.update()
+    call.commit_audio()
+
+
+@_finding(
+    GPT_LIVE,
+    "Filler speech begins while a tool round is incomplete.",
+    "Only a request marks a cause as asked for. A response that merely seems to answer it does not.",
+).scenario()
+def filler_begins_in_a_tool_round(call: Call) -> None:
+    call.send()
+    _play(call, "backend_begin call_several backend_finish")
+    call.tool_returns()
+    _play(call, "begin say")
+
+
+@_finding(
+    GPT_LIVE,
+    "Our request for new work queues behind a delegation that then makes a call.",
+    "A continuation does not wait for an outstanding request, which is waiting for it.",
+).scenario()
+def new_work_queues_behind_a_round(call: Call) -> None:
+    call.send_audio()
+    call.provider.user_starts()
+    call.send()
+    call.send()
+    _play(call, "user_stops backend_begin delegate backend_stop_short backend_begin call")
+
+
+@_finding(
+    GPT_LIVE,
+    "On Azure, which echoes no id, a delegation begins while both a request and a spoken turn could explain it.",
+    "It is taken for the request's. The spoken turn stays owed, and any speech can settle that.",
+).scenario(["gpt-live"], variant={"azure": True}, profile={"azure": True})
+def a_delegation_has_two_explanations(call: Call) -> None:
+    call.send_audio()
+    call.provider.user_starts()
+    call.send()
+
+
+FINDINGS = tuple(_found)

@@ -105,10 +105,9 @@ def usage(call: "Call") -> None:
 def _cut_across_result(call: "Call", response: Response) -> bool:
     """Gemini's one bill for a cut blocking round is the call's if the cut came before the result, else the answer's."""
     ids = {made.id for made in response.calls}
-    sent = [item.sent_tick for item in (*call.truth.items, *call.truth.refused) if item.call_id in ids]
-    cuts = (
-        f
-        for _, f in call.world.reads
-        if isinstance(f.payload, dict) and f.payload.get("serverContent", {}).get("interrupted")
-    )
-    return bool(sent) and any(not read(frame, max(sent)) for frame in cuts) and excuse(call, "unseen_start")
+    answered = any(isinstance(r.event, ev.InputSent) and r.event.id in ids for r in call.app.records)
+    began = (response.shown.read_tick if response.shown else None) or 0
+    frames = (frame.payload for _, frame in call.world.reads if not read(frame, began))
+    marks = (content for frame in frames if isinstance(frame, dict) and (content := frame.get("serverContent")))
+    first_boundary = next((mark for mark in marks if mark.get("interrupted") or mark.get("turnComplete")), {})
+    return answered and "interrupted" in first_boundary and excuse(call, "unseen_start")

@@ -1,0 +1,32 @@
+# Needs only Python 3.11+ and make. uv is fetched into the checkout if it is not installed.
+PYTHON ?= python3
+UV ?= $(shell command -v uv || echo $(CURDIR)/.tools/bin/uv)
+export UV
+
+.PHONY: demo test lint explore bench
+
+demo: $(UV)
+	$(UV) run --no-dev turnlog demo
+
+test: $(UV)
+	$(UV) run pytest -n 2 --dist loadfile
+
+lint: $(UV)
+	$(UV) run ruff check .
+	$(UV) run ruff format --check .
+	$(UV) run mypy
+	$(UV) run lint-imports
+
+RUNS ?= 1000
+SEED ?= 0
+explore: $(UV)
+	for provider in openai azure xai gemini gpt-live; do \
+		$(UV) run turnlog explore --provider $$provider --runs $(RUNS) --seed $(SEED) || exit 1; \
+	done
+
+bench: $(UV)
+	$(UV) run python benchmarks/run.py
+
+$(CURDIR)/.tools/bin/uv:
+	$(PYTHON) -m pip install --quiet --target .tools uv || \
+		($(PYTHON) -m venv .tools && .tools/bin/pip install --quiet uv)
