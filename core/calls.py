@@ -13,6 +13,8 @@ from turnlog.core.errors import LimitError
 from turnlog.core.events import ArgumentsStreamed, CallAssembled, CallRejected, Event
 from turnlog.core.values import Json, Problem
 
+_AMBIGUOUS = Problem("call_ambiguous", "a fragment fits more than one call, or contradicts its call")
+
 
 class Ref(NamedTuple):
     """Whatever a frame says about which call it means."""
@@ -31,6 +33,7 @@ class _Call:
     size: int = 0
     open: bool = True  # a rejected call stays open, so that its later fragments cannot land in another
     decided: bool = False
+    problem: Problem | None = None
 
 
 def parse_arguments(text: str) -> Json | None:
@@ -48,11 +51,12 @@ class CallAssembler:
     def __init__(self, response_id: str) -> None:
         self._response_id = response_id
         self._calls: list[_Call] = []
-        self._other_items: set[str | int | None] = set()
+        self._other_items: set[str | int | None] = set()  # their ids and indexes
+        self._reported_ids: set[str | None] = set()
 
     def note_other_item(self, ref: Ref) -> None:
         """An item of another kind, whose fragments are no concern of ours."""
-        self._other_items |= {ref.item_id, ref.position} - {None}
+        self._other_items.update(part for part in ref if part not in (None, ""))
 
     def open(self, ref: Ref, name: str | None) -> list[Event]:
         return self._resolve(self._with_id(ref) or [self._new()], ref, name)[1]
@@ -77,9 +81,12 @@ class CallAssembler:
     def close(self, ref: Ref, name: str | None, arguments: str | None, *, completed: bool) -> list[Event]:
         owners = self._owners(ref)
         call, events = self._resolve(owners, ref, name)
-        if len(owners) == 1:
+        if _fits(owners, ref, name):
             owners[0].open = False
         if call is None:
+            if owners and ref.call_id and ref.call_id not in self._reported_ids:
+                # Its call was rejected before this id was known, and the provider wants an output for the id.
+                events.append(self._rejection(owners[0].problem or _AMBIGUOUS, ref.call_id, name, None))
             return events
         if arguments:
             call.pieces = [arguments]
@@ -90,6 +97,7 @@ class CallAssembler:
         if (parsed := parse_arguments("".join(call.pieces))) is None:
             return self._reject(call, Problem("arguments_malformed", "the arguments are not one whole JSON object"))
         call.decided = True
+        self._reported_ids.add(call.ref.call_id)
         return [CallAssembled(self._response_id, call.ref.call_id, call.name, parsed)]
 
     def finish(self, why: str) -> list[Event]:
@@ -111,22 +119,23 @@ class CallAssembler:
     def _owners(self, ref: Ref) -> list[_Call]:
         if known := self._with_id(ref):
             return known
-        if ref.item_id in self._other_items:
+        if ref.item_id in self._other_items or ref.call_id in self._other_items:
             return []
-        possible = [call for call in self._calls if call.open and not _ids_differ(call.ref, ref)]
-        if ref.position is not None:
-            if indexed := [call for call in possible if call.ref.position == ref.position]:
-                return indexed
-            if ref.position in self._other_items and not (ref.call_id or ref.item_id):
-                return []
-            possible = [call for call in possible if call.ref.position is None]
-        return possible or [self._new()]
+        possible = [call for call in self._calls if not _ids_differ(call.ref, ref)]
+        if ref.position is None:
+            return [call for call in possible if call.open] or [self._new()]
+        indexed = [call for call in possible if call.ref.position == ref.position]
+        if still_open := [call for call in indexed if call.open]:
+            return still_open
+        if ref.position in self._other_items and not (ref.call_id or ref.item_id):
+            return []
+        # A closed call's index may be on a late frame of its own, or be in use again.
+        return indexed + [call for call in possible if call.open and call.ref.position is None] or [self._new()]
 
     def _resolve(self, owners: list[_Call], ref: Ref, name: str | None) -> tuple[_Call | None, list[Event]]:
         """The undecided call that a fragment belongs to, or else the rejections that the fragment causes."""
-        if len(owners) != 1 or _ids_differ(owners[0].ref, ref) or _differ(owners[0].name, name):
-            problem = Problem("call_ambiguous", "a fragment could belong to more than one call")
-            return None, [event for call in owners for event in self._reject(call, problem)]
+        if not _fits(owners, ref, name):
+            return None, [event for call in owners for event in self._reject(call, _AMBIGUOUS)]
         call = owners[0]
         position = ref.position if call.ref.position is None else call.ref.position
         call.ref = Ref(call.ref.call_id or ref.call_id, call.ref.item_id or ref.item_id, position)
@@ -136,9 +145,16 @@ class CallAssembler:
     def _reject(self, call: _Call, problem: Problem) -> list[Event]:
         if call.decided:
             return []
-        call.decided = True
-        arguments = parse_arguments("".join(call.pieces))
-        return [CallRejected(self._response_id, problem, call.ref.call_id, call.name, arguments)]
+        call.decided, call.problem = True, problem
+        return [self._rejection(problem, call.ref.call_id, call.name, parse_arguments("".join(call.pieces)))]
+
+    def _rejection(self, problem: Problem, call_id: str | None, name: str | None, arguments: Json | None) -> Event:
+        self._reported_ids.add(call_id)
+        return CallRejected(self._response_id, problem, call_id, name, arguments)
+
+
+def _fits(owners: list[_Call], ref: Ref, name: str | None) -> bool:
+    return len(owners) == 1 and not _ids_differ(owners[0].ref, ref) and not _differ(owners[0].name, name)
 
 
 def _differ(one: str | None, other: str | None) -> bool:

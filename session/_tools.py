@@ -1,12 +1,15 @@
 """Tools are plain typed functions. Their schema and the validation of their arguments come from msgspec."""
 
+import copy
 import functools
 import inspect
 import re
+import sys
+import types
 import typing
-from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, overload
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Annotated, Any, overload
 
 import msgspec
 
@@ -30,11 +33,19 @@ class Tool:
     background: bool = False  # a model that would wait in silence may talk on
 
     def __post_init__(self) -> None:
+        checked("A tool's name", self.name, str | None)
+        checked("A tool's description", self.description, str | None)
         checked("A tool's timeout", self.timeout, Positive)
         checked("A tool's approval_timeout", self.approval_timeout, Positive)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool":
+        """So that a method can be decorated."""
+        if instance is None or not inspect.isfunction(self.function):
+            return self
+        return replace(self, function=types.MethodType(self.function, instance))
 
 
 @overload
@@ -56,6 +67,8 @@ class BoundTool:
                 f"{name or inner!r} cannot be a tool. It must be a function with a name of up to 64 letters, digits, "
                 "_ and -; turnlog.tool(function, name=...) gives it one."
             )
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise ConfigError(f"The tool {name} is a generator. A tool returns one result.")
         try:
             self._arguments = _arguments_type(tool.function, inner)
             parameters = _schema(self._arguments)
@@ -65,7 +78,7 @@ class BoundTool:
         self.spec = ToolSpec(name, description, parameters, tool.background or tool.approval)
 
     def bind(self, arguments: Json) -> Callable[[], Any]:
-        """Raises `msgspec.ValidationError`. Not strict, since some models write 5 as "5" or 5.0."""
+        """Raises if they are not valid. Not strict, since some models write 5 as "5" or 5.0."""
         parsed = msgspec.convert(arguments, self._arguments, strict=False)
         return functools.partial(self.tool.function, **msgspec.structs.asdict(parsed))
 
@@ -82,17 +95,34 @@ def bind_tools(tools: Iterable[Tool | Callable[..., Any]]) -> dict[str, BoundToo
 
 
 def _arguments_type(function: Callable[..., Any], inner: Callable[..., Any]) -> type[msgspec.Struct]:
-    annotated = inner if inspect.isroutine(inner) else type(inner).__call__
-    hints = typing.get_type_hints(annotated, include_extras=True)
     already_given = function.keywords if isinstance(function, functools.partial) else {}
     fields: list[Any] = []
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"{parameter} cannot be passed by name")
         if name not in already_given:
-            default = () if parameter.default is parameter.empty else (parameter.default,)
-            fields.append((name, hints.get(name, Any), *default))
+            fields.append((name, _type_of(parameter, inner), _default_of(parameter)))
     return msgspec.defstruct("ToolArguments", fields, kw_only=True, forbid_unknown_fields=True)
+
+
+def _type_of(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
+    """Only the model's parameters are resolved: the others may name types that exist only for a type checker."""
+    if parameter.annotation is parameter.empty:
+        return Any
+    function = inspect.unwrap(function)
+    names = getattr(function, "__globals__", None) or getattr(sys.modules.get(function.__module__), "__dict__", {})
+    holder = types.SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    hint = typing.get_type_hints(holder, names, include_extras=True)["hint"]
+    notes = [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]
+    return Annotated[hint, msgspec.Meta(description=" ".join(notes))] if notes else hint
+
+
+def _default_of(parameter: inspect.Parameter) -> Any:
+    if parameter.default is parameter.empty:
+        return msgspec.field()
+    if isinstance(parameter.default, Hashable):
+        return parameter.default
+    return msgspec.field(default_factory=lambda: copy.deepcopy(parameter.default))
 
 
 def _schema(arguments: type[msgspec.Struct]) -> Json:

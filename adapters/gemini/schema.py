@@ -47,6 +47,8 @@ def parameters(tool: ToolSpec) -> Json:
             result["items"] = convert(schema.get("items") or {}, f"{path}[]", inside)
         if kind == "object" and "properties" not in schema:
             raise refuse(path, "a mapping with free keys")
+        if kind == "object" and path and not schema["properties"]:
+            raise refuse(path, "an object with no fields")
         if kind == "object":
             members = schema["properties"].items()
             result["properties"] = {key: convert(value, f"{path}.{key}".lstrip("."), inside) for key, value in members}
