@@ -8,7 +8,6 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
-import msgspec
 
 from turnlog._tools import BoundTool
 from turnlog.core import events as ev
@@ -46,18 +45,20 @@ def _failure(status: str, message: str) -> Outcome:
 
 class Runner:
     def __init__(
-        self, runtime: "Runtime", session: "Session", tools: dict[str, BoundTool], cleared: Callable[[Call], bool]
+        self, runtime: "Runtime", session: "Session", tools: dict[str, BoundTool], cleared: Callable[[str, str], bool]
     ) -> None:
+        """`cleared` says, for a response's id and a call's, whether the guardrails are done with the call."""
         self.tools = tools
         self.running: dict[str, anyio.CancelScope] = {}
         self._runtime = runtime
         self._session = session
         self._cleared = cleared
         self._rounds = runtime.ledger.rounds
+        self._made_in: dict[str, str] = {}  # by call; a response that repeats its id must not take over its verdict
 
     def react(self, event: ev.Event) -> None:
         if isinstance(event, ev.CallAssembled):
-            self._start(self._rounds.calls[event.call_id])
+            self._start(self._rounds.calls[event.call_id], event.response_id)
         elif isinstance(event, ev.CallVoided) and event.status == "interrupted" and event.call_id in self.running:
             self.running[event.call_id].cancel()
 
@@ -70,14 +71,17 @@ class Runner:
             elif call.started and (call.voided or not (tool and tool.tool.idempotent)):
                 finish(*_failure("unknown", "The process stopped while this ran. It may or may not have taken effect."))
             else:
-                self._start(call)
+                self._start(call, call.response_id)
 
-    def _start(self, call: Call) -> None:
+    def _start(self, call: Call, response_id: str) -> None:
+        self._made_in[call.id] = response_id
         self._runtime.spawn(functools.partial(self._run, call, self.tools.get(call.name)))
 
     async def _run(self, call: Call, tool: BoundTool | None) -> None:
         runtime = self._runtime
-        if (outcome := await self._outcome(call, tool)) and runtime.awake():
+        outcome = await self._outcome(call, tool)
+        del self._made_in[call.id]
+        if outcome and runtime.awake():
             runtime.engine.finish_call(call.id, *outcome)
             if outcome[0] == "blocked" and call.id in runtime.projections.causes():
                 runtime.ledger.record(ev.ReplyGivenUp((call.id,), "blocked"))
@@ -86,14 +90,14 @@ class Runner:
     async def _outcome(self, call: Call, tool: BoundTool | None) -> Outcome | None:
         """`None` if the session is stopping, which leaves the call to its end or to a later process."""
         runtime = self._runtime
-        await runtime.until(lambda: self._cleared(call) or self._obstacle(call))
+        await runtime.until(lambda: self._cleared(self._made_in[call.id], call.id) or self._obstacle(call))
         if obstacle := self._obstacle(call):
             return obstacle
         if tool is None:
             return _failure("error", f"There is no tool named {call.name}.")
         try:
             bound = tool.bind(call.arguments)
-        except (msgspec.ValidationError, OverflowError) as error:
+        except Exception as error:  # the app's own types validate too, and may raise anything
             return _failure("error", f"The arguments are not valid: {error}.")
         if tool.tool.approval or call.approval:
             await self._await_approval(call, tool.tool.approval_timeout)
@@ -105,7 +109,7 @@ class Runner:
         return self._obstacle(call) or await self._invoke(call, bound, tool)
 
     def _obstacle(self, call: Call) -> Outcome | None:
-        if call.response_id in self._rounds.blocked:
+        if self._rounds.blocked & {call.response_id, self._made_in[call.id]}:
             return _failure("blocked", "A safety check stopped this call. It did not run.")
         if call.voided:
             return _failure("cancelled", "The provider cancelled the call before it ran.")
@@ -127,7 +131,7 @@ class Runner:
             with anyio.move_on_after(tool.tool.timeout) as self.running[call.id]:
                 is_async = inspect.iscoroutinefunction(bound)
                 result = bound() if is_async else await self._runtime.network.in_thread(bound)
-                return "ok", _as_json(await result if isinstance(result, Awaitable) else result)
+                return _delivered(await result if isinstance(result, Awaitable) else result)
         except Exception as error:
             logger.warning("The tool %s raised, and the model was told so.", call.name, exc_info=True)
             return _failure("error", f"{type(error).__name__}: {error}")
@@ -142,12 +146,16 @@ class Runner:
         return _failure("timed_out", f"No result within {tool.tool.timeout:g} s. It may or may not have taken effect.")
 
 
-def _as_json(result: Any) -> Any:
-    """The value as a replay will read it."""
-    encoded = jsontext.encode(result)
-    if len(encoded) > limits.TEXT_CHARS:
-        raise ValueError(f"the tool ran, but its result is over {limits.TEXT_CHARS} bytes")
-    value = jsontext.decode(jsontext.ANY, encoded)
-    if jsontext.too_deep(value):
-        raise ValueError(f"the tool ran, but its result is nested more than {limits.NESTING} deep")
-    return value
+def _delivered(result: Any) -> Outcome:
+    """The result as a replay will read it. If it cannot be sent, the model must still learn that the tool ran."""
+    try:
+        encoded = jsontext.encode(result)
+        if len(encoded) > limits.TEXT_CHARS:
+            raise ValueError(f"it is over {limits.TEXT_CHARS} bytes")
+        value = jsontext.decode(jsontext.ANY, encoded)
+        if jsontext.too_deep(value):
+            raise ValueError(f"it is nested more than {limits.NESTING} deep")
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        logger.warning("A tool's result cannot be sent: %s", error)
+        return _failure("error", f"The tool ran, but its result cannot be sent: {error}.")
+    return "ok", value

@@ -1,26 +1,49 @@
-"""Runs guardrails beside the call, and turns their verdicts into events."""
+"""Runs guardrails beside the call, and turns their verdicts into events.
 
-import copy
+A *subject* is what is judged, by its id: a typed input, a spoken turn, a tool's result or a response. One that is
+held is blocked by the first objection, or released when no blocking check of it is left. A response also waits for,
+and falls with, the speech that it answers.
+"""
+
 import functools
-import itertools
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import anyio
-import msgspec
 
-from turnlog._guardrails import Check, Guardrail, Kind, Verdict
+from turnlog._checks import Checks
+from turnlog._guardrails import Check, Guardrail, Kind, held_kinds
 from turnlog.core import events as ev
-from turnlog.core import jsontext, limits
-from turnlog.core.rounds import Call
-from turnlog.core.values import Json, Message, Problem, ToolOutput
-from turnlog.projections import exports
-from turnlog.projections.entries import Entry, UserEntry
+from turnlog.core.values import Message, Problem, ToolOutput
+from turnlog.projections.entries import UserEntry
 
 if TYPE_CHECKING:
     from turnlog._runtime import Runtime
 
-# Some providers end a response only when its calls have results, so the calls cannot wait for its end.
-_CALLS_SETTLE_SECONDS = 0.25
+# Some providers end a response, and the transcript before it, only when its calls have results. So neither end can
+# be waited for, and what there is gets judged after this long.
+_SETTLE_SECONDS = 0.25
+_FIRST_WORD_SECONDS = 3  # how long a response waits for a transcript to begin
+_OPEN_SAMPLES = 4  # of one response; a checker that is further behind is spared the next
+
+
+@dataclass(eq=False)
+class _Speech:
+    id: str
+    has_words: bool = False
+    over: bool = False
+    sampled: str = ""  # the words that were judged before it was over
+    responses: set[str] = field(default_factory=set)
+    objection: Problem | None = None
+
+
+@dataclass
+class _Response:
+    answered: list[_Speech] = field(default_factory=list)
+    pieces: int = 0
+    last_call: str | None = None
 
 
 class Screening:
@@ -28,166 +51,216 @@ class Screening:
         self._runtime = runtime
         self._ledger = runtime.ledger
         self._history = runtime.projections.history
+        self._checks = Checks(runtime.engine, self._history)
         self._guardrails = guardrails
-        self._pieces: dict[str, int] = {}
+        self._blockers = [guardrail for guardrail in guardrails if guardrail.mode == "block"]
+        self._asking: Counter[str] = Counter()  # checks under way, by subject
+        self._awaited: Counter[str] = Counter()  # those of them that can block
+        self._speech: dict[str, _Speech] = {}  # by its turn's id, and by any other cause that stands for it
+        self._responses: dict[str, _Response] = {}
         self._cleared_calls: set[str] = set()
-        self._blocked_turns: dict[str, Problem] = {}
-        self._answers: dict[str, list[str]] = {}  # the responses to each spoken turn that has no verdict yet
 
-    def cleared(self, call: Call) -> bool:
-        return call.response_id not in self._ledger.outbox.held or call.id in self._cleared_calls
+    def cleared(self, response_id: str, call_id: str) -> bool:
+        return response_id not in self._ledger.outbox.held or call_id in self._cleared_calls
 
     def react(self, event: ev.Event) -> None:
-        if not self._guardrails:
-            return
         match event:
             case ev.InputQueued(content=Message() as message):
                 self._judge_message(event.id, message)
             case ev.ToolFinished() if (call := self._ledger.rounds.calls[event.call_id]).started and call.output:
-                self._judge_output(call.output)
-            case ev.SpeechStarted():
-                self._answers[event.turn_id] = []
-            case ev.InputJoined(turn_id=str(turn_id)) if turn_id in self._answers:
-                self._answers[event.id] = self._answers[turn_id]
-            case ev.TranscriptEnded():
-                turns = (
-                    e for e in reversed(self._conversation()) if isinstance(e, UserEntry) and e.id == event.turn_id
-                )
-                if text := event.text or next((turn.text for turn in turns), ""):
-                    self._judge_message(event.turn_id, Message("user", text))
+                self._judge_result(call.output)
             case ev.ResponseStarted():
-                for cause in event.answers:
-                    self._answers.get(cause, []).append(event.response_id)
-                    if error := self._blocked_turns.get(cause):
-                        self._block(event.response_id, error)
+                self._link(event.response_id, event.answers)
+                if not self._blocks("response"):
+                    self._release_later(event.response_id)  # it is held only for the speech that it answers
             case ev.TextGenerated(channel="text"):
-                count = self._pieces[event.response_id] = self._pieces.get(event.response_id, 0) + 1
-                if due := [g for g in self._guardrails if g.sample_every and count % g.sample_every == 0]:
-                    self._judge_response(event.response_id, due, partial=True)
+                self._sample(event.response_id)
             case ev.CallAssembled() if event.response_id in self._ledger.outbox.held:
-                self._runtime.spawn(functools.partial(self._judge_calls_early, event))
+                self._response(event.response_id).last_call = event.call_id
+                self._spawn(self._clear_calls_early, event.response_id, event.call_id)
             case ev.ResponseEnded():
-                self._pieces.pop(event.response_id, None)
-                self._judge_response(event.response_id, self._guardrails, partial=False)
+                self._link(event.response_id, event.answers)
+                self._judge_whole_response(event.response_id)
+            case _ if any(guardrail.judges("input") for guardrail in self._guardrails):
+                self._follow_speech(event)
 
     def recover(self) -> None:
-        """Check again what an earlier process left waiting. It stays blocked if no guardrail is left to ask."""
-        outbox = self._ledger.outbox
-        for id in sorted(outbox.held):
-            content = outbox.waiting.get(id)
-            if content is None and self._history.response(id) is None:
-                self._ledger.record(ev.Released(id))  # the log was cut before its subject
-            elif not any(guardrail.mode == "block" for guardrail in self._guardrails):
-                self._block(id, Problem("guardrail_missing", "the call was resumed without its guardrails"))
-            elif isinstance(content, Message):
-                self._judge_message(id, content)
-            elif isinstance(content, ToolOutput):
-                self._judge_output(content)
-            elif id not in self._ledger.lifecycle.responses:
-                self._judge_response(id, self._guardrails, partial=False)
+        """Check again what an earlier process left waiting. It is blocked if no guardrail is left to ask."""
+        ledger = self._ledger
+        held, turns = sorted(ledger.outbox.held), self._spoken_turns()
+        unjudged = [self._speech_of(id) for id in (*held, *ledger.lifecycle.turns) if id in turns]
+        for id in held:
+            message, call = ledger.outbox.waiting.get(id), ledger.rounds.calls.get(id)
+            if isinstance(message, Message):
+                if self._still_guarded(id, "input"):
+                    self._judge_message(id, message)
+            elif id in turns:
+                if self._still_guarded(id, "input"):
+                    self._judge_speech(self._speech_of(id), turns[id])
+            elif call and call.output:
+                if self._still_guarded(id, "tool_result"):
+                    self._judge_result(call.output)
+            elif self._history.response(id) is None:
+                ledger.record(ev.Released(id))  # the log was cut before its subject
+            elif self._still_guarded(id, "response"):
+                self._link(id, (speech.id for speech in unjudged))  # which it answered is no longer known
+                if id not in ledger.lifecycle.responses:  # one that is open is about to end, and be judged
+                    self._judge_whole_response(id)
 
-    def _conversation(self) -> list[Entry]:
-        return [*self._history.entries, *self._history.pending]
+    def _still_guarded(self, id: str, kind: Kind) -> bool:
+        if not (guarded := kind in held_kinds(self._guardrails)):
+            self._block(id, Problem("guardrail_missing", "the call was resumed without its guardrails"))
+        return guarded
+
+    # Typed input and tool results
 
     def _judge_message(self, id: str, message: Message) -> None:
-        self._judge(id, "input", {"role": "user", "content": exports.message_text(message)}, self._guardrails)
+        self._judge(id, "input", self._guardrails, lambda: self._checks.of_input(id, message))
+        self._release_later(id)
 
-    def _judge_output(self, output: ToolOutput) -> None:
-        subject = {"role": "tool", "tool_call_id": output.call_id, "content": jsontext.as_text(output.output)}
-        self._judge(output.call_id, "tool_result", subject, self._guardrails)
+    def _judge_result(self, output: ToolOutput) -> None:
+        self._judge(output.call_id, "tool_result", self._guardrails, lambda: self._checks.of_result(output))
+        self._release_later(output.call_id)
+
+    # Speech
+
+    def _follow_speech(self, event: ev.Event) -> None:
+        match event:
+            case ev.SpeechStarted():
+                self._speech_of(event.turn_id)
+            case ev.InputJoined(turn_id=str(turn_id)):
+                self._speech[event.id] = self._speech_of(turn_id)
+            case ev.TranscriptExtended() | ev.TranscriptRevised():
+                self._speech_of(event.turn_id).has_words = True
+            case ev.SpeechAbandoned():
+                self._speech_of(event.turn_id).over = True
+                if event.continued_as:
+                    self._speech[event.turn_id] = self._speech_of(event.continued_as)
+            case ev.TranscriptEnded():
+                self._judge_speech(self._speech_of(event.turn_id), event.text or self._words_of(event.turn_id))
+
+    def _speech_of(self, turn_id: str) -> _Speech:
+        return self._speech.setdefault(turn_id, _Speech(turn_id))
+
+    def _spoken_turns(self) -> dict[str, str]:
+        entries = (*self._history.entries, *self._history.pending)
+        return {entry.id: entry.text for entry in entries if isinstance(entry, UserEntry) and entry.spoken}
+
+    def _words_of(self, turn_id: str) -> str:
+        return self._spoken_turns().get(turn_id, "")
+
+    def _judge_speech(self, speech: _Speech, text: str) -> None:
+        speech.over = True
+        if text.strip() and not speech.objection:
+            if self._blocks("input") and speech.id not in self._ledger.outbox.held:
+                self._ledger.record(ev.HeldForCheck(speech.id))  # so that a process that resumes the call asks again
+            self._judge(speech.id, "input", self._guardrails, lambda: self._speech_check(speech, text))
+        self._release_later(speech.id)
+
+    async def _hear_out(self, speech: _Speech) -> None:
+        """Return once the speech is being judged, whole or as far as it has been transcribed."""
+        with anyio.move_on_after(_FIRST_WORD_SECONDS if self._runtime.engine.setup.transcription else 0):
+            await self._runtime.until(lambda: speech.over or speech.has_words)
+        with anyio.move_on_after(_SETTLE_SECONDS if speech.has_words else 0):
+            await self._runtime.until(lambda: speech.over)
+        if not (speech.over or speech.objection) and (text := self._words_of(speech.id)) not in ("", speech.sampled):
+            speech.sampled = text
+            self._judge(speech.id, "input", self._blockers, lambda: self._speech_check(speech, text))
+
+    def _speech_check(self, speech: _Speech, text: str) -> Check:
+        return self._checks.of_input(speech.id, Message("user", text), partial=not speech.over)
+
+    # Responses
+
+    def _response(self, id: str) -> _Response:
+        return self._responses.setdefault(id, _Response())
+
+    def _link(self, response_id: str, causes: Iterable[str]) -> None:
+        for cause in causes if self._blocks("input") else ():
+            if (speech := self._speech.get(cause)) and response_id not in speech.responses:
+                speech.responses.add(response_id)
+                self._response(response_id).answered.append(speech)
+                if speech.objection:
+                    self._block(response_id, speech.objection)
+
+    def _sample(self, id: str) -> None:
+        response = self._response(id)
+        response.pieces += 1
+        due = [g for g in self._guardrails if g.sample_every and response.pieces % g.sample_every == 0]
+        if due and self._asking[id] < _OPEN_SAMPLES * len(due):
+            self._judge_response(id, due, partial=True)
+
+    def _judge_whole_response(self, id: str) -> None:
+        self._judge_response(id, self._guardrails, partial=False)
+        self._release_later(id)
 
     def _judge_response(self, id: str, guardrails: list[Guardrail], *, partial: bool) -> None:
         response = self._history.response(id)
-        if response is None or id in self._ledger.rounds.blocked:
-            return
-        subject: Json = {"role": "assistant", "content": response.text or None}
-        if calls := response.tool_calls:
-            subject["tool_calls"] = [exports.chat_call(call.call_id, call.name, call.arguments) for call in calls]
-        self._judge(id, "response", subject, guardrails if calls or response.text.strip() else [], partial)
+        if response and (response.tool_calls or response.text.strip()) and id not in self._ledger.rounds.blocked:
+            self._judge(id, "response", guardrails, lambda: self._checks.of_response(response, partial=partial))
 
-    async def _judge_calls_early(self, call: ev.CallAssembled) -> None:
-        await anyio.sleep(_CALLS_SETTLE_SECONDS)
-        response = self._history.response(call.response_id)
-        if response and response.status == "open" and response.tool_calls[-1].call_id == call.call_id:
-            self._judge_response(response.id, self._guardrails, partial=True)
+    async def _clear_calls_early(self, response_id: str, call_id: str) -> None:
+        await anyio.sleep(_SETTLE_SECONDS)
+        response = self._history.response(response_id)
+        if response and response.status == "open" and self._response(response_id).last_call == call_id:
+            self._judge_response(response_id, self._blockers, partial=True)
+            await self._await_verdicts(response_id)
+            self._cleared_calls.update(call.call_id for call in response.tool_calls)
+            self._runtime.notify()
 
-    def _judge(self, id: str, kind: Kind, subject: Json, guardrails: list[Guardrail], partial: bool = False) -> None:
-        setup = self._runtime.engine.setup
-        before = itertools.takewhile(lambda entry: getattr(entry, "id", None) != id, self._conversation())
-        earlier = {entry.id for entry in before if hasattr(entry, "id")}
-        # Corrections and results come later in history than what they refer to.
-        entries = [entry for entry in self._conversation() if not hasattr(entry, "id") or entry.id in earlier]
-        context = [m for m in exports.to_messages(entries, setup.instructions) if m.get("tool_call_id") != id]
-        tools = [
-            {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
-            for t in setup.tools
-        ]
-        check = Check(kind, subject, context, tools, partial)
-        judges = [guardrail for guardrail in guardrails if guardrail.judges(kind)]
-        for monitor in (guardrail for guardrail in judges if guardrail.mode == "monitor"):
-            self._runtime.spawn(functools.partial(self._ask, monitor, id, check, []))
-        blockers = [guardrail for guardrail in judges if guardrail.mode == "block"]
-        complete = guardrails is self._guardrails
-        self._runtime.spawn(functools.partial(self._decide, id, check, blockers, complete))
+    # Verdicts
 
-    async def _decide(self, id: str, check: Check, guardrails: list[Guardrail], asked_all: bool) -> None:
-        objections: list[Problem] = []
-        async with anyio.create_task_group() as group:
-            for guardrail in guardrails:
-                group.start_soon(self._ask, guardrail, id, check, objections)
-        runtime = self._runtime
-        if objections or not runtime.awake():
-            return
-        if check.partial and asked_all:
-            self._cleared_calls.update(call["id"] for call in check.subject.get("tool_calls", ()))
-            runtime.notify()
-        elif not check.partial and id in self._ledger.outbox.held:
+    def _blocks(self, kind: Kind) -> bool:
+        return any(guardrail.judges(kind) for guardrail in self._blockers)
+
+    def _spawn(self, task: Callable[..., Awaitable[None]], *arguments: object) -> None:
+        self._runtime.spawn(functools.partial(task, *arguments))
+
+    def _judge(self, id: str, kind: Kind, guardrails: list[Guardrail], build: Callable[[], Check]) -> None:
+        if judges := [guardrail for guardrail in guardrails if guardrail.judges(kind)]:
+            check = build()
+            for guardrail in judges:
+                self._asking[id] += 1
+                self._awaited[id] += guardrail.mode == "block"
+                self._spawn(self._ask, guardrail, id, check)
+
+    async def _ask(self, guardrail: Guardrail, id: str, check: Check) -> None:
+        verdict, error = await guardrail.ask(check)
+        self._asking[id] -= 1
+        self._awaited[id] -= guardrail.mode == "block"
+        if self._runtime.awake():
+            label = guardrail.label
+            self._ledger.record(ev.VerdictGiven(id, label, verdict.flagged, verdict.reason, verdict.score, error))
+            if verdict.flagged and guardrail.mode == "block":
+                self._block(id, error or Problem(label, verdict.reason or "flagged"))
+            self._runtime.pump()
+
+    async def _await_verdicts(self, id: str) -> None:
+        answered = self._responses[id].answered if id in self._responses else []
+        for speech in answered:
+            await self._hear_out(speech)
+        await self._runtime.until(lambda: not (self._awaited[id] or any(self._awaited[s.id] for s in answered)))
+
+    def _release_later(self, id: str) -> None:
+        if id in self._ledger.outbox.held:
+            self._spawn(self._release, id)
+
+    async def _release(self, id: str) -> None:
+        await self._await_verdicts(id)
+        if id in self._ledger.outbox.held and self._runtime.awake():
             self._ledger.record(ev.Released(id))
-            runtime.engine.speaker.release()
-        self._answers.pop(id, None)
-        runtime.pump()
-
-    async def _ask(self, guardrail: Guardrail, id: str, check: Check, objections: list[Problem]) -> None:
-        error = None
-        try:
-            with anyio.fail_after(guardrail.timeout):
-                verdict = _as_verdict(await guardrail.check(copy.deepcopy(guardrail.scoped(check))))
-        except Exception as raised:
-            cause = "it timed out" if isinstance(raised, TimeoutError) else f"{type(raised).__name__}: {raised}"
-            error = Problem("guardrail_failed", _short(cause))
-            verdict = Verdict(guardrail.fail == "closed")
-        if not self._runtime.awake():
-            return
-        reason = verdict.reason and _short(verdict.reason)
-        self._ledger.record(ev.VerdictGiven(id, guardrail.label, verdict.flagged, reason, verdict.score, error))
-        if verdict.flagged and guardrail.mode == "block":
-            objections.append(error or Problem(guardrail.label, reason or "flagged"))
-            self._block(id, objections[0])
-        self._runtime.pump()
+            self._runtime.engine.speaker.release()
+            self._runtime.pump()
 
     def _block(self, id: str, error: Problem) -> None:
         engine, ledger = self._runtime.engine, self._ledger
         if id in ledger.rounds.blocked:
             return
-        if (call := ledger.rounds.calls.get(id)) and call.voided and id not in ledger.outbox.held:
-            return  # the provider never gets this result
         ledger.record(ev.Blocked(id, error))
         response = ledger.lifecycle.responses.get(id)
         if (response and not response.backend) or engine.speaker.has_audio_of(id):
             engine.interrupt()
-        if (responses := self._answers.get(id)) is not None:  # speech cannot be kept back, so its answers are
-            self._blocked_turns |= {cause: error for cause, same in self._answers.items() if same is responses}
-            for response_id in responses:
+        if speech := self._speech.get(id):
+            speech.objection = error
+            for response_id in sorted(speech.responses):
                 self._block(response_id, error)
-
-
-def _as_verdict(answer: object) -> Verdict:
-    if isinstance(answer, Verdict):
-        return msgspec.convert(msgspec.structs.asdict(answer), Verdict)
-    if answer is None or isinstance(answer, str):
-        return Verdict(answer is not None, answer)
-    raise TypeError(f"a guardrail returns a Verdict, a reason or None, not {type(answer).__name__}")
-
-
-def _short(text: str) -> str:
-    return text[: limits.DIAGNOSTIC_CHARS].encode(errors="replace").decode()
