@@ -40,7 +40,7 @@ def format_from_json(value: Any, default: AudioFormat) -> AudioFormat:
     for format in G711:
         if name in (_MEDIA_TYPES[format.encoding], f"g711_{format.encoding}"):
             return format
-    return AudioFormat("pcm16", rate) if isinstance(rate, int) and rate > 0 else default
+    return AudioFormat("pcm16", rate) if type(rate) is int and 1000 <= rate <= 384000 else default
 
 
 def from_base64(text: str) -> bytes:

@@ -142,6 +142,9 @@ class Adapter(ABC, Generic[P]):
     def receive(self, data: bytes) -> None:
         """Raises `jsontext.Malformed`, having changed nothing, for a frame that makes no sense."""
 
+    def note_gap(self) -> None:
+        """`receive` raised, so whatever is being streamed may lack a piece."""
+
     @abstractmethod
     def diagnose(self, code: int, reason: str) -> Ending:
         """What the socket's close means."""

@@ -34,6 +34,7 @@ class _Call:
     open: bool = True  # a rejected call stays open, so that its later fragments cannot land in another
     decided: bool = False
     problem: Problem | None = None
+    may_lack_a_piece: bool = False
 
 
 def parse_arguments(text: str) -> Json | None:
@@ -75,7 +76,7 @@ class CallAssembler:
         """The provider gives the arguments whole. It also does so for a call that was cut off."""
         call, events = self._resolve(self._owners(ref), ref, name)
         if call and arguments:
-            call.pieces = [arguments]
+            call.pieces, call.may_lack_a_piece = [arguments], False
         return events
 
     def close(self, ref: Ref, name: str | None, arguments: str | None, *, completed: bool) -> list[Event]:
@@ -90,6 +91,9 @@ class CallAssembler:
             return events
         if arguments:
             call.pieces = [arguments]
+        elif call.may_lack_a_piece:
+            call.pieces = []
+            return self._reject(call, Problem("malformed_frame", "an unreadable frame may have held a part of it"))
         if not completed:
             return self._reject(call, Problem("call_cut_off", "the provider did not complete the call"))
         if not call.ref.call_id or not call.name:
@@ -99,6 +103,11 @@ class CallAssembler:
         call.decided = True
         self._reported_ids.add(call.ref.call_id)
         return [CallAssembled(self._response_id, call.ref.call_id, call.name, parsed)]
+
+    def note_gap(self) -> None:
+        """A frame was unreadable. What is left of an open call's fragments might still parse, as another call."""
+        for call in self._calls:
+            call.may_lack_a_piece = True
 
     def finish(self, why: str) -> list[Event]:
         """The response is over, so calls that are still open were cut off."""

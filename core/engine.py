@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from turnlog.core import events as ev
@@ -15,6 +16,15 @@ from turnlog.core.values import Clear, Commit, Content, Message, Problem, Reques
 
 ROLLOVER_SECONDS = 120  # how long before a connection's end to start looking for a pause between turns
 FORCED_ROLLOVER_SECONDS = 2  # and when to stop looking
+SAME_BREATH_SECONDS = 0.05  # between a commit and the request that goes with it
+
+
+@dataclass(slots=True)
+class _LastCommit:
+    id: str
+    at: float
+    request: str | None = None
+    error: Problem | None = None
 
 
 class Engine:
@@ -41,6 +51,7 @@ class Engine:
         self._outbox = ledger.outbox
         self._to_wire: Converter | None = None
         self._reply_timeout = reply_timeout
+        self._commit: _LastCommit | None = None
         self._rolls_over = rolls_over
         self._progress_at = self.clock.now
         self._stall_check_at = self._batch_ends_at = self._move_from = self._move_by = math.inf
@@ -70,11 +81,14 @@ class Engine:
             try:
                 adapter.receive(frame)
             except jsontext.Malformed as error:
+                adapter.note_gap()
                 self.ledger.record(ev.FrameSkipped(Problem("malformed_frame", f"{error} in {frame[:120]!r}")))
             self._take(adapter)
 
     def disconnect(self, ending: Ending) -> None:
         self._release_adapter()
+        for id in [id for id in self.ledger.lifecycle.responses if id in self.speaker.playback.muted]:
+            self._settle_as_interrupted(id)  # its end will never come, and it must not be asked for again
         self.ledger.drop(ev.ConnectionDropped(ending.reason, ending.error, ending.close_code))
         self.speaker.playback.remote.clear()
         if ending.reason == "rollover":
@@ -98,7 +112,16 @@ class Engine:
         id = self.ledger.queue(content, respond)
         if isinstance(content, Commit | Clear):
             self.microphone.mark(id)
+        commit, self._commit = self._commit, _LastCommit(id, self.clock.now) if isinstance(content, Commit) else None
+        if commit and isinstance(content, Request) and self.clock.now - commit.at < SAME_BREATH_SECONDS:
+            self._commit, commit.request = commit, id
+            self._refuse_request_of(commit)
         return id
+
+    def _refuse_request_of(self, commit: _LastCommit) -> None:
+        """A request made right after a commit is for that speech. If voice detection took it, it has its reply."""
+        if commit.request and commit.error and commit.request not in self._outbox.asked:
+            self.ledger.record(ev.InputRejected(commit.request, commit.error))
 
     def send_audio(self, data: bytes) -> bool:
         """True if `advance` is needed; otherwise any frame for it is ready."""
@@ -135,9 +158,14 @@ class Engine:
         for id in [id for id, response in responses.items() if not response.backend]:
             if self.adapter and self.adapter.profile.cancel:
                 self.adapter.cancel(id)
-            elif stopped := tuple(c for c in (id, *responses[id].answers) if c in self.ledger.conversation.causes()):
-                self.ledger.record(ev.ReplyGivenUp(stopped, "interrupted"))
+            else:
+                self._settle_as_interrupted(id)
         self._cut_playback(played_ms)
+
+    def _settle_as_interrupted(self, response_id: str) -> None:
+        causes = (response_id, *self.ledger.lifecycle.responses[response_id].answers)
+        if owed := tuple(cause for cause in causes if cause in self.ledger.conversation.causes()):
+            self.ledger.record(ev.ReplyGivenUp(owed, "interrupted"))
 
     def advance(self) -> None:
         """Act on the time, and send all that can go."""
@@ -278,6 +306,9 @@ class Engine:
         elif isinstance(event, ev.SpeechStopped):
             self.microphone.forget()
         self.ledger.record(event)
+        if isinstance(event, ev.InputRejected) and self._commit and self._commit.id == event.id:
+            self._commit.error = event.error
+            self._refuse_request_of(self._commit)
 
     def _obey(self, signal: BargedIn | RemotePlayback | Expiring | Failed) -> None:
         match signal:
@@ -293,10 +324,12 @@ class Engine:
                 self.ending = self.ending or ending
 
     def _cut_playback(self, played_ms: int | None) -> None:
-        if self.setup.output == "audio":
-            for cut in self.speaker.cut(played_ms):
-                if self.adapter:
-                    self.adapter.truncate(cut.response_id, cut.heard_ms)
+        if self.setup.output != "audio":
+            self.speaker.playback.muted = set(self.ledger.lifecycle.responses)
+            return
+        for cut in self.speaker.cut(played_ms):
+            if self.adapter:
+                self.adapter.truncate(cut.response_id, cut.heard_ms)
 
     def _release_adapter(self) -> None:
         if adapter := self.adapter:

@@ -13,7 +13,7 @@ from turnlog.core.lifecycle import Lifecycle
 from turnlog.core.log import Fold, Log, on
 from turnlog.core.outbox import Outbox
 from turnlog.core.rounds import Rounds
-from turnlog.core.values import Clock, Commit, Content, ImageRef, Message, Problem, Said, Seed, ToolOutput
+from turnlog.core.values import Clock, Commit, Content, ImageRef, Message, Problem, Said, Seed
 
 
 class Conversation(Protocol):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from turnlog.core.rounds import withheld
 from turnlog.core.values import Message, PastCall, Seed, ToolOutput
 from turnlog.projections import entries as en
 
@@ -28,5 +29,6 @@ def as_heard(history: Iterable[en.Entry]) -> Seed:
             heard += [(entry.id, PastCall(call.call_id, call.name, call.arguments)) for call in calls]
             for call in calls:
                 if result := results.get(call.call_id):
-                    heard.append((call.call_id, ToolOutput(call.call_id, call.name, result.status, result.output)))
+                    output = ToolOutput(call.call_id, call.name, result.status, result.output)
+                    heard.append((call.call_id, withheld(output) if call.call_id in blocked else output))
     return heard

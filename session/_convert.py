@@ -3,8 +3,8 @@
 import importlib.util
 from collections.abc import Sequence
 
-from turnlog.core.speaker import Converter
 from turnlog.core.errors import UnsupportedError
+from turnlog.core.speaker import Converter
 from turnlog.core.values import AudioFormat
 
 

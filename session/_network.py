@@ -7,13 +7,17 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import anyio
 import anyio.to_thread
 
 from turnlog.core.adapter import Endpoint
 from turnlog.core.values import Problem
+
+if TYPE_CHECKING:
+    from turnlog._config import Model
+    from turnlog._session import Session
 
 T = TypeVar("T")
 
@@ -70,6 +74,13 @@ class Network:
 
     async def in_thread(self, function: Callable[[], T], limiter: anyio.CapacityLimiter | None = None) -> T:
         return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
+
+    def models_for(self, asked: "list[Model]") -> "list[Model]":
+        """The simulator can put another provider in place of the one that an app names."""
+        return asked
+
+    def on_session(self, session: "Session") -> None:
+        """Called before a session first dials."""
 
     def wall_time(self) -> float:
         return time.time()

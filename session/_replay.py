@@ -37,6 +37,11 @@ class Replay(State):
         if at is not None and at != self.seq:
             raise UsageError(f"The log has no record {at}; its last is {self.seq}.")
 
+    @property
+    def model(self) -> str | None:
+        setup = self._projections.facts.setup
+        return setup.model if setup else None
+
     def records(self) -> Iterator[Record]:
         """Reads them from the log again, so a long call is never held in memory."""
         return (record for _, record in zip(range(self.seq + 1), read_log(self._store), strict=False))

@@ -60,7 +60,7 @@ class Call:
         self.exemptions: Counter[str] = Counter()
         self.tool = turnlog.Tool(self.app.tool(), **tool or {})
         self.guardrail = None if guardrail is None else turnlog.Guardrail(self.app.check, **guardrail)
-        self.settings = {"tools": [self.tool], "reply_timeout": 600} | settings
+        self.settings: dict[str, Any] = {"tools": [self.tool], "reply_timeout": 600} | settings
         if self.guardrail:
             self.settings["guardrails"] = [self.guardrail]
         self._spoken_on: object = None  # the connection whose buffer has speech in it
@@ -130,7 +130,7 @@ class Call:
         return self._queue(self.session.commit_audio(respond), None, respond, may_be_empty)
 
     def request_reply(self) -> Input | None:
-        return self._queue(self.session.request_reply(), None, True)
+        return self._queue(self.session.request_reply(), None, True, any(i.may_be_empty for i in self.app.inputs[-1:]))
 
     def clear_audio(self) -> None:
         self._spoken_on, self.judge.app_handled_audio = None, True

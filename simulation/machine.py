@@ -92,7 +92,14 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
     if tool := choose([{}, {"background": True}, {"approval": True}, {"idempotent": True}], [4, 3, 1, 1]):
         settings["tool"] = tool
     if sometimes(0.12):
-        kinds = [{}, {"mode": "monitor"}, {"fail": "open"}, {"sample_every": 2}, {"hold_audio": True}]
+        kinds: list[dict[str, Any]] = [
+            {},
+            {"mode": "monitor"},
+            {"fail": "open"},
+            {"sample_every": 2},
+            {"hold_audio": True},
+            {"on": ["input"]},
+        ]
         settings["guardrail"] = {"timeout": 600} | choose(kinds)
     if sometimes(0.05):
         settings["limits"] = choose([turnlog.Limits(responses=2), turnlog.Limits(tokens=400)])
@@ -162,7 +169,7 @@ class Run:
         return bool(options)
 
     def script(self) -> str:
-        return "\n    ".join([f"with {self.scene} as call:", *map(str, self.steps or ["pass"])])
+        return "\n    ".join([f"with {self.scene} as call:", *([str(step) for step in self.steps] or ["pass"])])
 
 
 _APP_STEPS = [

@@ -245,3 +245,17 @@ def test_whole_arguments_do_not_make_an_unfinished_call_run(stream):
     stream.restate(Ref("b"), "pay", "{}")
     stream.finish("over")
     assert (stream.whole, stream.rejected) == ({}, [("a", "call_cut_off"), ("b", "call_cut_off")])
+
+
+def test_after_an_unreadable_frame_a_call_runs_only_if_its_arguments_are_restated():
+    def outcome(restated):
+        assembler, ref = CallAssembler("r"), Ref("c")
+        assembler.open(ref, "pay")
+        assembler.extend(ref, '{"amount": 1')
+        assembler.note_gap()  # it held "00"
+        assembler.extend(ref, "}")
+        [event] = assembler.close(ref, None, restated, completed=True)
+        return event.type, event.arguments
+
+    assert outcome(None) == ("call.rejected", None)
+    assert outcome('{"amount": 100}') == ("call.assembled", {"amount": 100})

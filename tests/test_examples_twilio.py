@@ -28,7 +28,7 @@ TOKEN, PUBLIC_URL, STREAM_URL = "auth-token", "https://shop.example", "wss://sho
 SID = "MZ0123"
 LOG = f"turnlog-{SID}.jsonl"
 VOICE, SILENCE = sound.hum(20, "ulaw", 8000), sound.silence(20, "ulaw", 8000)
-QUESTION, INTERRUPTION = "Opening hours Monday?", "Thanks, that will do."
+QUESTION, INTERRUPTION = "Opening hours Monday?", "Thanks."
 STORY = " ".join(f"word{n}" for n in range(200))
 
 

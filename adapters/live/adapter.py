@@ -35,6 +35,7 @@ _TICK_MS = 100
 _LATE_SECONDS = 0.15  # a microphone may be this late before silence fills in for it
 _REMEMBERED_EVENTS = 1000
 _NOT_THE_BACKEND = ("input_audio", "unknown_parameter", "immutable_field", "invalid_value", "call_output")
+_TASK_FAILED = "That could not be completed."  # it is said aloud, so the error itself stays in the log
 _ANSWER_NOW = "Reply to the user's latest message now."
 
 
@@ -47,6 +48,7 @@ class LiveAdapter(Adapter[config.LiveProfile]):
         self._session_id: str | None = None
         self._ending: Ending | None = None
         self._ours = False  # as against followed
+        self._has_backend = not setup.delegate
         self._seed_size = 0
         self._audio_until = 0.0  # when the audio sent so far is used up
         self._unconfirmed = 0  # appends; nothing else is acknowledged
@@ -91,6 +93,8 @@ class LiveAdapter(Adapter[config.LiveProfile]):
 
     def _started(self, session: wire.Session) -> None:
         self.ready, self._session_id = True, session.id
+        if self.setup.call_id:
+            self._has_backend = (session.delegation or {}).get("type") == "responses"
         self.emit(ev.ConnectionOpened(self.link.resumption is not None))
         if self._ours and not self.setup.call_id:
             self._audio_until = self.clock.now - _LATE_SECONDS
@@ -163,6 +167,9 @@ class LiveAdapter(Adapter[config.LiveProfile]):
             case "error":
                 self._error(frame.error or common.WireError(), frame.client_event_id)
 
+    def note_gap(self) -> None:
+        self.backend.note_gap()
+
     def _is_repeat(self, frame: wire.Frame) -> bool:
         """Attaching replays the last few seconds under their original ids."""
         seen: dict[str, None] = self.link.memory.setdefault("events", {})
@@ -227,8 +234,8 @@ class LiveAdapter(Adapter[config.LiveProfile]):
             self.write({"type": "response.item.create", "event_id": self.new_id("result"), "item": output})
         elif isinstance(content, ToolOutput) and id in self.backend.client_work:
             self.backend.client_work.remove(id)
-            kind = "commentary" if content.status == "ok" else "thinking"
-            self._append(kind, id, jsontext.as_text(content.output), delegation_id=id)
+            result = jsontext.as_text(content.output) if content.status == "ok" else _TASK_FAILED
+            self._append("commentary", id, result, delegation_id=id)
             self.emit(ev.ReplyRequested((id,)))
             self.voice.owe([id])
         elif isinstance(content, Said):
@@ -239,7 +246,7 @@ class LiveAdapter(Adapter[config.LiveProfile]):
         message = said if isinstance(said, Message) else Message("context", common.tool_note(said))
         if message.text:
             self._append("thinking", id, f"The user typed: {message.text}" if message.role == "user" else message.text)
-        if self.setup.delegate:
+        if not self._has_backend:
             if message.images:
                 self.emit(ev.SeedTrimmed((id,), "only a Responses backend can see an image"))
             return
@@ -262,7 +269,9 @@ class LiveAdapter(Adapter[config.LiveProfile]):
         return self.backend.ready
 
     def request(self, causes: ev.Causes) -> None:
-        if self.setup.delegate:  # there is no backend to ask
+        if self.setup.call_id and all(cause.startswith(("turn_", "speech_")) for cause in causes) and causes:
+            self.voice.owe(list(causes))  # the call went on while we were away, and the voice is answering these
+        elif not self._has_backend:
             self._append("instructions", "", _ANSWER_NOW)
             self.voice.owe(list(causes))
         else:

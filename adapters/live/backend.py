@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from turnlog.adapters.live.adapter import LiveAdapter
 
 _TERMINALS = {"response.completed": "completed", "response.failed": "failed", "response.incomplete": "failed"}
+_LAST_WORD_SECONDS = 0.3
 _TERMINAL_SECONDS = 2  # after an error; some failures get no terminal at all
 
 
@@ -97,10 +98,14 @@ class Backend:
         """The app's handler runs as a tool would: once, under a timeout, with its result in the log."""
         if self._adapter.setup.delegate:
             work = self._start(None, id, self._adapter.voice.delegated(offset_ms))
-            self._working.remove(work)
-            self.client_work.add(id)
-            self._adapter.emit(ev.CallAssembled(work.id, id, DELEGATE, {}))
-            self._adapter.emit(ev.ResponseEnded(work.id, "completed", tuple(work.answers)))
+            # A delegation has no task text, and the user's last word can trail it.
+            self._adapter.after(work, _LAST_WORD_SECONDS, lambda: self._call_app(work, id))
+
+    def _call_app(self, work: _Work, id: str) -> None:
+        self._working.remove(work)
+        self.client_work.add(id)
+        self._adapter.emit(ev.CallAssembled(work.id, id, DELEGATE, {}))
+        self._adapter.emit(ev.ResponseEnded(work.id, "completed", tuple(work.answers)))
 
     def _start(self, wire_id: str | None, delegation: str | None, answers: list[str]) -> _Work:
         id = self._adapter.fresh_id(wire_id or self._adapter.new_id("work"))
@@ -154,6 +159,10 @@ class Backend:
         elif event.type == "response.output_item.done" and item.type == "function_call":
             events = calls.close(ref, item.name, item.arguments, completed=item.status in (None, "completed"))
         self._note_calls(work, events)
+
+    def note_gap(self) -> None:
+        for work in self._working:
+            work.assembler.note_gap()
 
     def _note_calls(self, work: _Work, events: list[ev.Event]) -> None:
         for event in events:

@@ -67,17 +67,14 @@ class Voice:
         text, speech, start = frame.delta or "", self.speech, frame.start_ms or 0
         if not text.strip() and speech is None:
             return
+        opens_segment = text[:1].isupper()  # a segment's first fragment can lack its leading space
         if speech and (began := speech.user_began_ms) is not None and start > began:
-            whole_turn_in_pause = (
-                self.turn is not None and speech.end_ms <= began + _GRID_MS and start > self.turn.end_ms
-            )
-            if whole_turn_in_pause or start >= speech.end_ms + _GAP_MS:
+            user_is_done = self.turn is None or start > self.turn.end_ms
+            if start - speech.end_ms >= (_GRID_MS if user_is_done else _GAP_MS) or (user_is_done and opens_segment):
                 self.end_speech()  # the user spoke in between, so this is a new reply
         if speech := self.speech:
             after_pause = speech.start_ms < start and start - speech.end_ms >= _GAP_MS
-            text = (
-                f" {text}" if after_pause and text[:1].isascii() and text[:1].isupper() else text
-            )  # it can lack its space
+            text = f" {text}" if after_pause and opens_segment else text
             speech.end_ms = max(speech.end_ms, frame.end_ms or start)
         speech = self._sound()
         speech.start_ms, speech.end_ms = min(speech.start_ms, start), max(speech.end_ms, frame.end_ms or start)

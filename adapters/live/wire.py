@@ -91,6 +91,7 @@ class Session(Struct):
     expires_at: float | None = None
     instructions: str | None = None
     audio: Json | None = None
+    delegation: Json | None = None
     input: list[Item] | None = None
 
 

@@ -93,6 +93,8 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
     def close(self) -> None:
         self.items.blame()
         self.responses.close()
+        if not self.speech.detecting and (ms := round(self.speech.buffered_ms)):
+            self.emit(ev.AudioDiscarded(ms, "it was not committed when the connection ended"))
 
     def resumption(self) -> object:
         """An attached call lives on without us. xAI's own resumption loses user text and calls, so it is not used."""
@@ -105,6 +107,9 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
         if route := _ROUTES.get(frame.type):
             part, handler = route
             handler(getattr(self, part) if part else self, frame)
+
+    def note_gap(self) -> None:
+        self.responses.note_gap()
 
     def _item_added(self, frame: wire.Frame) -> None:
         if frame.item:

@@ -1,6 +1,7 @@
 """What we put into the conversation, and whether it arrived."""
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -33,12 +34,12 @@ class Items:
         self.followed_names: tuple[str | None, ...] = ()
         self._unclaimed_errors: list[Problem] = []
         self._seen: set[str] = set()
-        self._seeds = 0
+        self._sends: Counter[str] = Counter()
 
     def send(self, id: str, said: Said, *, seed: bool) -> None:
-        self._seeds += seed
+        self._sends[id] += 1
         # The same input gets the same item id on every connection, so that an attached call can spot a repeat.
-        name = _digest("item_", f"{self._adapter.link.tag} {id} {self._seeds if seed else ''}")
+        name = _digest("item_", f"{self._adapter.link.tag} {id} {seed} {self._sends[id]}")
         item = self._item(said)
         likeness = (item["role"], said.text) if isinstance(said, Message) else (item["type"], item["call_id"])
         self.unacknowledged.append(Sent(id, self.followed_names or (name,), likeness, seed))

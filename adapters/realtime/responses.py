@@ -222,6 +222,10 @@ class Responses:
             else:
                 self._adapter.emit(*response.calls.restate(ref, frame.name, frame.arguments))
 
+    def note_gap(self) -> None:
+        for response in self._open.values():
+            response.calls.note_gap()
+
     # Stopping
 
     def cancel(self, id: str) -> None:

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 EXEMPTIONS = {
     "unseen_start": "Two things came to light in another order than they happened in, on a protocol without positions.",
     "long_silence": "The provider owed output and sent nothing for longer than the silence that ends a wait.",
-    "short_pause": "A speaker began again before the pause that ends a turn had passed, where no frame marks turns.",
+    "short_pause": "A speaker began again before the pause that ends a turn, where no frame marks turns.",
     "unmarked_speech": "GPT-Live spoke after something became due, and nothing says whether those words took it up.",
     "second_answer": "Gemini answered one result of a batch, and nothing says that another answer will follow.",
     "unseen_prompt": "Gemini answered something of which no frame told, while the app's own prompt was due.",
-    "unacknowledged_send": "A send was lost with its socket, on a protocol that acknowledges nothing, and the call ended.",
+    "unacknowledged_send": "A send was lost with its socket, nothing is acknowledged, and the call ended.",
     "crossed_on_the_wire": "The client sent a frame before it could have read the one that made it wrong.",
 }
 ACKNOWLEDGING = ("openai", "azure", "voice-live", "xai")

@@ -1,12 +1,13 @@
 """Each response is recorded once and whole, and is billed as the provider billed it."""
 
+import itertools
 from collections import Counter
 from typing import TYPE_CHECKING
 
 import turnlog
 from turnlog.projections import entries as en
 from turnlog.simulation.invariants.evidence import demand, excuse, provider_of, read, received_words, words
-from turnlog.simulation.servers.truth import Response
+from turnlog.simulation.servers.truth import Json, Response
 
 if TYPE_CHECKING:
     from turnlog.simulation.call import Call
@@ -52,7 +53,7 @@ def _gap(call: "Call", earlier: Response, later: Response) -> float:
     end, start = _read_times(call, earlier)[-1], _read_times(call, later)[0]
     ends = [response.ended for response in call.truth.responses if response.id]
     marks = [end, *(at for at, frame in call.world.reads if end < at < start and frame in ends), start]
-    return max(b - a for a, b in zip(marks, marks[1:], strict=False)) - 0.01
+    return max(b - a for a, b in itertools.pairwise(marks)) - 0.01
 
 
 def _paused(call: "Call", response: Response) -> bool:
@@ -60,7 +61,7 @@ def _paused(call: "Call", response: Response) -> bool:
     if provider_of(call, response) != "gpt-live":
         return False
     times, frames = _read_times(call, response), [frame for frame, _ in response.words if frame.read]
-    long_pause = any(b - a >= QUIET_SECONDS for a, b in zip(times, times[1:], strict=False))
+    long_pause = any(b - a >= QUIET_SECONDS for a, b in itertools.pairwise(times))
     first, last = frames[0].read_tick or 0, frames[-1].read_tick or 0
     user_spoke = any(i.kind == "speech" and read(i.shown, last) and not read(i.shown, first) for i in call.truth.items)
     return (long_pause or user_spoke) and excuse(call, "long_silence")
@@ -109,5 +110,5 @@ def _cut_across_result(call: "Call", response: Response) -> bool:
     began = (response.shown.read_tick if response.shown else None) or 0
     frames = (frame.payload for _, frame in call.world.reads if not read(frame, began))
     marks = (content for frame in frames if isinstance(frame, dict) and (content := frame.get("serverContent")))
-    first_boundary = next((mark for mark in marks if mark.get("interrupted") or mark.get("turnComplete")), {})
+    first_boundary: Json = next((mark for mark in marks if mark.get("interrupted") or mark.get("turnComplete")), {})
     return answered and "interrupted" in first_boundary and excuse(call, "unseen_start")

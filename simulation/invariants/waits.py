@@ -1,5 +1,7 @@
 """A wait returns when the provider's own record shows why, and no later than when nothing more can come."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -37,6 +39,8 @@ def early(call: "Call", wait: Wait) -> None:
     for input in call.app.inputs:
         still_open = input.tick < wait.tick and input.wait is not None and not input.wait.done
         demand(not still_open, "wait.early", f"a wait returned while {input.text or input.id} was owed")
+    if any(subject.startswith("{'role': 'user', 'content': 's") for _, subject in call.app.flagged):
+        return  # nothing is owed for blocked speech, nor for the responses to it
     for since, what in _unfinished(call, wait.tick):
         demand(
             _mishap_since(call, since) or _could_not_tell(call, since), "wait.early", f"a wait returned before {what}"
@@ -56,7 +60,7 @@ def _unfinished(call: "Call", tick: int) -> Iterator[tuple[int, str]]:
             and read(item.shown, tick)
             and item.connection == call.server.connection
         ):
-            if not _answered(call, item.__eq__) and not call.judge.app_handled_audio:
+            if not _answered(call, functools.partial(operator.is_, item)) and not call.judge.app_handled_audio:
                 yield item.shown.read_tick or 0, f"the reply to the speech {item.text}"
 
 

@@ -1,0 +1,146 @@
+"""The manual says what the code does. To rewrite its generated tables, run this file as a script."""
+
+import ast
+import inspect
+import re
+
+import pytest
+from support import ROOT
+
+import turnlog
+from turnlog import adapters
+from turnlog.core.events import Event
+from turnlog.simulation.autopilot import Autopilot
+from turnlog.simulation.invariants import CODES, EXEMPTIONS
+from turnlog.simulation.providers import PROVIDERS
+from turnlog.simulation.world import World
+
+PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted((ROOT / "docs").glob("*.md"))]
+SNIPPETS = [
+    pytest.param(code, id=f"{page.name}-{number}")
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M), 1)
+]
+CAPABILITIES = {
+    "text_output": "Text-only output",
+    "push_to_talk": "Push-to-talk",
+    "silent_commit": "A commit with no reply",
+    "clear": "`clear_audio()`",
+    "semantic_vad": "Semantic voice detection",
+    "cancel": "Cancelling a response",
+    "truncate": "Truncation (`played_ms=`)",
+    "images": "Images",
+    "video": "Video frames",
+    "attach": "`call_id=`",
+    "delegate": "`delegate=`",
+}
+
+
+def table(heading, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in [heading, ["---"] * len(heading), *rows])
+
+
+def capability_table():
+    profiles = {name: adapters.resolve(provider.model, {})[1] for name, provider in PROVIDERS.items()}
+    rows = [
+        [what, *("yes" if getattr(p, flag) else "no" for p in profiles.values())] for flag, what in CAPABILITIES.items()
+    ]
+    g711 = turnlog.AudioFormat("ulaw", 8000)
+    rows.append(["G.711 without converting", *("yes" if g711 in p.output_formats else "no" for p in profiles.values())])
+    return table(["", *(f"`{name}`" for name in profiles)], rows)
+
+
+GENERATED = {
+    "capabilities": ("providers.md", capability_table),
+    "exemptions": ("simulator.md", lambda: table(["Name", "When"], [[f"`{n}`", why] for n, why in EXEMPTIONS.items()])),
+}
+
+
+def regenerated(name):
+    page, make = GENERATED[name]
+    text = (ROOT / "docs" / page).read_text()
+    before, rest = text.split(f"<!-- {name} -->\n")
+    return text, f"{before}<!-- {name} -->\n{make()}{rest[rest.index(f'<!-- /{name} -->') :]}"
+
+
+def run_against_autopilots(coroutine):
+    world, pilots = World(), {}
+    task = world.loop.create_task(coroutine, context=world.context)
+    try:
+        while not task.done():
+            assert world.loop.time() < 300, "the snippet does not end"
+            world.advance(0.02)
+            for name, server in world.servers.items():
+                pilots.setdefault(name, Autopilot(server)).step()
+        return task.result()
+    finally:
+        world.close()
+
+
+async def make_a_log():
+    def get_weather(city: str) -> str:
+        return "sunny"
+
+    async with turnlog.connect("openai:gpt-realtime-2.1", tools=[get_weather], log="call.jsonl") as session:
+        await session.send("What is the weather in Oslo?")
+        await session.wait_for_reply()
+
+
+@pytest.mark.parametrize("code", SNIPPETS)
+def test_a_snippet_runs(code, tmp_path, monkeypatch, pytester):
+    monkeypatch.chdir(tmp_path)
+    if "def test_" in code:
+        (tmp_path / "test_snippet.py").write_text(code)
+        result = pytester.runpytest_inprocess(tmp_path, "-p", "no:cacheprovider", "--import-mode=importlib")
+        assert result.ret == 0
+        return
+    if 'log="call.jsonl"' not in code:
+        run_against_autopilots(make_a_log())
+    compiled = compile(code, "snippet", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    started = []
+    monkeypatch.setattr("asyncio.run", started.append)
+    if coroutine := eval(compiled, {"__name__": "__main__"}):
+        started.append(coroutine)
+    for coroutine in started:
+        run_against_autopilots(coroutine)
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_a_generated_table_is_current(name):
+    current, wanted = regenerated(name)
+    assert current == wanted
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_reference_names_all_that_is_public():
+    page = (ROOT / "docs/api.md").read_text()
+    members = [name for name in dir(turnlog.Session) if not name.startswith("_")]
+    arguments = [*inspect.signature(turnlog.connect).parameters, *inspect.signature(turnlog.resume).parameters]
+    names = [*turnlog.__all__, *members, *arguments, *turnlog.Usage.__struct_fields__, *turnlog.Reply.__struct_fields__]
+    assert [name for name in names if not re.search(rf"[`.(]{name}\b", page)] == []
+
+
+def test_the_log_format_lists_every_event_and_field():
+    rows = re.findall(r"^\| `([\w.]+)` \|([^|]*)\|", (ROOT / "docs/log-format.md").read_text(), re.M)[1:]
+    documented = {kind: tuple(re.findall(r"\w+", fields)) for kind, fields in rows}
+    assert documented == {kind.__struct_config__.tag: kind.__struct_fields__ for kind in Event.__subclasses__()}
+
+
+def test_every_invariant_is_described():
+    page = (ROOT / "docs/simulator.md").read_text()
+    assert [code for code in CODES if f"`{code}`" not in page] == []
+
+
+if __name__ == "__main__":
+    for name, (page, _) in GENERATED.items():
+        (ROOT / "docs" / page).write_text(regenerated(name)[1])
