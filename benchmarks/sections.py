@@ -1,0 +1,233 @@
+"""What is measured, at what size, and against which target."""
+
+import json
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from operator import sub, truediv
+
+from offline import repeat_log
+from rig import FILE, HERE, Rig, Sample
+from table import HEADINGS, Row, Target, compared, judged
+from worker import EARLY_TURN
+from workload import TURN_MS, Job
+
+PEERS = {
+    "pydantic_ai": ("pydantic-ai-slim[openai]==2.82.0", "websockets==17.4"),
+    "agents": ("openai-agents==0.28.0",),
+    "livekit": ("livekit-agents==1.8.10", "livekit-plugins-openai==1.8.9"),
+}
+IMPORTS = {
+    "floor": "websockets.asyncio.client, msgspec",
+    "turnlog": "turnlog",
+    "pydantic_ai": "pydantic_ai.realtime.openai",
+    "agents": "agents.realtime",
+    "livekit": "livekit.plugins.openai.realtime",
+}
+CAPACITY_DELAY_MS = 20
+CAPACITY_LAG_MS = 250  # an end that is this far behind the clock is not keeping up
+LONG_FRAME_MS = 500  # of the microphone, where only what a turn leaves behind matters
+
+MS, KIB, TIMES = "{:.2f} ms", "{:.1f} KiB", "{:.2f}x"
+
+
+def _of(samples: list[Sample], key: str) -> list[float]:
+    return [sample[key] for sample in samples]
+
+
+def _cpu(measure: str, floor: list[Sample], ours: list[Sample], most: float | None = None) -> Row:
+    target = Target(most) if most else None
+    return compared(measure, _of(floor, "cpu_ms"), _of(ours, "cpu_ms"), MS, truediv, TIMES, target)
+
+
+def _delay(measure: str, floor: list[Sample], ours: list[Sample], most: float | None = None) -> Row:
+    target = Target(most) if most else None
+    return compared(measure, _of(floor, "p99_ms"), _of(ours, "p99_ms"), MS, sub, "{:+.2f} ms", target)
+
+
+def _paced_job(rig: Rig) -> Job:
+    return Job(paced=True, calls=rig.size(50, 3))
+
+
+def _unpaced_job(rig: Rig) -> Job:
+    return Job(turns=rig.size(40, 3), log=FILE)
+
+
+def _per_call_job(rig: Rig) -> Job:
+    return Job(measure="memory_per_call", calls=rig.size(100, 5), turns=2, mic_frame_ms=LONG_FRAME_MS)
+
+
+def _floor(job: Job) -> Job:
+    return replace(job, client="floor", log=None)
+
+
+def paced(rig: Rig) -> Iterator[Row]:
+    job = _paced_job(rig)
+    jobs = {"plain": job, "floor": _floor(job), "log": replace(job, log=FILE), "batch": replace(job, mic_batch_ms=100)}
+    got = rig.interleave(jobs, 3)
+    yield _cpu(f"CPU per call-second, {job.calls} calls in real time", got["floor"], got["plain"], 1.15)
+    yield _cpu("the same with the file log", got["floor"], got["log"], 1.25)
+    yield _cpu("the same with `mic_batch_ms=100`", got["floor"], got["batch"], 0.8)
+    yield _delay("audio delay, p99", got["floor"], got["plain"], 0.5)
+    yield _delay("the same with the file log", got["floor"], got["log"])
+
+
+def unpaced(rig: Rig) -> Iterator[Row]:
+    job = _unpaced_job(rig)
+    got = rig.interleave({"floor": _floor(job), "log": job}, 5)
+    yield _cpu("CPU per call-second, unpaced, with the file log", got["floor"], got["log"], 1.0)
+
+
+def memory(rig: Rig) -> Iterator[Row]:
+    per_turn = Job(measure="memory_per_turn", turns=rig.size(500, 20), log=FILE, mic_frame_ms=LONG_FRAME_MS)
+    for measure, job, most in (
+        ("resident memory per open call, after two turns", _per_call_job(rig), 40),
+        ("the same with the file log", replace(_per_call_job(rig), log=FILE), None),
+        ("resident memory per turn, with the file log", per_turn, 3),
+        ("the same by tracemalloc", replace(per_turn, traced=True, turns=rig.size(150, 20)), 3),
+    ):
+        got = rig.interleave({"floor": _floor(job), "ours": job}, 1)
+        floor, ours = _of(got["floor"], "kib"), _of(got["ours"], "kib")
+        yield compared(measure, floor, ours, KIB, sub, "{:+.1f} KiB", Target(most) if most else None)
+
+
+def work(rig: Rig) -> Iterator[Row]:
+    # With few microphone frames, their constant cost cannot hide a growing one.
+    job = Job(measure="work", turns=rig.size(500, 20), log=FILE, one_write=True, mic_frame_ms=LONG_FRAME_MS)
+    floor = rig.sample(_floor(job))
+    for measure, ours in (
+        (f"function calls in turn {job.turns} over turn {EARLY_TURN}", rig.sample(job)),
+        ("the same, reading `history` each turn", rig.sample(replace(job, reads_history=True))),
+    ):
+        counts = (f"{sample['late']:,} / {sample['early']:,}" for sample in (floor, ours))
+        yield judged(measure, next(counts), next(counts), [ours["late"] / ours["early"]], TIMES, Target(1.05))
+
+
+def _import_ms(rig: Rig, client: str, modules: str) -> float:
+    code = f"import time; began = time.process_time(); import {modules}; print((time.process_time() - began) * 1000)"
+    return float(rig.python(client, "-c", code))
+
+
+def imports(rig: Rig) -> Iterator[Row]:
+    modules = IMPORTS["floor"], "turnlog", "turnlog, turnlog.adapters.realtime, turnlog._socket_asyncio"
+    _, *rounds = [[_import_ms(rig, "turnlog", names) for names in modules] for _ in range(1 + rig.rounds(7))]
+    floor, bare, whole = zip(*rounds, strict=True)  # the round that was dropped wrote the bytecode
+    unit = "{:.0f} ms"
+    for measure, ours, target in (
+        ("`import turnlog`", bare, Target(120)),
+        ("the same with the adapter and socket that the first call loads", whole, None),
+    ):
+        row = compared(measure, floor, ours, unit, truediv, TIMES)
+        yield judged(measure, row.floor, _times_floor(row), ours, unit, target)
+
+
+def _times_floor(row: Row) -> str:
+    return f"{row.result.split()[0]} the floor's time"
+
+
+def _long_log(rig: Rig, events: int) -> Callable[[], Sample]:
+    """Write a log, and return what times a replay of it in microseconds an event."""
+    source, path = rig.folder / "source-1.jsonl", rig.folder / f"{events}.jsonl"
+    if not source.exists():
+        rig.sample(Job(turns=10, log=str(rig.folder / "source-{}.jsonl")))  # call 0 is the warm-up
+    count, turns = repeat_log(source, path, events)
+
+    def time_it() -> Sample:
+        seconds = json.loads(rig.python("turnlog", str(HERE / "offline.py"), str(path), str(turns)))
+        return {"floor": seconds["floor_seconds"] * 1e6 / count, "ours": seconds["seconds"] * 1e6 / count}
+
+    return time_it
+
+
+def replay(rig: Rig) -> Iterator[Row]:
+    time_it = _long_log(rig, events := rig.size(100_000, 2000))
+    got = [time_it() for _ in range(rig.rounds(5))]
+    row = compared("", _of(got, "floor"), _of(got, "ours"), "{}", truediv, TIMES)
+    floor, rates = 1e6 / statistics.median(_of(got, "floor")), [1e6 / micros for micros in _of(got, "ours")]
+    measure = f"events replayed a second, from a file of {events:,}"
+    yield judged(measure, f"{floor:,.0f}", _times_floor(row), rates, "{:,.0f}", Target(200_000, at_least=True))
+
+
+def variants(rig: Rig) -> Iterator[Row]:
+    job = _paced_job(rig)
+    with rig.redis() as redis:
+        for name, ours in (
+            ("Gemini", replace(job, provider="gemini")),
+            ("GPT-Live", replace(job, provider="gpt-live")),
+            ("TLS", replace(job, tls=True)),
+            ("Redis store", replace(job, log=redis) if redis else None),
+        ):
+            if ours is None:
+                yield Row(name, "", "", "not measured: `redis-server` is not installed")
+                continue
+            got = rig.interleave({"floor": _floor(ours), "ours": ours}, 2 if name == "GPT-Live" else 1)
+            yield _cpu(f"{name}: CPU per call-second, {job.calls} calls in real time", got["floor"], got["ours"])
+            yield _delay(f"{name}: audio delay, p99", got["floor"], got["ours"])
+
+
+def capacity(rig: Rig) -> Iterator[Row]:
+    """Double the calls until they are too many, then halve the gap."""
+    held, too_many, calls, best = 0, 0, rig.size(256, 4), "none"
+    for _ in range(rig.size(5, 2)):
+        got = rig.sample(Job(paced=True, calls=calls))
+        server_kept_up = got["server_lag_ms"] < CAPACITY_LAG_MS
+        holds = got["p99_ms"] < CAPACITY_DELAY_MS and got["overrun_ms"] < CAPACITY_LAG_MS and server_kept_up
+        seen = f"p99 {got['p99_ms']:.1f} ms, {got['cpu_ms'] * calls / 10:.0f}% of a core"
+        failure = "too many" if server_kept_up else "the server fell behind"
+        yield Row(f"{calls} calls in real time", "", seen, "held" if holds else failure)
+        held, too_many, best = (calls, too_many, f"{calls}") if holds else (held, calls, best)
+        calls = max(1, (held + too_many) // 2) if too_many else 2 * calls
+    measure = f"calls that one core holds with p99 delay under {CAPACITY_DELAY_MS} ms"
+    yield Row(measure, "", "", best if too_many else f"{best} or more")
+
+
+def linearity(rig: Rig) -> Iterator[Row]:
+    turns = rig.size(10 * 3600 * 1000 // TURN_MS, 40)
+    got = rig.sample(Job(measure="ageing", turns=turns, log=FILE, reads_history=True, mic_frame_ms=LONG_FRAME_MS))
+    measure = f"CPU per turn in the last tenth of a {turns * TURN_MS / 3.6e6:.2g}-hour call, over a new call"
+    costs = f"{MS.format(got['old_ms'])} / {MS.format(got['new_ms'])}"
+    yield judged(measure, "", costs, [got["old_ms"] / got["new_ms"]], TIMES)
+    yield judged("resident memory per turn of that call", "", "", [got["kib"]], KIB)
+
+    events = rig.size(100_000, 2000)
+    time_usual, time_long = _long_log(rig, events), _long_log(rig, 10 * events)
+    before, long, after = time_usual(), time_long(), time_usual()
+    usual = {key: (before[key] + after[key]) / 2 for key in long}
+    floor, ours = (f"{long[key]:.2f} µs / {usual[key]:.2f} µs" for key in ("floor", "ours"))
+    measure = f"replay time per event, of {10 * events:,} over {events:,}"
+    yield judged(measure, floor, ours, [long["ours"] / usual["ours"]], TIMES)
+
+
+PEER_HEADINGS = ("library", "CPU in real time", "CPU unpaced", "p99 delay", "memory per call", "import")
+
+
+def peers(rig: Rig) -> Iterator[Sequence[str]]:
+    """Every figure but the import is set against the floor. turnlog has its default log, in memory."""
+    for client, requirements in PEERS.items():
+        rig.install(client, requirements)
+    clients = "pydantic_ai", "agents", "floor", "turnlog", "livekit"  # the floor in the middle, near to all
+    for client in clients:
+        _import_ms(rig, client, IMPORTS[client])  # writes the bytecode
+    few_calls = replace(_per_call_job(rig), calls=rig.size(50, 5))
+    timed, hurried, sized = (
+        rig.interleave({client: replace(job, client=client) for client in clients}, 1)
+        for job in (_paced_job(rig), Job(turns=rig.size(20, 2)), few_calls)
+    )
+    for client in ("turnlog", *PEERS):
+        kib = _of(sized["floor"], "kib"), _of(sized[client], "kib")
+        yield (
+            PEERS[client][0].replace("==", " ") if client in PEERS else client,
+            _cpu("", timed["floor"], timed[client]).result,
+            _cpu("", hurried["floor"], hurried[client]).result,
+            _delay("", timed["floor"], timed[client]).result,
+            compared("", *kib, KIB, sub, "{:+.0f} KiB").result,
+            f"{_import_ms(rig, client, IMPORTS[client]):,.0f} ms",
+        )
+
+
+Section = Callable[[Rig], Iterator[Sequence[str]]]
+TABLES: list[tuple[str, Sequence[str], list[Section]]] = [
+    ("Targets", HEADINGS, [paced, unpaced, memory, work, imports, replay]),
+    ("Other protocols, stores and sizes", HEADINGS[:4], [variants, capacity, linearity]),
+    ("Peers, against the floor", PEER_HEADINGS, [peers]),
+]
