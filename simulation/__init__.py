@@ -1,0 +1,29 @@
+"""Simulated providers on virtual time: `ScriptedCall` and `explore_app` test an app, `Call` tests turnlog itself."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from turnlog.simulation.apps import explore_app
+    from turnlog.simulation.call import Call
+    from turnlog.simulation.invariants import Violation
+    from turnlog.simulation.scripted import ScriptedCall
+    from turnlog.simulation.scripted_stage import ScriptError
+
+__all__ = ["Call", "ScriptError", "ScriptedCall", "Violation", "explore_app"]
+
+# Loaded on first use, because every pytest run imports this package on its way to the plugin.
+_HOMES = {
+    "Call": "call",
+    "ScriptError": "scripted_stage",
+    "ScriptedCall": "scripted",
+    "Violation": "invariants",
+    "explore_app": "apps",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

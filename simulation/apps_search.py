@@ -61,7 +61,7 @@ def search(subject: Subject, provider: str, runs: int, steps: int, seed: int | N
     )
     seeded = AppMachine if seed is None else hypothesis.seed(seed)(AppMachine)
     try:
-        run_state_machine_as_test(seeded, settings=settings)  # type: ignore[no-untyped-call]
+        run_state_machine_as_test(seeded, settings=settings)
     except _Found as found:
         return found.failure
     return None
