@@ -15,13 +15,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import trustme
-from workload import Job
+from workload import Job, Sample
 
 HERE = Path(__file__).parent
 FILE = "file"  # as `Job.log`: a file for each call, in a folder that lasts as long as the sample
 SAMPLE_SECONDS = 600
-
-Sample = dict[str, float]
 
 
 class SampleFailed(Exception):

@@ -7,10 +7,10 @@ from dataclasses import replace
 from operator import sub, truediv
 
 from offline import repeat_log
-from rig import FILE, HERE, Rig, Sample
+from rig import FILE, HERE, Rig
 from table import HEADINGS, Row, Target, compared, judged
 from worker import EARLY_TURN
-from workload import TURN_MS, Job
+from workload import TURN_MS, Job, Sample
 
 PEERS = {
     "pydantic_ai": ("pydantic-ai-slim[openai]==2.82.0", "websockets==17.4"),
@@ -117,12 +117,11 @@ def imports(rig: Rig) -> Iterator[Row]:
         ("`import turnlog`", bare, Target(120)),
         ("the same with the adapter and socket that the first call loads", whole, None),
     ):
-        row = compared(measure, floor, ours, unit, truediv, TIMES)
-        yield judged(measure, row.floor, _times_floor(row), ours, unit, target)
+        yield judged(measure, unit.format(statistics.median(floor)), _times_floor(floor, ours), ours, unit, target)
 
 
-def _times_floor(row: Row) -> str:
-    return f"{row.result.split()[0]} the floor's time"
+def _times_floor(floor: Sequence[float], ours: Sequence[float]) -> str:
+    return f"{statistics.median(map(truediv, ours, floor)):.2f}x the floor's time"
 
 
 def _long_log(rig: Rig, events: int) -> Callable[[], Sample]:
@@ -142,10 +141,10 @@ def _long_log(rig: Rig, events: int) -> Callable[[], Sample]:
 def replay(rig: Rig) -> Iterator[Row]:
     time_it = _long_log(rig, events := rig.size(100_000, 2000))
     got = [time_it() for _ in range(rig.rounds(5))]
-    row = compared("", _of(got, "floor"), _of(got, "ours"), "{}", truediv, TIMES)
-    floor, rates = 1e6 / statistics.median(_of(got, "floor")), [1e6 / micros for micros in _of(got, "ours")]
+    floor, ours = _of(got, "floor"), _of(got, "ours")
+    floor_rate, rates = f"{1e6 / statistics.median(floor):,.0f}", [1e6 / micros for micros in ours]
     measure = f"events replayed a second, from a file of {events:,}"
-    yield judged(measure, f"{floor:,.0f}", _times_floor(row), rates, "{:,.0f}", Target(200_000, at_least=True))
+    yield judged(measure, floor_rate, _times_floor(floor, ours), rates, "{:,.0f}", Target(200_000, at_least=True))
 
 
 def variants(rig: Rig) -> Iterator[Row]:
@@ -160,7 +159,7 @@ def variants(rig: Rig) -> Iterator[Row]:
             if ours is None:
                 yield Row(name, "", "", "not measured: `redis-server` is not installed")
                 continue
-            got = rig.interleave({"floor": _floor(ours), "ours": ours}, 2 if name == "GPT-Live" else 1)
+            got = rig.interleave({"floor": _floor(ours), "ours": ours}, 1)
             yield _cpu(f"{name}: CPU per call-second, {job.calls} calls in real time", got["floor"], got["ours"])
             yield _delay(f"{name}: audio delay, p99", got["floor"], got["ours"])
 
@@ -183,7 +182,8 @@ def capacity(rig: Rig) -> Iterator[Row]:
 
 def linearity(rig: Rig) -> Iterator[Row]:
     turns = rig.size(10 * 3600 * 1000 // TURN_MS, 40)
-    got = rig.sample(Job(measure="ageing", turns=turns, log=FILE, reads_history=True, mic_frame_ms=LONG_FRAME_MS))
+    job = Job(measure="ageing", turns=turns, log=FILE, reads_history=True, one_write=True, mic_frame_ms=LONG_FRAME_MS)
+    got = rig.sample(job)
     measure = f"CPU per turn in the last tenth of a {turns * TURN_MS / 3.6e6:.2g}-hour call, over a new call"
     costs = f"{MS.format(got['old_ms'])} / {MS.format(got['new_ms'])}"
     yield judged(measure, "", costs, [got["old_ms"] / got["new_ms"]], TIMES)
@@ -211,7 +211,7 @@ def peers(rig: Rig) -> Iterator[Sequence[str]]:
     few_calls = replace(_per_call_job(rig), calls=rig.size(50, 5))
     timed, hurried, sized = (
         rig.interleave({client: replace(job, client=client) for client in clients}, 1)
-        for job in (_paced_job(rig), Job(turns=rig.size(20, 2)), few_calls)
+        for job in (_paced_job(rig), Job(turns=rig.size(15, 2)), few_calls)
     )
     for client in ("turnlog", *PEERS):
         kib = _of(sized["floor"], "kib"), _of(sized[client], "kib")

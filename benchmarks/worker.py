@@ -12,12 +12,10 @@ import time
 import tracemalloc
 from array import array
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from pathlib import Path
 
-from workload import BYTES_PER_MS, STAGGER_MS, STAMP_BYTES, TURN_MS, WARM_UP, WARM_UP_MS, Job, Line, sound
-
-Sample = dict[str, float]
+from workload import BYTES_PER_MS, STAGGER_MS, STAMP_BYTES, TURN_MS, WARM_UP, WARM_UP_MS, Job, Line, Sample, sound
 
 PATIENCE_SECONDS = 60
 EARLY_TURN = 10
@@ -78,14 +76,24 @@ class Worker:
 
     @asynccontextmanager
     async def open(self, count: int) -> AsyncIterator[list[Call]]:
+        """Each call is held by a task of its own, as in a server."""
+
+        async def hold(call: Call) -> None:
+            async with self._dial(call.on_audio) as call.line:
+                connected.release()
+                await finished.wait()
+
         calls = [Call(self.job, self._microphone) for _ in range(count)]
         self.calls += calls
-        async with AsyncExitStack() as stack:
+        connected, finished = asyncio.Semaphore(0), asyncio.Event()
+        async with asyncio.TaskGroup() as tasks:
             for call in calls:
-                call.line = await stack.enter_async_context(self._dial(call.on_audio))
+                tasks.create_task(hold(call))
+                await connected.acquire()
             await asyncio.sleep(0.05)  # some clients are still shaking hands
             yield calls
             await asyncio.sleep(0.05)  # and some still have audio to send
+            finished.set()
 
     async def speed(self) -> Sample:
         async def talk(call: Call, wait_ms: float) -> float:

@@ -45,6 +45,7 @@ class Line(NamedTuple):
     ask: Callable[[str], Awaitable[None]]  # returns when the reply has ended, where the protocol tells
 
 
+Sample = dict[str, float]
 OnAudio = Callable[[bytes], None]
 Dial = Callable[[OnAudio], AbstractAsyncContextManager[Line]]
 
