@@ -163,7 +163,7 @@ class Ledger:
             if known.response_id != event.response_id:
                 self.log.append(ev.CallRepeated(event.response_id, known.id))
             return
-        if len(self.rounds.unfinished) >= limits.OPEN_CALLS:
+        if isinstance(event, ev.CallAssembled) and len(self.rounds.unfinished) >= limits.OPEN_CALLS:
             raise LimitError(f"The provider left more than {limits.OPEN_CALLS} tool calls open.")
         self.log.append(event)
         if isinstance(event, ev.CallRejected) and event.call_id:

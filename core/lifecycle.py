@@ -9,7 +9,7 @@ from turnlog.core.errors import LimitError
 from turnlog.core.log import Fold, on
 from turnlog.core.values import Problem
 
-_CONTENT = (ev.TextGenerated, ev.TextRevised, ev.AudioBegan, ev.ArgumentsStreamed, ev.CallAssembled, ev.CallRejected)
+_OF_A_RESPONSE = (ev.AudioBegan, ev.ArgumentsStreamed, ev.CallAssembled, ev.CallRejected, ev.ResponseEnded)
 
 
 @dataclass(slots=True)
@@ -36,21 +36,25 @@ class Lifecycle(Fold):
         self.wordless: set[str] = set()  # turns and commits of which no new connection could be told
 
     def admits(self, event: ev.Event) -> bool:
-        if isinstance(event, (*_CONTENT, ev.ResponseEnded)):
+        """Raises `LimitError` if the provider is past a limit."""
+        if isinstance(event, ev.TextGenerated | ev.TextRevised):
             response = self.responses.get(event.response_id)
-            if response and response.chars > limits.TEXT_CHARS and isinstance(event, ev.TextGenerated):
-                raise LimitError(f"The provider sent more than {limits.TEXT_CHARS} characters in one response.")
+            so_far = response.chars if response and isinstance(event, ev.TextGenerated) else 0
+            _limit(so_far + len(event.text), limits.TEXT_CHARS, "characters in one response")
             return response is not None
+        if isinstance(event, _OF_A_RESPONSE):
+            _limit(len(getattr(event, "call_id", None) or ""), limits.ID_CHARS, "characters in an id")
+            return event.response_id in self.responses
         if isinstance(event, ev.ResponseStarted):
-            if len(self.responses) >= limits.OPEN_RESPONSES:
-                raise LimitError(f"The provider left more than {limits.OPEN_RESPONSES} responses open.")
+            _limit(len(event.response_id), limits.ID_CHARS, "characters in an id")
+            _limit(len(self.responses) + 1, limits.OPEN_RESPONSES, "responses open at once")
             return event.response_id not in self.response_ids
-        if isinstance(event, ev.SpeechStarted) and len(self.turns) >= limits.OPEN_TURNS:
-            raise LimitError(f"The provider left more than {limits.OPEN_TURNS} spoken turns open.")
-        if isinstance(event, ev.TranscriptExtended):
+        if isinstance(event, ev.SpeechStarted):
+            _limit(len(self.turns) + 1, limits.OPEN_TURNS, "spoken turns open at once")
+        elif isinstance(event, ev.TranscriptExtended | ev.TranscriptRevised | ev.TranscriptEnded):
             turn = self.turns.get(event.turn_id)
-            if turn and turn.chars > limits.TEXT_CHARS:
-                raise LimitError(f"The provider sent more than {limits.TEXT_CHARS} characters in one transcript.")
+            so_far = turn.chars if turn and isinstance(event, ev.TranscriptExtended) else 0
+            _limit(so_far + len(event.text or ""), limits.TEXT_CHARS, "characters in one transcript")
         return True
 
     def turn_for_commit(self) -> str | None:
@@ -110,7 +114,7 @@ class Lifecycle(Fold):
         # Text that comes after the wait for it was given up opens its turn again.
         turn = self.turns.setdefault(event.turn_id, OpenTurn(joined=True, awaits_commit=False))
         if event.text:
-            turn.chars += len(event.text)
+            turn.chars = len(event.text) + (turn.chars if isinstance(event, ev.TranscriptExtended) else 0)
             self.wordless -= {event.turn_id, turn.commit_id}
         if isinstance(event, ev.TranscriptEnded):
             del self.turns[event.turn_id]
@@ -119,3 +123,8 @@ class Lifecycle(Fold):
     def _abandoned(self, event: ev.SpeechAbandoned) -> None:
         self.turns.pop(event.turn_id, None)
         self.wordless.discard(event.turn_id)
+
+
+def _limit(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise LimitError(f"The provider sent more than {most} {what}.")

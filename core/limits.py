@@ -5,11 +5,13 @@ MIB = 1 << 20
 FRAME_BYTES = 16 * MIB
 LINE_BYTES = 48 * MIB  # of a log or capture: a recorded frame, with room for escaping
 TEXT_CHARS = MIB  # one message, response, transcript, set of arguments or tool output
+ID_CHARS = 1024
 IMAGE_BYTES = 10 * MIB
 NESTING = 64  # of tool arguments and outputs
 OPEN_RESPONSES = 64
 OPEN_TURNS = 1024
 OPEN_CALLS = 256
+UNPLAYED_RESPONSES = 1024  # older ones are taken to have been played
 QUEUED_SENDS = 4096
 DIAGNOSTIC_CHARS = 500
 

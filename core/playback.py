@@ -8,6 +8,7 @@ import math
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
+from turnlog.core import limits
 from turnlog.core.events import PlaybackCut
 from turnlog.core.values import Clock
 
@@ -33,7 +34,7 @@ class Playback:
         """Returns where in the response the new audio ends."""
         track = self._tracks.get(response_id)
         if track is None:
-            self._tracks = self._unfinished()
+            self._forget_finished()
             self._tracks[response_id] = track = _Track()
         now = self._clock.now
         track.ends_at = self._ends_at = (self._ends_at if self._ends_at > now else now) + ms / 1000
@@ -50,7 +51,7 @@ class Playback:
             track.reported_ms = max(track.reported_ms, played_ms)
 
     def is_playing(self, response_id: str) -> bool:
-        return response_id in self.remote or response_id in self._unfinished()
+        return response_id in self.remote or (response_id in self._tracks and self._is_unfinished(response_id))
 
     def finishes_at(self) -> float | None:
         """When all audio so far will have been played: `None` if it has, infinity if only a report can tell."""
@@ -83,6 +84,15 @@ class Playback:
         unplayed_ms = round(max(0.0, track.ends_at - self._clock.now) * 1000, 3)
         return max(0, int(track.received_ms - unplayed_ms))
 
+    def _is_unfinished(self, id: str) -> bool:
+        return id in self._open or self._heard(self._tracks[id]) < int(self._tracks[id].received_ms)
+
     def _unfinished(self) -> dict[str, _Track]:
-        tracks = self._tracks.items()
-        return {id: track for id, track in tracks if id in self._open or self._heard(track) < int(track.received_ms)}
+        return {id: track for id, track in self._tracks.items() if self._is_unfinished(id)}
+
+    def _forget_finished(self) -> None:
+        """Responses play in order, so this need not look behind the first that is unfinished."""
+        while self._tracks:
+            if self._is_unfinished(first := next(iter(self._tracks))) and len(self._tracks) < limits.UNPLAYED_RESPONSES:
+                return
+            del self._tracks[first]

@@ -1,10 +1,9 @@
 """Finds the credentials among a model's settings, and takes them out of whatever is logged or raised."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 SHORTEST_SECRET = 8  # anything shorter is a placeholder, and could be part of an ordinary word
 
@@ -42,26 +41,26 @@ def without_secrets(value: Any) -> Any:
 
 class Redactor:
     def __init__(self, secrets: Iterable[str]) -> None:
-        forms = {form.encode() for secret in secrets if len(secret) >= SHORTEST_SECRET for form in _spellings(secret)}
-        self._forms = sorted(forms, key=lambda form: (-len(form), form))
+        kept = {secret.encode() for secret in secrets if len(secret) >= SHORTEST_SECRET}
+        self._secrets = sorted(kept, key=lambda secret: (-len(secret), secret))
+        self._signs = [(max(re.split(rb"\W", secret), key=len), secret) for secret in self._secrets]
 
     def frame(self, data: bytes) -> bytes:
-        for form in self._forms:
-            data = data.replace(form, _MARK)
+        for sign, secret in self._signs:
+            if sign in data:  # a piece that no encoder escapes, and far quicker to look for than the pattern
+                data = re.sub(re.sub(rb"\W", _any_spelling, secret), _MARK, data)
         return data
 
     def text(self, text: str) -> str:
         """It may have been cut to a length, so the start of a secret at its end goes too."""
         data = self.frame(text.encode(errors="replace"))
-        for form in self._forms:
-            start = data.rfind(form[:SHORTEST_SECRET])
-            if start >= 0 and form.startswith(data[start:]):
+        for secret in self._secrets:
+            start = data.rfind(secret[:SHORTEST_SECRET])
+            if start >= 0 and secret.startswith(data[start:]):
                 data = data[:start] + _MARK
         return data.decode(errors="replace")
 
 
-def _spellings(secret: str) -> set[str]:
-    """As it is, in a URL, and as JSON encoders write it: some escape `/`, and some `=` and `+`."""
-    in_json = json.dumps(secret)[1:-1]
-    escaped = (in_json.replace("/", r"\/"), in_json.replace("=", r"\u003d"), in_json.replace("+", r"\u002B"))
-    return {secret, quote(secret, safe=""), in_json, *escaped}
+def _any_spelling(mark: re.Match[bytes]) -> bytes:
+    """A pattern for one punctuation mark: as it is, or as a URL or a JSON encoder may escape it."""
+    return rb"(?i:\\?%b|%%%02x|\\u%04x)" % (re.escape(mark[0]), mark[0][0], mark[0][0])

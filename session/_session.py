@@ -143,7 +143,7 @@ class Session(State):
         setup, runtime = self._engine.setup, self._runtime
         bound = None if tools is None else bind_tools(tools)
         if checked("instructions", instructions, str | None) is not None:
-            setup = structs.replace(setup, instructions=instructions)
+            setup = structs.replace(setup, instructions=_checked_text(instructions or ""))
         if bound is not None:
             setup = structs.replace(setup, tools=tuple(tool.spec for tool in bound.values()))
         for target in self._dialer.targets:
@@ -265,10 +265,13 @@ class Session(State):
                     await runtime.journal.make_durable(FLUSH_SECONDS)
                     tasks.cancel_scope.cancel()
             finally:
-                runtime.stopping = runtime.over = True
-                await runtime.journal.close()
-                self._finished.set()
-                runtime.notify()
+                try:
+                    if not runtime.over:  # a loop that shuts down cancels every task, shielded or not
+                        self._end()
+                    await runtime.journal.close()
+                finally:
+                    self._finished.set()
+                    runtime.notify()
 
     def _recover(self) -> None:
         """If the log has a past, end what its last process left open. Calls first: their results may need a check."""

@@ -79,7 +79,7 @@ class Exchanges:
             generation.generated = True
         elif generation and generation.id == caller:
             about_to_be_cut = self._adapter.speech.speaking or any(
-                prompt not in generation.may_have_seen for prompt in self.due
+                prompt.kind != "result" and prompt not in generation.may_have_seen for prompt in self.due
             )
             next_up = self._adapter.profile.queues_typed_turns or not about_to_be_cut
             self._end(generation, "completed")
@@ -177,6 +177,7 @@ class Exchanges:
         else:
             self._end(generation, "completed")
         for prompt in generation.may_have_seen:
+            prompt.kind = "typed" if prompt.kind == "continuation" else prompt.kind  # this may have been it
             prompt.seen_by = generation.id if generation.spoke else prompt.seen_by
 
     def _end(self, generation: Generation, status: str, *, final: bool = True, error: Problem | None = None) -> None:

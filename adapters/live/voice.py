@@ -139,10 +139,9 @@ class Voice:
 
     def input_fragment(self, frame: wire.Frame) -> None:
         adapter, turn, text, start = self._adapter, self.turn, frame.delta or "", frame.start_ms or 0
-        trails = turn is not None and turn.reply_began_ms is not None and start <= turn.reply_began_ms
-        if turn and not trails and any(character.isalnum() for character in text):
-            gap = start - turn.end_ms
-            if gap >= adapter.profile.quiet_ms or (turn.reply_began_ms is not None and gap >= _GAP_MS):
+        if turn and any(character.isalnum() for character in text):  # a closing mark can trail by any time
+            after_reply = turn.reply_began_ms is not None and start > turn.reply_began_ms
+            if after_reply or start - turn.end_ms >= adapter.profile.quiet_ms:
                 self.end_turn()
         if self.turn is None and not text.strip():
             return

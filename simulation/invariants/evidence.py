@@ -20,6 +20,7 @@ EXEMPTIONS = {
     "short_pause": "A speaker began again before the pause that ends a turn, where no frame marks turns.",
     "unmarked_speech": "GPT-Live spoke after something became due, and nothing says whether those words took it up.",
     "second_answer": "Gemini answered one result of a batch, and nothing says that another answer will follow.",
+    "merged_prompts": "Gemini gave two prompts one turn, and nothing says that the next turn is not the second's.",
     "unseen_prompt": "Gemini answered something of which no frame told, while the app's own prompt was due.",
     "unacknowledged_send": "A send was lost with its socket, nothing is acknowledged, and the call ended.",
     "crossed_on_the_wire": "The client sent a frame before it could have read the one that made it wrong.",

@@ -39,7 +39,7 @@ def order(call: "Call") -> None:
         position = dict.fromkeys(keys, index) | position
     placed: set[str] = set()
     for connection, conversation in enumerate(call.truth.conversations):
-        facts: list[tuple[str, float]] = []
+        facts: list[tuple[str, float, Item | Response]] = []
         taken: set[int] = set()
         # A seed puts each result right after its call.
         placed.update(
@@ -50,12 +50,14 @@ def order(call: "Call") -> None:
             if key in position and key not in placed and fact.connection == connection and known_at < math.inf:
                 ran_on = call.world.providers[connection] not in ACKNOWLEDGING and position[key] in taken
                 if not (ran_on and excuse(call, "short_pause")):  # then it has no place of its own
-                    facts.append((key, known_at))
+                    facts.append((key, known_at, fact))
                 taken.update(position[word] for word in contents(fact) if word in position)
                 placed.update([key, *contents(fact)], (made.id for made in getattr(fact, "calls", ())))
-        for (earlier, earlier_known), (later, later_known) in itertools.combinations(facts, 2):
+        for (earlier, earlier_known, cause), (later, later_known, effect) in itertools.combinations(facts, 2):
             if position[earlier] > position[later]:
                 unseen = call.world.providers[connection] not in ACKNOWLEDGING and earlier_known > later_known
+                # A client that sent audio can keep a place for it ahead of a reply, in case a transcript trails.
+                unseen &= not (isinstance(effect, Response) and cause in effect.answers)
                 demand(unseen and excuse(call, "unseen_start"), "history.order", f"{later} is ahead of {earlier}")
 
 

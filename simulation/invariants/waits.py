@@ -1,13 +1,15 @@
 """A wait returns when the provider's own record shows why, and no later than when nothing more can come."""
 
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from turnlog.simulation.app import Input, Wait
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, demand, excuse, provider_of, read, words
-from turnlog.simulation.servers.truth import Close, Item, Response
+from turnlog.simulation.servers.truth import Close, Frame, Item, Response
 
 if TYPE_CHECKING:
     from turnlog.simulation.call import Call
@@ -31,37 +33,40 @@ def early(call: "Call", wait: Wait) -> None:
     unsupported = len(call.models) > 1 and wait.reply.error is not None and wait.reply.error.code == "unsupported"
     if wait.to and wait.reply.status == "refused" and (wait.to.may_be_empty or unsupported):
         return
+    speech_was_blocked = any(subject.startswith("{'role': 'user', 'content': 's") for _, subject in call.app.flagged)
+    if speech_was_blocked and wait.reply.status == "blocked":
+        return  # one response can answer both that speech and a later input
     if wait.to:
-        mishap = wait.reply.status not in ("answered", "silent") and _mishap_since(call, wait.to.tick)
-        justified = mishap or _input_answered(call, wait.to) or _could_not_tell(call, wait.to.tick)
+        work = _work_for(call, wait.to)
+        mishap = wait.reply.status not in ("answered", "silent") and _mishap_since(call, wait.to.tick, work)
+        justified = mishap or _input_answered(call, wait.to) or _could_not_tell(call, wait.to.tick, wait.at, work)
         demand(justified, "wait.early", f"{wait.reply} came for {wait.to.text or wait.to.id} before its answer")
         return
     for input in call.app.inputs:
         still_open = input.tick < wait.tick and input.wait is not None and not input.wait.done
         demand(not still_open, "wait.early", f"a wait returned while {input.text or input.id} was owed")
-    if any(subject.startswith("{'role': 'user', 'content': 's") for _, subject in call.app.flagged):
+    if speech_was_blocked:
         return  # nothing is owed for blocked speech, nor for the responses to it
-    for since, what in _unfinished(call, wait.tick):
-        demand(
-            _mishap_since(call, since) or _could_not_tell(call, since), "wait.early", f"a wait returned before {what}"
-        )
+    for since, work, what in _unfinished(call, wait.tick):
+        justified = _mishap_since(call, since) or _could_not_tell(call, since, _time_of(call, since), work)
+        demand(justified, "wait.early", f"a wait returned before {what}")
 
 
-def _unfinished(call: "Call", tick: int) -> Iterator[tuple[int, str]]:
+def _unfinished(call: "Call", tick: int) -> Iterator[tuple[int, list[Response] | None, str]]:
     """What the client knew of when the wait began, and is still not answered in full."""
     for response in call.truth.responses:
-        if response.shown and read(response.shown, tick) and response.status != "lost":
-            if not (_over(call, response) and _rounds_done(call, response)):
-                yield response.shown.read_tick or 0, f"the end of the response {response.id or response.words}"
-    for item in call.truth.items if call.settings.get("turn_detection", True) else ():
-        if (
-            item.kind == "speech"
-            and item.shown
-            and read(item.shown, tick)
-            and item.connection == call.server.connection
-        ):
-            if not _answered(call, functools.partial(operator.is_, item)) and not call.judge.app_handled_audio:
-                yield item.shown.read_tick or 0, f"the reply to the speech {item.text}"
+        known = response.shown is not None and read(response.shown, tick) and response.status != "lost"
+        if known and not (_over(call, response) and _rounds_done(call, response)):
+            yield _read_tick(response.shown), [response], f"the end of {response.id or response.words}"
+    if call.settings.get("turn_detection", True) and not call.judge.app_handled_audio:
+        for item in call.truth.items:
+            known = item.kind == "speech" and read(item.shown, tick) and item.connection == call.server.connection
+            if known and not _answered(call, functools.partial(operator.is_, item)):
+                yield _read_tick(item.shown), None, f"the reply to the speech {item.text}"
+
+
+def _read_tick(frame: Frame | None) -> int:
+    return (frame.read_tick if frame else None) or 0
 
 
 def _over(call: "Call", response: Response) -> bool:
@@ -79,11 +84,19 @@ def _input_answered(call: "Call", input: Input) -> bool:
     return _answered(call, lambda item: item.kind != "image" and text in item.text)
 
 
+def _taken_up(call: "Call", response: Response) -> list[Item]:
+    """A request names no prompt, so its response answers all it saw. Elsewhere only a seed has no prompt of its own."""
+    if provider_of(call, response) in ACKNOWLEDGING or response.id:
+        return [*response.answers, *response.saw]
+    first = next(r for r in call.truth.responses if r.connection == response.connection)
+    return [*response.answers, *(first.saw if response.connection else ())]
+
+
 def _answered(call: "Call", subject: Subject) -> bool:
     for response in call.truth.responses:
         to_speech = bool(response.answers) and all(item.kind == "speech" for item in response.answers)
         its_own = to_speech and provider_of(call, response) in ACKNOWLEDGING
-        takes_it_up = any(map(subject, response.answers if its_own else [*response.answers, *response.saw]))
+        takes_it_up = any(map(subject, response.answers if its_own else _taken_up(call, response)))
         if (
             takes_it_up
             and _over(call, response)
@@ -112,19 +125,19 @@ def _answered_later(call: "Call", caller: Response, result: Subject) -> bool:
     later = call.truth.responses[call.truth.responses.index(caller) + 1 :]
     runs_on = [r for r in call.truth.responses if r.id is None and provider_of(call, r) == "gpt-live"]
     return any(
-        any(map(result, [*r.answers, *r.saw])) and _over(call, r) and (r.final or r.calls) and _rounds_done(call, r)
+        any(map(result, _taken_up(call, r))) and _over(call, r) and (r.final or r.calls) and _rounds_done(call, r)
         for r in later + runs_on
     )
 
 
-def _mishap_since(call: "Call", tick: int) -> bool:
-    """Something happened that ends a reply without an answer."""
+def _mishap_since(call: "Call", tick: int, work: list[Response] | None = None) -> bool:
+    """Something happened that ends a reply without an answer. If `work` is given, other responses do not count."""
     truth, app = call.truth, call.app
 
     def since(*frames: object) -> bool:
         return any(read(frame) and not read(frame, tick) for frame in frames)  # type: ignore[arg-type]
 
-    for response in truth.responses:
+    for response in truth.responses if work is None else work:
         spoiled = response.status in ("cancelled", "failed", "incomplete") or any(
             not c.completed for c in response.calls
         )
@@ -134,9 +147,8 @@ def _mishap_since(call: "Call", tick: int) -> bool:
         )
         if (spoiled and since(response.ended, *successors)) or since(*(made.voided for made in response.calls)):
             return True
-    talked_over = (
-        item.shown for item in truth.items if item.kind == "speech" and provider_of(call, item) not in ACKNOWLEDGING
-    )
+    speech = (item for item in truth.items if item.kind == "speech" and provider_of(call, item) not in ACKNOWLEDGING)
+    talked_over = (item.shown for item in speech if not read(item.shown, tick + 1))  # not the turn that is waited for
     return (
         since(*(item.refused for item in truth.refused), *talked_over)
         or any(at > tick for at in (*app.interruptions, *(at for at, _ in app.flagged), *call.world.losses))
@@ -150,23 +162,35 @@ def _disowned(response: Response) -> bool:
     return isinstance(end, dict) and end.get("response", {}).get("output") == [] and bool(response.words)
 
 
-def _could_not_tell(call: "Call", tick: int) -> bool:
-    provider, now = call.world.providers[-1].replace("vertex", "gemini"), call.world.loop.time()
+def _time_of(call: "Call", tick: int) -> float:
+    return next(at for at, frame in call.world.reads if frame.read_tick == tick)
+
+
+def _work_for(call: "Call", input: Input) -> list[Response]:
+    """The responses that may have been generated for an input."""
+    later = [r for r in call.truth.responses if not read(r.shown, input.tick)]
+    text = input.text
+    return [r for r in later if text is None or any(i.kind != "image" and text in i.text for i in (*r.answers, *r.saw))]
+
+
+def _could_not_tell(call: "Call", tick: int, at: float, work: list[Response] | None) -> bool:
+    """`tick` and `at` say when the reply became owed."""
+    provider = call.world.providers[-1].replace("vertex", "gemini")
+    if provider == "gpt-live":
+        return _voice_could_not_tell(call, tick, at, work)
     if provider not in _SILENCE_SECONDS:
         return False
     shown = [response for response in call.truth.responses if read(response.shown)]
     signs = {id(frame) for r in shown for frame in (r.shown, r.ended, *(frame for frame, _ in r.words))}
-    last_sign = max((at for at, frame in call.world.reads if id(frame) in signs), default=0)
-    if provider == "gpt-live":
-        backend_at_work = any(r.id and r.status != "lost" and not read(r.ended) for r in shown if _is_about(r, tick))
-        if backend_at_work or now - last_sign < _SILENCE_SECONDS[provider] - 0.01:
-            return _spoke_since(call, tick) and not backend_at_work and excuse(call, "unmarked_speech")
-        return excuse(call, "long_silence")
-    if now - last_sign >= _SILENCE_SECONDS[provider] - 0.01:
+    last_sign = max([at, *(when for when, frame in call.world.reads if id(frame) in signs)])
+    if call.world.loop.time() - last_sign >= _SILENCE_SECONDS[provider] - 0.01:
         return excuse(call, "long_silence")
     recent = [r for r in shown if read(r.ended) and not read(r.ended, tick) and provider == "gemini"]
-    if any(item.kind == "tool_result" for r in recent for item in r.answers):
+    batched = {made.id for r in shown if len(r.calls) > 1 for made in r.calls}
+    if any(item.kind == "tool_result" and item.call_id in batched for r in recent for item in r.answers):
         return excuse(call, "second_answer")
+    if any(len({"results" if i.call_id else i for i in r.answers if i.kind != "image"}) > 1 for r in recent):
+        return excuse(call, "merged_prompts")
     unseen = [
         r
         for r in recent
@@ -175,9 +199,28 @@ def _could_not_tell(call: "Call", tick: int) -> bool:
     return bool(unseen) and excuse(call, "unseen_prompt")
 
 
-def _is_about(response: Response, tick: int) -> bool:
-    return any(item.sent_tick <= tick + 3 and item.sent_tick >= tick for item in response.answers)
+def _voice_could_not_tell(call: "Call", tick: int, at: float, work: list[Response] | None) -> bool:
+    """Frames mark a backend's work, so nothing is excused until that is done. After it, only a pause is a sign."""
+    if work is not None and (work == [] or any(r.id for r in work) or not read(work[0].shown, tick + 1)):
+        done = min((_backend_done(call, r) for r in work if r.id), default=math.inf)
+        if done == math.inf:
+            return False
+        tick, at = int(done), _time_of(call, int(done))
+    spoken = {id(frame) for r in call.truth.responses for frame, _ in r.words if not read(frame, tick)}
+    said = [(when, frame) for when, frame in call.world.reads if id(frame) in spoken]
+    marks = [at, *(when for when, _ in said), call.world.loop.time()]
+    paused = any(b - a >= _SILENCE_SECONDS["gpt-live"] - 0.01 for a, b in itertools.pairwise(marks))
+    user_spoke = bool(said) and any(
+        i.kind == "speech" and read(i.shown) and not read(i.shown, tick) for i in call.truth.items
+    )
+    return (paused or user_spoke) and excuse(call, "unmarked_speech" if said else "long_silence")
 
 
-def _spoke_since(call: "Call", tick: int) -> bool:
-    return any(frame.read and not read(frame, tick) for r in call.truth.responses for frame, _ in r.words)
+def _backend_done(call: "Call", response: Response) -> float:
+    """The tick at which the client read the end of this work, tool rounds included."""
+    if not (response.ended and response.ended.read_tick):
+        return math.inf
+    if not any(read(made.completed) and not read(made.voided) for made in response.calls):
+        return response.ended.read_tick
+    later = call.truth.responses[call.truth.responses.index(response) + 1 :]
+    return min((_backend_done(call, r) for r in later if r.id), default=math.inf)
