@@ -12,6 +12,7 @@ from msgspec import structs
 
 from turnlog import adapters
 from turnlog._convert import wire_format
+from turnlog._secrets import secrets_in, without_secrets
 from turnlog.core import jsontext, limits
 from turnlog.core.adapter import Adapter, Link, Profile
 from turnlog.core.errors import ConfigError, LimitError, UnsupportedError, UsageError
@@ -27,7 +28,6 @@ _FORMATS = {
     **{name: AudioFormat("alaw", 8000) for name in ("alaw", "g711_alaw", "pcma", "audio/pcma")},
 }
 _IMAGE_SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"RIFF": "image/webp"}
-_SECRET_NAME = re.compile(r"authorization|headers|api.?key|secret|password|token$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,9 @@ class Model:
     voice: str | None = field(default=None, kw_only=True)
     options: Json | None = field(default=None, repr=False, kw_only=True)
     profile: Json | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        checked("A model's name", self.name, str)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +83,8 @@ class Image:
             raise UsageError(f"An Image takes the bytes of a file, not {type(self.data).__name__}.")
         if len(self.data) > limits.IMAGE_BYTES:
             raise LimitError(f"The image has {len(self.data)} bytes; the limit is {limits.IMAGE_BYTES}.")
+        if not isinstance(self.media_type, str) or not re.fullmatch(r"(image/[\w.+-]+)?", self.media_type):
+            raise UsageError(f"An Image's media type is such as 'image/png', not {self.media_type!r}.")
         known = (name for signature, name in _IMAGE_SIGNATURES.items() if self.data.startswith(signature))
         if not (media_type := self.media_type or next(known, "")):
             raise UsageError("These bytes are not a PNG, JPEG or WebP image.")
@@ -105,12 +110,6 @@ def parse_format(value: object) -> AudioFormat:
     raise ConfigError(f"audio_format is {value!r}. Use 'pcm16', 'ulaw', 'alaw' or AudioFormat('pcm16', RATE).")
 
 
-def without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: without_secrets(member) for key, member in value.items() if not _SECRET_NAME.search(key)}
-    return [without_secrets(member) for member in value] if isinstance(value, list | tuple) else value
-
-
 class Target:
     """A model that has been checked against the session's settings."""
 
@@ -119,14 +118,17 @@ class Target:
         self._environ = environ
         self._fallbacks = tuple(fallback.name for fallback in fallbacks)
         for name in ("options", "profile"):
-            checked(name, getattr(model, name), Json | None)
+            if jsontext.too_deep(checked(name, getattr(model, name), Json | None)):
+                raise ConfigError(f"{name} is nested more than {limits.NESTING} deep.")
         checked("voice", model.voice, str | None)
         self.adapter_type, self.profile = adapters.resolve(model.name, model.profile or {})
         _check_capabilities(model.name, self.profile, base)
         self._input_format = wire_format(model.name, base.input_format, self.profile.input_formats)
         self._output_format = wire_format(model.name, base.output_format, self.profile.output_formats)
-        self._key = model.api_key or next(filter(None, map(environ.get, self.profile.key_variables)), None)
-        if not self._key:
+        # An empty api_key= must not send the environment's key to whatever url= names.
+        from_environ = next(filter(None, map(environ.get, self.profile.key_variables)), None)
+        self._key = from_environ if model.api_key is None else model.api_key
+        if self._key is None:
             raise ConfigError(
                 f"{model.name} needs a key. Set {' or '.join(self.profile.key_variables)}, or pass api_key=."
             )
@@ -134,6 +136,7 @@ class Target:
             _usable(self._key)
         if model.url is not None and not (isinstance(model.url, str) and model.url.startswith(("ws://", "wss://"))):
             raise ConfigError("url= must begin with ws:// or wss://.")
+        self.secrets = list(secrets_in(model.options))
 
     @property
     def key_is_renewable(self) -> bool:
@@ -166,14 +169,16 @@ class Target:
         return self.adapter_type(on_wire, self.profile, link)
 
     def check(self, setup: Setup, link: Link) -> None:
-        adapter = self.adapter(setup, link)
-        adapter.check(adapter.setup)
+        """Rehearses the opening of a connection, so that what cannot be sent is found before dialling."""
         try:
-            address = urlsplit(adapter.endpoint("key", self.model.url, self._environ).url)
-            if not address.hostname or address.port == 0:
-                raise ValueError("it names no host")
-        except ValueError as error:
-            raise ConfigError(f"The address of {self.model.name} is not valid: {error}.") from None
+            adapter = self.adapter(setup, replace(link, resumption=None, memory={}))
+            adapter.check(adapter.setup)
+            _check_address(self.model, adapter, self._environ)
+            adapter.open([])
+        except (AttributeError, TypeError, ValueError, LookupError) as error:
+            if not self.model.options:
+                raise
+            raise ConfigError(f"options= does not have the shape that {self.model.name} takes: {error}.") from None
 
 
 def listed_models(models: str | Model | Sequence[str | Model], shared: Model) -> list[Model]:
@@ -192,9 +197,23 @@ def listed_models(models: str | Model | Sequence[str | Model], shared: Model) ->
     return listed
 
 
+def _check_address(model: Model, adapter: Adapter[Any], environ: Mapping[str, str]) -> None:
+    """No message quotes the address, which may hold a key."""
+    try:
+        url = adapter.endpoint("key", model.url, environ).url
+        address = urlsplit(url)
+        usable = address.scheme in ("ws", "wss") and (address.hostname or "").encode("idna") and address.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise ConfigError(f"The address of {model.name} is not valid: check its scheme, host and port.")
+    if re.search(r"[\x00-\x20#]", url) or (address.username is not None and address.password is None):
+        raise ConfigError(f"The address of {model.name} has a space, a # or a user name with no password.")
+
+
 def _usable(key: object) -> str:
     if not isinstance(key, str) or not re.fullmatch(r"[!-~]+", key.strip()):
-        raise ConfigError("The API key must be a string of printable ASCII characters with no spaces.")
+        raise ConfigError("The API key must be a non-empty string of printable ASCII characters with no spaces.")
     return key.strip()
 
 

@@ -28,7 +28,7 @@ from turnlog.core.errors import ConfigError, LogError
 from turnlog.core.ledger import Ledger
 from turnlog.core.log import header_line
 from turnlog.core.store import Store
-from turnlog.core.values import AudioFormat, Clock, Json, Setup
+from turnlog.core.values import AudioFormat, Clock, Json, Message, Said, Setup, ToolOutput
 from turnlog.projections.entries import Entry
 from turnlog.projections.exports import from_history, to_messages
 from turnlog.projections.state import Projections
@@ -66,6 +66,8 @@ class _Parts:
         checked("mic_batch_ms", self.mic_batch_ms, Annotated[int, msgspec.Meta(ge=0, le=500)])
         if not isinstance(self.limits, Limits | None) or not isinstance(self.reconnect, bool | Reconnect):
             raise ConfigError("limits= takes a turnlog.Limits, and reconnect= a bool or a turnlog.Reconnect.")
+        if self.delegate is not None and not callable(self.delegate):
+            raise ConfigError("delegate= takes an async function.")
         if self.delegate and self.specs:
             raise ConfigError("With delegate= the model calls no tools. Give one or the other.")
         if self.delegate:
@@ -128,7 +130,7 @@ def connect(
     async def prepare() -> Session:
         parts = _Parts(tools, delegate, record, limits, reconnect, reply_timeout, guardrails, mic_batch_ms)
         shared = Model("", api_key=api_key, url=url, voice=voice, options=options, profile=profile)
-        models, format = listed_models(model, shared), parse_format(audio_format)
+        models, format = NETWORK.get().models_for(listed_models(model, shared)), parse_format(audio_format)
         if call_id and len(models) > 1:
             raise ConfigError("A call that is attached to with call_id= cannot fail over to another model.")
         if isinstance(turn_detection, str):
@@ -146,10 +148,10 @@ def connect(
             output=checked("output", output, Literal["audio", "text"]),
             turn_detection=None if turn_detection is None else detection,
             transcription=checked("transcription", transcription, bool | str),
-            call_id=checked("call_id", call_id, str | None),
+            call_id=checked("call_id", call_id, Annotated[str, msgspec.Meta(min_length=1)] | None),
             delegate=delegate is not None,
         )
-        past, epoch = from_history(history or ()), NETWORK.get().wall_time()
+        past, epoch = _past(history), NETWORK.get().wall_time()
         store = MemoryStore() if log is None else open_store(log)
         session = parts.session(models, setup, store, epoch, 0)
         for said in past:
@@ -186,6 +188,7 @@ def resume(
         models = listed_models(
             model or [setup.model, *setup.fallbacks], Model("", api_key=api_key, url=url, options=options)
         )
+        models = NETWORK.get().models_for(models)
         wall, last = NETWORK.get().wall_time(), parts.ledger.log.clock.now
         now = max(last, wall - (started_at or wall))
         setup = structs.replace(setup, tools=parts.specs, delegate=delegate is not None)
@@ -203,8 +206,20 @@ def resume(
             store.close()
             raise
 
-    given_tools, checks = list(tools or ()), as_guardrails(guardrails)
+    # Each is read twice, and may be an iterator.
+    given_tools, checks = [bound.tool for bound in bind_tools(tools or ()).values()], as_guardrails(guardrails)
     return _running(prepare)
+
+
+def _past(history: Iterable[Entry | Mapping[str, Any]] | None) -> list[Said]:
+    if not isinstance(history, Iterable | None) or isinstance(history, str | bytes | Mapping):
+        raise ConfigError("history= takes a list of history entries or of chat messages.")
+    past = from_history(history or ())
+    for said in past:
+        text = said.text if isinstance(said, Message) else said.output if isinstance(said, ToolOutput) else ""
+        if len(text) > bounds.TEXT_CHARS:
+            raise ConfigError(f"history= has a text of {len(text)} characters; the limit is {bounds.TEXT_CHARS}.")
+    return past
 
 
 def _restore(store: Store, parts: _Parts) -> tuple[Setup, float | None]:
@@ -237,6 +252,7 @@ def _delegate_tool(handler: Delegate) -> BoundTool:
 @asynccontextmanager
 async def _running(prepare: Callable[[], Awaitable[Session]]) -> AsyncIterator[Session]:
     session = await prepare()
+    NETWORK.get().on_session(session)
     runtime, raised = session._runtime, None
     async with anyio.create_task_group() as group:
         group.start_soon(session._run)

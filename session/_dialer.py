@@ -1,6 +1,7 @@
 """Keeps a session connected: handshakes, redials, rollover and failover."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from turnlog._config import Reconnect, Target
 from turnlog._convert import converter
 from turnlog._network import DialFailed, Flag
 from turnlog._runtime import Runtime
+from turnlog._secrets import Redactor, secrets_in
 from turnlog.core import events as ev
 from turnlog.core.adapter import Adapter, Ending, Link
 from turnlog.core.errors import ConfigError, ConnectionLostError, ProviderError, TurnlogError
@@ -21,25 +23,23 @@ GOODBYE_SECONDS = 3
 CONGESTION_SECONDS = 20
 HEALTHY_SECONDS = 10  # a connection that lasts this long earns a fresh set of attempts
 LONGEST_RETRY_AFTER = 30
-_SHORTEST_SECRET = 8  # anything shorter is a placeholder, and could be part of an ordinary word
+
+_KEY_REFUSED = re.compile(r"^http_40[13]|invalid_api_key|api key|authentication", re.IGNORECASE)
 
 
 class _Connection:
     """The listener of one socket."""
 
-    def __init__(self, runtime: Runtime, adapter: Adapter[Any], key: str) -> None:
+    def __init__(self, runtime: Runtime, adapter: Adapter[Any], redactor: Redactor) -> None:
         self._runtime, self._engine, self.adapter = runtime, runtime.engine, adapter
-        self._secret = key.encode() if len(key) >= _SHORTEST_SECRET else b""
+        self.redactor = redactor
         self.congested_at = math.inf
-
-    def redact(self, data: bytes) -> bytes:
-        return data.replace(self._secret, b"[key]") if self._secret else data
 
     def on_frames(self, frames: list[bytes]) -> None:
         runtime, engine = self._runtime, self._engine
         if not runtime.awake() or engine.adapter is not self.adapter:
             return
-        for frame in map(self.redact, frames) if self._secret else frames:
+        for frame in map(self.redactor.frame, frames):
             try:
                 if runtime.records_frames:
                     runtime.record_frame("recv", frame)
@@ -63,7 +63,7 @@ class _Connection:
                 too_large = Problem("frame_too_large", f"a frame was over the limit (ours is {FRAME_BYTES} bytes)")
                 self._engine.ending = Ending("read_failed", too_large, "give_up", code)
             else:
-                self._engine.ending = self.adapter.diagnose(code, self.redact(reason.encode()).decode())
+                self._engine.ending = self.adapter.diagnose(code, self.redactor.text(reason))
             self._runtime.on_connection_news()
 
 
@@ -76,6 +76,7 @@ class Dialer:
         self._news: Flag = runtime.new_flag()
         self._dialling = anyio.CancelScope()
         self._failures = 0
+        self._moves = 0  # rollovers in quick succession: they back off too, but use up no attempts
         self._key_was_renewed = False
         self.has_connected = False
         self.hung_up = False
@@ -86,7 +87,7 @@ class Dialer:
             self.has_connected, self._key_was_renewed = True, False
             self._news.set()
         elif isinstance(event, ev.ResponseEnded) and event.status == "completed":
-            self._failures = 0
+            self._failures = self._moves = 0
 
     def _on_news(self) -> None:
         self._news.set()
@@ -116,20 +117,32 @@ class Dialer:
 
     def _plan(self, ending: Ending) -> float:
         """Choose where to dial next, and return how long to wait first."""
-        policy, failures = self._policy, self._failures
+        if ending.reason == "rollover":
+            self._moves += 1
+            return self._backoff(self._moves - 1)
+        failures = self._failures
         self._failures += 1
-        if ending.reason == "rollover" or (ending.next == "redial" and failures < policy.attempts):
-            backoff = min(policy.delay * 2.0 ** min(failures - 1, 30), policy.max_delay) if failures else 0
-            jittered = backoff * (0.75 + self._runtime.network.random() / 2)  # so that a fleet does not dial in step
-            return max(jittered, min(ending.retry_after, LONGEST_RETRY_AFTER))
+        if failures < self._policy.attempts and (ending.next == "redial" or self._renews_key(ending)):
+            return max(self._backoff(failures), min(ending.retry_after, LONGEST_RETRY_AFTER))
         if len(self.targets) == 1:
             self._runtime.stop(self._error(ending, failures))
             return 0
         del self.targets[0]
-        self._failures, self._link.resumption = 0, None
+        self._failures, self._key_was_renewed, self._link.resumption = 0, False, None
         self._engine.setup = self.targets[0].applied_to(self._engine.setup)
         self._engine.ledger.record(ev.SessionConfigured(self._engine.setup))
         return 0
+
+    def _backoff(self, failures: int) -> float:
+        delay = min(self._policy.delay * 2.0 ** min(failures - 1, 30), self._policy.max_delay) if failures else 0
+        return delay * (0.75 + self._runtime.network.random() / 2)  # so that a fleet does not dial in step
+
+    def _renews_key(self, ending: Ending) -> bool:
+        """A function's key gets one more try, whether it was refused at the upgrade or after it."""
+        if self._key_was_renewed or not self.targets[0].key_is_renewable or not _KEY_REFUSED.search(str(ending.error)):
+            return False
+        self._key_was_renewed = True
+        return True
 
     def _error(self, ending: Ending, redials: int) -> TurnlogError:
         model = self.targets[0].model.name
@@ -150,7 +163,8 @@ class Dialer:
         except ConfigError:
             raise
         except Exception as error:
-            return Ending("dial_failed", Problem("key_unavailable", f"api_key() raised {type(error).__name__}"))
+            what = "timed out" if isinstance(error, TimeoutError) else f"raised {type(error).__name__}"
+            return Ending("dial_failed", Problem("key_unavailable", f"api_key() {what}"))  # its message may hold a key
         runtime.awake()
         link.serial = engine.ledger.log.length
         if runtime.projections.has_blocked_content() and not engine.setup.call_id:
@@ -159,23 +173,20 @@ class Dialer:
         endpoint = adapter.endpoint(key, target.model.url, runtime.network.environ)
         to_wire = converter(app.input_format, adapter.setup.input_format)
         engine.connect(adapter, to_wire, converter(adapter.setup.output_format, app.output_format))
-        connection = _Connection(runtime, adapter, key)
-        runtime.redact = connection.redact
+        connection = _Connection(runtime, adapter, Redactor([key, *target.secrets, *secrets_in(endpoint.url)]))
+        runtime.redact = connection.redactor.frame
         try:
             async with runtime.network.dial(endpoint, connection) as runtime.socket:
                 await self._attend(connection)
         except DialFailed as failed:
-            return self._dial_failure(failed, connection, target)
+            return self._dial_failure(failed, connection)
         finally:
             runtime.socket = None
         return engine.ending or Ending("closed", None)
 
-    def _dial_failure(self, failed: DialFailed, connection: _Connection, target: Target) -> Ending:
-        error = Problem(failed.error.code, connection.redact(failed.error.message.encode(errors="replace")).decode())
+    def _dial_failure(self, failed: DialFailed, connection: _Connection) -> Ending:
+        error = Problem(failed.error.code, connection.redactor.text(failed.error.message))
         if failed.status is None:
-            return Ending("dial_failed", error)
-        if failed.status in (401, 403) and target.key_is_renewable and not self._key_was_renewed:
-            self._key_was_renewed = True
             return Ending("dial_failed", error)
         return connection.adapter.diagnose_status(failed.status, error)._replace(retry_after=failed.retry_after)
 
@@ -190,7 +201,7 @@ class Dialer:
                 what = "stopped reading" if adapter.ready else "did not finish the handshake"
                 engine.ending = engine.ending or Ending("read_failed", Problem("stalled", f"the provider {what}"))
         if adapter.ready and runtime.clock.now - opened_at >= HEALTHY_SECONDS:
-            self._failures = 0
+            self._failures = self._moves = 0
         if adapter.ready and (not engine.ending or engine.ending.reason == "rollover") and adapter.say_goodbye():
             runtime.write_frames(adapter.frames)
             planned, engine.ending, engine.closing = engine.ending, None, True

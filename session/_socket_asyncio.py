@@ -26,7 +26,7 @@ class _Connection(ClientConnection):
     def __init__(self, listener: Listener, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._listener = listener
-        self._fragments = bytearray()
+        self._fragments = _websockets.Fragments()
         self._messages: list[bytes] = []
 
     def write(self, frame: bytes) -> None:
@@ -37,13 +37,8 @@ class _Connection(ClientConnection):
     def process_event(self, event: Event) -> None:
         if not isinstance(event, Frame) or event.opcode not in DATA_OPCODES:
             super().process_event(event)
-        elif event.fin and not self._fragments:
-            self._messages.append(bytes(event.data))
-        else:
-            self._fragments += event.data
-            if event.fin:
-                self._messages.append(bytes(self._fragments))
-                self._fragments.clear()
+        elif (message := self._fragments.add(event)) is not None:
+            self._messages.append(message)
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -80,6 +75,8 @@ async def dial(endpoint: Endpoint, listener: Listener) -> AsyncIterator[Socket]:
     try:
         yield connection
     finally:
-        with anyio.move_on_after(CLOSE_SECONDS, shield=True):
-            await connection.close()
-        connection.transport.abort()
+        try:
+            with anyio.move_on_after(CLOSE_SECONDS, shield=True):
+                await connection.close()
+        finally:
+            connection.transport.abort()

@@ -1,11 +1,15 @@
-"""A socket on trio: one task reads and one writes."""
+"""A socket on trio. Frames go to the listener from the reading task, and only one other task writes.
 
-from collections import deque
+As websockets has it, reading waits behind a blocked write, and a write that fails loses the frames just read.
+"""
+
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import trio
-from websockets.exceptions import ConnectionClosed
+from websockets.frames import DATA_OPCODES, Frame
+from websockets.protocol import Event, State
 from websockets.trio.client import ClientConnection, connect
 
 from turnlog import _websockets
@@ -19,67 +23,87 @@ class _Connect(connect):
         return exc  # the key is for this host alone
 
 
-class _Socket:
-    def __init__(self, connection: ClientConnection, listener: Listener) -> None:
-        self._connection = connection
+class _Connection(ClientConnection):
+    def __init__(self, listener: Listener, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self._listener = listener
-        self._unsent: deque[bytes | None] = deque()  # None asks for the close
-        self._size = 0
+        self._fragments = _websockets.Fragments()
+        self._unsent = bytearray()
+        self._congested = False
         self._wake = trio.Event()
-        self.read_all = trio.Event()
+        self._ended = trio.Event()
+        self.nursery.start_soon(self._keep_writing)
 
     def write(self, frame: bytes) -> None:
-        self._unsent.append(frame)
-        self._wake.set()
-        self._size += len(frame)
-        if self._size > _websockets.HIGH_WATER_BYTES >= self._size - len(frame):
+        if self.protocol.state is State.OPEN:
+            self.protocol.send_text(frame)
+            self._queue_data()
+
+    async def send_data(self) -> None:
+        self._queue_data()
+        if self.protocol.state is State.CLOSING:
+            self._ended.set()
+
+    def process_event(self, event: Event) -> None:
+        if not isinstance(event, Frame) or event.opcode not in DATA_OPCODES:
+            super().process_event(event)
+        elif (message := self._fragments.add(event)) is not None:
+            self._listener.on_frames([message])
+
+    async def close_stream(self) -> None:
+        self._ended.set()
+        await super().close_stream()
+
+    async def report_end(self) -> None:
+        await self._ended.wait()
+        self._listener.on_closed(*_websockets.close_of(self.protocol))
+
+    def _queue_data(self) -> None:
+        for data in self.protocol.data_to_send():
+            self._unsent += data
+            self._wake.set()
+        if len(self._unsent) > _websockets.HIGH_WATER_BYTES and not self._congested:
+            self._congested = True
             self._listener.on_congestion(True)
 
-    def close(self) -> None:
-        self._unsent.append(None)
-        self._wake.set()
-
-    async def read(self) -> None:
-        with suppress(ConnectionClosed):
-            while True:
-                self._listener.on_frames([await self._connection.recv(decode=False)])
-        self._listener.on_closed(*_websockets.close_of(self._connection.protocol))
-        self.read_all.set()
-
-    async def send(self) -> None:
-        with suppress(ConnectionClosed):
+    async def _keep_writing(self) -> None:
+        with suppress(trio.BrokenResourceError, trio.ClosedResourceError):  # the reader finds out too, and reports it
             while True:
                 await self._wake.wait()
                 self._wake = trio.Event()
-                while self._unsent:
-                    if (frame := self._unsent.popleft()) is None:
-                        await self._connection.aclose()
-                        return
-                    await self._connection.send(frame, text=True)
-                    self._size -= len(frame)
-                    if self._size <= _websockets.HIGH_WATER_BYTES < self._size + len(frame):
-                        self._listener.on_congestion(False)
+                data, self._unsent = self._unsent, bytearray()
+                await self.stream.send_all(data)
+                if self._congested and len(self._unsent) <= _websockets.HIGH_WATER_BYTES:
+                    self._congested = False
+                    self._listener.on_congestion(False)
 
 
 @asynccontextmanager
 async def dial(endpoint: Endpoint, listener: Listener) -> AsyncIterator[Socket]:
-    failure = None
+    def create(*args: Any, **kwargs: Any) -> _Connection:
+        return _Connection(listener, *args, **kwargs)
+
+    failure: Exception | None = None
     async with trio.open_nursery() as nursery:
         try:
             with _websockets.dial_errors(endpoint):
-                connection = await _Connect(endpoint.url, **_websockets.settings(endpoint)).connect(nursery)
-        except (DialFailed, trio.BrokenResourceError) as error:
-            cause = Problem("dial_failed", str(error.__cause__ or error))
-            failure = error if isinstance(error, DialFailed) else DialFailed(cause)
+                settings = _websockets.settings(endpoint)
+                connection = await _Connect(endpoint.url, create_connection=create, **settings).connect(nursery)
+        except trio.BrokenResourceError as error:
+            failure = DialFailed(Problem("dial_failed", str(error.__cause__ or error)))
+        except DialFailed as error:
+            failure = error
         else:
-            socket = _Socket(connection, listener)
-            nursery.start_soon(socket.read)
-            nursery.start_soon(socket.send)
-            yield socket
-            socket.close()
-            with trio.move_on_after(CLOSE_SECONDS):
-                await socket.read_all.wait()
-            await trio.aclose_forcefully(connection.stream)
+            assert isinstance(connection, _Connection)
+            nursery.start_soon(connection.report_end)
+            try:
+                yield connection
+            except Exception as error:
+                failure = error
+            finally:
+                with trio.move_on_after(CLOSE_SECONDS, shield=True):
+                    await connection.aclose()
+                await trio.aclose_forcefully(connection.stream)
         nursery.cancel_scope.cancel()
     if failure:  # raised out here, so that the nursery does not wrap it
         raise failure
