@@ -88,7 +88,8 @@ async def dial(endpoint: Endpoint, listener: Listener) -> AsyncIterator[Socket]:
         try:
             with _websockets.dial_errors(endpoint):
                 settings = _websockets.settings(endpoint)
-                connection = await _Connect(endpoint.url, create_connection=create, **settings).connect(nursery)
+                settings.update(create_connection=create)
+                connection = await _Connect(endpoint.url, **settings).connect(nursery)
         except trio.BrokenResourceError as error:
             failure = DialFailed(Problem("dial_failed", str(error.__cause__ or error)))
         except DialFailed as error:

@@ -166,6 +166,22 @@ async def large_or_deep_arguments_and_results(wire):
 
 
 @case
+async def long_id(wire):
+    wire.begin("r" * (limits.ID_CHARS + 1))
+    await wire.dies("characters in an id")
+
+
+@case
+async def unplayed_responses(wire):
+    for number in range(limits.UNPLAYED_RESPONSES + 100):
+        wire.begin(id := f"r{number}")
+        wire.receive("response.output_audio.delta", response_id=id, delta="A" * 640)
+        wire.finish(id)
+    await wire.session.interrupt()
+    assert len(wire.logged(ev.PlaybackCut)) == limits.UNPLAYED_RESPONSES
+
+
+@case
 async def open_responses(wire):
     for number in range(limits.OPEN_RESPONSES + 1):
         wire.begin(f"r{number}")
