@@ -15,6 +15,8 @@ def prepare(job: Job, url: str) -> Dial:
 
     @asynccontextmanager
     async def dial(on_audio: OnAudio) -> AsyncIterator[Line]:
+        asked, log = 0, job.log.format(next(numbers)) if job.log else None
+
         async def listen(chunks: AsyncIterator[turnlog.AudioChunk]) -> None:
             async for chunk in chunks:
                 on_audio(chunk.data)
@@ -31,7 +33,6 @@ def prepare(job: Job, url: str) -> Dial:
             if job.reads_history and len(session.history) != 2 * asked:
                 raise RuntimeError(f"history has {len(session.history)} entries after {asked} turns")
 
-        asked, log = 0, job.log.format(next(numbers)) if job.log else None
         connection = turnlog.connect(
             model, url=url, api_key=API_KEY, instructions=INSTRUCTIONS, log=log, mic_batch_ms=job.mic_batch_ms
         )
