@@ -23,7 +23,7 @@ class Microphone:
         self.lost_bytes = 0  # not yet logged
         self._batch: list[bytes] = []
         self._batched = 0
-        self._recent: deque[bytes] = deque()
+        self._recent: list[bytes] = []
 
     @property
     def batching(self) -> bool:
@@ -73,7 +73,7 @@ class Microphone:
         """Keep the last moment of what was sent: it may hold the start of speech not yet detected."""
         self._recent.append(data)
         while sum(map(len, self._recent)) > PRE_ROLL_SECONDS * 1000 * self.bytes_per_ms:
-            self._recent.popleft()
+            del self._recent[0]
 
     def forget(self) -> None:
         self._recent.clear()

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import anyio
@@ -187,7 +188,7 @@ class Dialer:
     def _dial_failure(self, failed: DialFailed, connection: _Connection) -> Ending:
         error = Problem(failed.error.code, connection.redactor.text(failed.error.message))
         if failed.status is None:
-            return Ending("dial_failed", error)
+            return Ending("dial_failed", error, "give_up" if error.code == "bad_certificate" else "redial")
         return connection.adapter.diagnose_status(failed.status, error)._replace(retry_after=failed.retry_after)
 
     async def _attend(self, connection: _Connection) -> None:
@@ -213,7 +214,8 @@ class Dialer:
     async def _wait(self, until: float) -> bool:
         """False if the time ran out before there was news."""
         self._news = self._runtime.new_flag()
-        with anyio.move_on_after(until - self._runtime.clock.now) as scope:
+        # A call spends its life here with no deadline, and a cancel scope is a kilobyte.
+        with anyio.move_on_after(until - self._runtime.clock.now) if until < math.inf else nullcontext() as scope:
             await self._news.wait()
         self._runtime.awake()
-        return not scope.cancelled_caught
+        return not (scope and scope.cancelled_caught)

@@ -44,9 +44,17 @@ class Journal:
         self._first_unsynced = 0
         self._flushing = False
         self._last_failure: OSError | None = None
-        self._lock = anyio.Lock(fast_acquire=True)
-        self._threads = anyio.CapacityLimiter(1)  # its own, so that busy tools cannot starve the log
         self.error: LogError | None = None
+
+    # Made when first needed: a call with a local store and no tools gets by without them.
+
+    @functools.cached_property
+    def _lock(self) -> anyio.Lock:
+        return anyio.Lock(fast_acquire=True)
+
+    @functools.cached_property
+    def _threads(self) -> anyio.CapacityLimiter:
+        return anyio.CapacityLimiter(1)  # its own, so that busy tools cannot starve the log
 
     def add(self, records: Sequence[Record]) -> None:
         if self.error:

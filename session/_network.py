@@ -1,5 +1,6 @@
 """The world outside a session. The simulator puts its own in `NETWORK`; the rest of the shell runs unchanged."""
 
+import functools
 import os
 import random
 import sys
@@ -7,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import anyio
 import anyio.to_thread
@@ -52,11 +53,36 @@ class Flag(Protocol):
     async def wait(self) -> object: ...
 
 
+class _AsyncioFlag:
+    """One is made per audio frame and five are held per call, and `asyncio.Event` allocates a deque for each."""
+
+    __slots__ = ("_new_future", "_waiting")
+
+    def __init__(self, new_future: Callable[[], Any]) -> None:
+        self._new_future = new_future
+        self._waiting: list[Any] | None = []  # None once it is set
+
+    def set(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        for future in waiting or ():
+            if not future.done():
+                future.set_result(None)
+
+    async def wait(self) -> None:
+        if (waiting := self._waiting) is not None:
+            waiting.append(future := self._new_future())
+            try:
+                await future
+            finally:
+                waiting.remove(future)
+
+
 def backend() -> tuple[str, Callable[[], Flag], Callable[[], float]]:
     """The running event loop's name, event class and clock."""
     if anyio.get_cancelled_exc_class().__module__.startswith("asyncio"):
         asyncio = sys.modules["asyncio"]
-        return "asyncio", asyncio.Event, asyncio.get_running_loop().time
+        loop = asyncio.get_running_loop()
+        return "asyncio", functools.partial(_AsyncioFlag, loop.create_future), loop.time
     trio = sys.modules["trio"]
     return "trio", trio.Event, trio.current_time
 

@@ -71,7 +71,10 @@ async def dial(endpoint: Endpoint, listener: Listener) -> AsyncIterator[Socket]:
     settings.update(create_connection=create, write_limit=_websockets.HIGH_WATER_BYTES)
     with _websockets.dial_errors(endpoint):
         connection = await _Connect(endpoint.url, **settings)
-    assert isinstance(connection, _Connection)
+    assert isinstance(connection, _Connection) and connection.request and connection.response
+    # They would stay for the whole call: 4 KiB, and the key among them.
+    connection.request.headers.clear()
+    connection.response.headers.clear()
     try:
         yield connection
     finally:

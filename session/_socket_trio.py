@@ -15,7 +15,6 @@ from websockets.trio.client import ClientConnection, connect
 from turnlog import _websockets
 from turnlog._network import CLOSE_SECONDS, DialFailed, Listener, Socket
 from turnlog.core.adapter import Endpoint
-from turnlog.core.values import Problem
 
 
 class _Connect(connect):
@@ -91,7 +90,7 @@ async def dial(endpoint: Endpoint, listener: Listener) -> AsyncIterator[Socket]:
                 settings.update(create_connection=create)
                 connection = await _Connect(endpoint.url, **settings).connect(nursery)
         except trio.BrokenResourceError as error:
-            failure = DialFailed(Problem("dial_failed", str(error.__cause__ or error)))
+            failure = DialFailed(_websockets.dial_problem(error.__cause__ or error, endpoint))
         except DialFailed as error:
             failure = error
         else:

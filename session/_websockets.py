@@ -57,8 +57,12 @@ def dial_errors(endpoint: Endpoint) -> Iterator[None]:
         what = "address" if isinstance(error, InvalidURI) else "proxy"
         raise DialFailed(Problem("dial_failed", f"the {what} is not valid: {error.msg}")) from None
     except (OSError, EOFError, ValueError, ImportError, WebSocketException) as error:
-        cause = str(error) or type(error).__name__
-        raise DialFailed(Problem("dial_failed", f"{urlsplit(endpoint.url).hostname}: {cause}")) from None
+        raise DialFailed(dial_problem(error, endpoint)) from None
+
+
+def dial_problem(error: BaseException, endpoint: Endpoint) -> Problem:
+    code = "bad_certificate" if isinstance(error, ssl.SSLCertVerificationError) else "dial_failed"
+    return Problem(code, f"{urlsplit(endpoint.url).hostname}: {str(error) or type(error).__name__}")
 
 
 def _seconds_to_wait(retry_after: str) -> float:

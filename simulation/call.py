@@ -60,7 +60,7 @@ class Call:
         self.exemptions: Counter[str] = Counter()
         self.tool = turnlog.Tool(self.app.tool(), **tool or {})
         self.guardrail = None if guardrail is None else turnlog.Guardrail(self.app.check, **guardrail)
-        self.settings: dict[str, Any] = {"tools": [self.tool], "reply_timeout": 600} | settings
+        self.settings: dict[str, Any] = {"tools": [self.tool], "reply_timeout": 600, **settings}
         if self.guardrail:
             self.settings["guardrails"] = [self.guardrail]
         self._spoken_on: object = None  # the connection whose buffer has speech in it
@@ -133,7 +133,7 @@ class Call:
         return self._queue(self.session.request_reply(), None, True, any(i.may_be_empty for i in self.app.inputs[-1:]))
 
     def clear_audio(self) -> None:
-        self._spoken_on, self.judge.app_handled_audio = None, True
+        self._spoken_on, self.judge.cleared_at = None, self.world.next_tick()
         self.do(self.session.clear_audio())
 
     def interrupt(self, played_ms: int | None = None) -> None:

@@ -18,6 +18,7 @@ class _Turn:
     cause: str
     joined: bool = False
     has_text: bool = False
+    followed: bool = False  # it had text when the next turn ended, so further text is more likely that one's
     presumed: bool = False  # a place kept in history, in case a transcript trails the reply
 
 
@@ -68,9 +69,9 @@ class Speech:
     def transcript(self, text: str) -> None:
         adapter, exchanges = self._adapter, self._adapter.exchanges
         # A piece that begins with a space or a mark goes on from the last; any other may begin the next turn's text.
-        begun = [turn for turn in self._transcribing if turn.has_text][-1:]
+        begun = [turn for turn in self._transcribing if turn.has_text and not turn.followed][-1:]
         blank = [turn for turn in self._transcribing if not turn.has_text]
-        waiting = blank + begun if text[0].isalnum() else begun + blank
+        waiting = (blank + begun if text[0].isalnum() else begun + blank) or self._transcribing[-1:]
         turn = waiting[0] if waiting else self.speaking
         if turn is None:
             turn = self._new_turn(expects_reply=adapter.setup.turn_detection is not None)
@@ -107,6 +108,8 @@ class Speech:
 
     def _stop(self, turn: _Turn) -> None:
         self.speaking = None
+        for earlier in self._transcribing:
+            earlier.followed = earlier.has_text
         self._transcribing.append(turn)
         self._adapter.emit(ev.SpeechStopped(turn.id))
         self._join(turn)

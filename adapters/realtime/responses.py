@@ -15,6 +15,7 @@ from turnlog.core.values import Problem
 if TYPE_CHECKING:
     from turnlog.adapters.realtime.adapter import RealtimeAdapter
 
+_NO_CALLS = CallAssembler("")  # shared by the responses that have ended, which nothing is added to
 _LATE_END_SECONDS = 5  # a response's end can follow the next one's start, or never come
 _STATUSES = {"cancelled": "interrupted", "incomplete": "incomplete", "failed": "failed"}
 
@@ -116,7 +117,7 @@ class Responses:
             self.active = None
         adapter.emit(*response.calls.finish(f"the response ended as {error.code if error else status}"))
         adapter.emit(ev.ResponseEnded(response.id, status, response.answers, final, inferred, error))
-        response.texts, response.calls = {}, CallAssembler(response.id)
+        response.texts, response.calls = {}, _NO_CALLS
         self._send_truncates(response)
         adapter.requests.resume()
         adapter.speech.response_ended()

@@ -33,7 +33,7 @@ class Judge:
         self.store: Store | None = None  # after a crash
         self.ended_in_outage = False
         self.provider_stalled = False  # a script sets this if it means to run into the reply timeout
-        self.app_handled_audio = False
+        self.cleared_at = 0  # the tick of the latest `clear_audio`
 
     @property
     def _state(self) -> State:

@@ -21,8 +21,11 @@ EXEMPTIONS = {
     "unmarked_speech": "GPT-Live spoke after something became due, and nothing says whether those words took it up.",
     "second_answer": "Gemini answered one result of a batch, and nothing says that another answer will follow.",
     "merged_prompts": "Gemini gave two prompts one turn, and nothing says that the next turn is not the second's.",
+    "unmarked_transcript": "On Gemini two committed turns awaited transcripts at once, and a transcript names no turn.",
+    "out_of_turn": "Gemini answered a later prompt while an earlier one was due, and a reply names no prompt.",
     "unseen_prompt": "Gemini answered something of which no frame told, while the app's own prompt was due.",
     "unacknowledged_send": "A send was lost with its socket, nothing is acknowledged, and the call ended.",
+    "no_warning": "The provider refused something of which no frame warns, such as a handle that it has forgotten.",
     "crossed_on_the_wire": "The client sent a frame before it could have read the one that made it wrong.",
 }
 ACKNOWLEDGING = ("openai", "azure", "voice-live", "xai")

@@ -49,7 +49,9 @@ def order(call: "Call") -> None:
             key, known_at = _key(fact), _known_at(call, fact)
             if key in position and key not in placed and fact.connection == connection and known_at < math.inf:
                 ran_on = call.world.providers[connection] not in ACKNOWLEDGING and position[key] in taken
-                if not (ran_on and excuse(call, "short_pause")):  # then it has no place of its own
+                if _follows_unparted_speech(call, conversation, fact):
+                    excuse(call, "unmarked_transcript")
+                elif not (ran_on and excuse(call, "short_pause")):  # then it has no place of its own
                     facts.append((key, known_at, fact))
                 taken.update(position[word] for word in contents(fact) if word in position)
                 placed.update([key, *contents(fact)], (made.id for made in getattr(fact, "calls", ())))
@@ -59,6 +61,23 @@ def order(call: "Call") -> None:
                 # A client that sent audio can keep a place for it ahead of a reply, in case a transcript trails.
                 unseen &= not (isinstance(effect, Response) and cause in effect.answers)
                 demand(unseen and excuse(call, "unseen_start"), "history.order", f"{later} is ahead of {earlier}")
+
+
+def _follows_unparted_speech(call: "Call", conversation: list[Item | Response], fact: Item | Response) -> bool:
+    """Gemini's transcripts name no turn. Once two turns' come with no `turnComplete` between, later ones can shift."""
+    if not (isinstance(fact, Item) and fact.kind == "speech" and provider_of(call, fact) == "gemini"):
+        return False
+    turns = [
+        item for item in conversation[: conversation.index(fact) + 1] if isinstance(item, Item) and item.transcripts
+    ]
+    ends = [bill.frame.read_tick or 0 for r in conversation if isinstance(r, Response) for bill in r.bills]
+    return (
+        any(
+            not any((earlier.transcripts[-1][0].read_tick or 0) < end < later.sent_tick for end in ends)
+            for earlier, later in itertools.pairwise(turns)
+        )
+        and call.settings.get("turn_detection", True) is None
+    )
 
 
 def _key(fact: Item | Response) -> str:
@@ -146,6 +165,9 @@ def restored(call: "Call") -> None:
     left_out = {id for event in events if isinstance(event, turnlog.events.SeedTrimmed) for id in event.ids}
     undelivered = {e.call_id for e in call.judge.history if isinstance(e, en.ToolResultEntry) and not e.delivered}
     undelivered |= {made.id for response in call.truth.responses for made in response.calls if made.voided}
+    # The provider has speech as audio. Its transcript matters only where it was seeded.
+    opened = max(r.seq for r in call.app.records if isinstance(r.event, turnlog.events.ConnectionOpened))
+    left_out |= {event.turn_id for event in events[opened:] if isinstance(event, turnlog.events.SpeechStarted)}
     conversation = call.truth.conversations[-1]
     has = {word for fact in conversation for word in contents(fact)}
     for id, said in as_heard(call.judge.history):

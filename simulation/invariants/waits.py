@@ -40,6 +40,7 @@ def early(call: "Call", wait: Wait) -> None:
         work = _work_for(call, wait.to)
         mishap = wait.reply.status not in ("answered", "silent") and _mishap_since(call, wait.to.tick, work)
         justified = mishap or _input_answered(call, wait.to) or _could_not_tell(call, wait.to.tick, wait.at, work)
+        justified = justified or (wait.to.text is not None and _answered_out_of_turn(call, _holding(wait.to.text)))
         demand(justified, "wait.early", f"{wait.reply} came for {wait.to.text or wait.to.id} before its answer")
         return
     for input in call.app.inputs:
@@ -47,8 +48,8 @@ def early(call: "Call", wait: Wait) -> None:
         demand(not still_open, "wait.early", f"a wait returned while {input.text or input.id} was owed")
     if speech_was_blocked:
         return  # nothing is owed for blocked speech, nor for the responses to it
-    for since, work, what in _unfinished(call, wait.tick):
-        justified = _mishap_since(call, since) or _could_not_tell(call, since, _time_of(call, since), work)
+    for since, responses, what in _unfinished(call, wait.tick):
+        justified = _mishap_since(call, since) or _could_not_tell(call, since, _time_of(call, since), responses)
         demand(justified, "wait.early", f"a wait returned before {what}")
 
 
@@ -58,10 +59,12 @@ def _unfinished(call: "Call", tick: int) -> Iterator[tuple[int, list[Response] |
         known = response.shown is not None and read(response.shown, tick) and response.status != "lost"
         if known and not (_over(call, response) and _rounds_done(call, response)):
             yield _read_tick(response.shown), [response], f"the end of {response.id or response.words}"
-    if call.settings.get("turn_detection", True) and not call.judge.app_handled_audio:
+    if call.settings.get("turn_detection", True):
         for item in call.truth.items:
             known = item.kind == "speech" and read(item.shown, tick) and item.connection == call.server.connection
-            if known and not _answered(call, functools.partial(operator.is_, item)):
+            cleared = item.sent_tick <= call.judge.cleared_at + 1 or read(item.shown, call.judge.cleared_at)
+            subject = functools.partial(operator.is_, item)
+            if known and not cleared and not _answered(call, subject) and not _answered_out_of_turn(call, subject):
                 yield _read_tick(item.shown), None, f"the reply to the speech {item.text}"
 
 
@@ -80,8 +83,21 @@ def _input_answered(call: "Call", input: Input) -> bool:
     if input.text is None:  # a commit or a bare request: any reply that began after it
         later = [r for r in call.truth.responses if not read(r.shown, input.tick)]
         return any(r.final and _over(call, r) and _rounds_done(call, r) for r in later)
-    text = input.text
-    return _answered(call, lambda item: item.kind != "image" and text in item.text)
+    return _answered(call, _holding(input.text))
+
+
+def _holding(text: str) -> Subject:
+    return lambda item: item.kind != "image" and text in item.text
+
+
+def _answered_out_of_turn(call: "Call", subject: Subject) -> bool:
+    """Gemini's latest reply saw the subject, but was to a later prompt."""
+    ended = [response for response in call.truth.responses if read(response.ended) and response.words]
+    if not ended or provider_of(call, latest := ended[-1]) != "gemini":
+        return False
+    seen_at = next((index for index, item in enumerate(latest.saw) if subject(item)), None)
+    to_later = seen_at is not None and not any(item in latest.answers for item in latest.saw[: seen_at + 1])
+    return to_later and excuse(call, "out_of_turn")
 
 
 def _taken_up(call: "Call", response: Response) -> list[Item]:

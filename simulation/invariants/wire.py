@@ -47,9 +47,8 @@ def delivery(call: "Call") -> None:
 def refusals(call: "Call", start: int) -> None:
     for refusal in call.truth.refusals[start:]:
         crossed = refusal.warning is not None and not read(refusal.warning, refusal.sent_tick)
-        demand(
-            (crossed or not refusal.knowable) and excuse(call, "crossed_on_the_wire"), "wire.refused", refusal.reason
-        )
+        exemption = "crossed_on_the_wire" if crossed else None if refusal.knowable else "no_warning"
+        demand(exemption and excuse(call, exemption), "wire.refused", refusal.reason)
 
 
 def tool_runs(call: "Call") -> None:
