@@ -1,13 +1,16 @@
 import json
 import ssl
 
+import loopback
 import pytest
 import trustme
-from loopback import MODEL, in_background, run  # noqa: F401 (run is a fixture)
+from loopback import MODEL, in_background
 from websockets.asyncio.server import serve
 
 import turnlog
 from turnlog import _websockets
+
+run = loopback.run
 
 
 @pytest.fixture
@@ -32,7 +35,7 @@ def secure_provider():
         yield f"wss://127.0.0.1:{port}", authority
 
 
-def test_a_session_connects_over_tls(run, secure_provider, monkeypatch):  # noqa: F811
+def test_a_session_connects_over_tls(run, secure_provider, monkeypatch):
     url, authority = secure_provider
     authority.configure_trust(trusting := ssl.create_default_context())
     monkeypatch.setattr(_websockets, "_tls_context", lambda: trusting)
@@ -44,7 +47,7 @@ def test_a_session_connects_over_tls(run, secure_provider, monkeypatch):  # noqa
     assert "connection.opened" in [record.event.type for record in turnlog.replay(run(main).log).records()]
 
 
-def test_a_certificate_that_is_not_trusted_is_not_redialled(run, secure_provider):  # noqa: F811
+def test_a_certificate_that_is_not_trusted_is_not_redialled(run, secure_provider):
     async def main():
         async with turnlog.connect(MODEL, url=secure_provider[0], api_key="x"):
             pass

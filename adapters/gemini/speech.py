@@ -40,6 +40,7 @@ class Speech:
             return  # the app marks the turns itself
         self._announced = True
         if kind == "ACTIVITY_START" and not self.speaking:
+            self.close()  # a transcript from here on is this speech's, so no place is kept for an earlier one
             self.start(expects_reply=True)
             if self.interrupts:
                 self._adapter.emit(BargedIn())
@@ -88,8 +89,11 @@ class Speech:
         exchanges.await_output()
 
     def before_generation(self) -> None:
-        if self.fresh_audio and self.idle and not self._announced and self._adapter.setup.turn_detection is not None:
-            id = self._adapter.new_id("turn")
+        adapter = self._adapter
+        unheralded = self.fresh_audio and not self._announced
+        unprompted = adapter.exchanges.idle and adapter.setup.transcription  # only speech would explain it
+        if (unheralded or unprompted) and self.idle and adapter.setup.turn_detection is not None:
+            id = adapter.new_id("turn")
             self._transcribing.append(turn := _Turn(id, id, presumed=True))
             self._join(turn)
 

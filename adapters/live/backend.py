@@ -42,6 +42,7 @@ class Backend:
         self._ids: dict[str, str] = {}
         self._billed: set[str] = set()
         self._requests: list[_Request] = []
+        self._echoed = False
         # An attached call keeps its open calls when we reconnect.
         self.open_calls: set[str] = adapter.link.memory.setdefault("calls", set()) if adapter.setup.call_id else set()
         self.client_work: set[str] = set()
@@ -89,9 +90,13 @@ class Backend:
         request = next((r for r in self._requests if r.name and r.name == frame.client_event_id), None)
         if not frame.client_event_id:  # Azure echoes no id, and another client may have given none
             request = next((r for r in self._requests if adapter.profile.azure or not r.name), None)
+        self._echoed |= bool(frame.client_event_id)
+        causes = list(request.causes) if request else adapter.voice.delegated(frame.offset_ms or 0)
+        if not (request or causes or self._echoed):  # some gateways strip the id
+            request = next((r for r in self._requests if not r.continues), None)
+            causes = list(request.causes) if request else []
         if request:
             self._requests.remove(request)
-        causes = list(request.causes) if request else adapter.voice.delegated(frame.offset_ms or 0)
         self._start(delegation.response_id, delegation.id, causes)
 
     def _hand_to_app(self, id: str, offset_ms: float) -> None:

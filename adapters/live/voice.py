@@ -69,7 +69,7 @@ class Voice:
             return
         opens_segment = text[:1].isupper()  # a segment's first fragment can lack its leading space
         if speech and (began := speech.user_began_ms) is not None and start > began:
-            user_is_done = self.turn is None or start > self.turn.end_ms
+            user_is_done = self.turn is None or start >= self.turn.end_ms
             if start - speech.end_ms >= (_GRID_MS if user_is_done else _GAP_MS) or (user_is_done and opens_segment):
                 self.end_speech()  # the user spoke in between, so this is a new reply
         if speech := self.speech:

@@ -140,7 +140,7 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
             self.items.refused(error) or self.speech.commit_refused(problem, error.event_id or "?") or _harmless(error)
         ):
             return
-        elif (error.param or "").startswith("response") or not self.items.suspect(problem):
+        elif (error.param or "").startswith("response") or not (self.items.suspect(problem) and self.items.echoed):
             self.requests.suspect(problem)
 
     # Sending

@@ -30,6 +30,7 @@ class Items:
     def __init__(self, adapter: "RealtimeAdapter") -> None:
         self._adapter = adapter
         self.unacknowledged: list[Sent] = []
+        self.echoed = False  # until the server has acknowledged an item, its silence about one shows nothing
         self.issued_calls: set[str] = set()
         self.followed_names: tuple[str | None, ...] = ()
         self._unclaimed_errors: list[Problem] = []
@@ -60,6 +61,7 @@ class Items:
         by_id = (sent for sent in self.unacknowledged if item.id and item.id in sent.names)
         by_likeness = (sent for sent in self.unacknowledged if sent.likeness == likeness)
         if sent := next(by_id, None) or next(by_likeness, None):
+            self.echoed = True
             self.handled(self.unacknowledged[: self.unacknowledged.index(sent)])
             self._settle(sent, None)
         elif self._adapter.ready and item.role in ("user", "system") and isinstance(said := self.read(item), Message):

@@ -35,6 +35,8 @@ class Speech:
         self._adapter = adapter
         self._turns: dict[str | None, _Turn | None] = {}  # by item id; None for an item in which nobody spoke
         self._open: _Turn | None = None  # begun and not committed
+        self._abandoned: set[str | None] = set()
+        self._announces_commits = False
         self._commits: list[str] = []
         self._last_committed: str | None = None  # by the provider, since our latest commit
         self._expected: list[str] | None = None  # the causes of a reply that the provider is about to start
@@ -139,6 +141,7 @@ class Speech:
         self._expect([])
 
     def committed(self, frame: wire.Frame) -> None:
+        self._announces_commits |= bool(frame.type)
         adapter, turn = self._adapter, self._turns.get(frame.item_id) if frame.item_id else self._open
         if (turn and turn.committed) or (frame.item_id and turn is None and frame.item_id in self._turns):
             self.buffered_ms = 0
@@ -192,7 +195,11 @@ class Speech:
             self._join(known)
 
     def transcript(self, frame: wire.Frame) -> None:
-        adapter, turn = self._adapter, self._turns.get(frame.item_id)
+        adapter = self._adapter
+        unheard_of = frame.item_id not in self._turns and frame.item_id not in self._abandoned
+        if frame.item_id and frame.transcript and unheard_of and not (adapter.following or adapter.setup.call_id):
+            self.item_added(wire.Item(frame.item_id))  # some gateways announce speech only by its transcript
+        turn = self._turns.get(frame.item_id)
         if turn and turn.transcribed:
             return  # a stale partial can follow the final text
         if frame.usage:
@@ -216,12 +223,20 @@ class Speech:
 
     def explain_response(self) -> ev.Causes | None:
         """What a response that carries no request of ours answers, if speech accounts for it."""
+        if self._commit_is_implied():
+            self.committed(wire.Frame(""))
         causes, self._expected = self._expected, None
         self._adapter.stop_timer("own reply")
         if (turn := self._open) and turn.causes and self._adapter.profile.eager_turns:
             self._join(turn)
             causes, turn.causes = (causes or []) + turn.causes, []
         return None if causes is None else tuple(causes)
+
+    def _commit_is_implied(self) -> bool:
+        """Where no commit has ever been announced, a reply that nobody asked for shows that there was one."""
+        adapter, turn = self._adapter, self._open
+        explained = self._expected is not None or adapter.requests.outstanding or adapter.profile.eager_turns
+        return bool(turn and turn.stopped and turn.causes and not explained and not self._announces_commits)
 
     def response_ended(self) -> None:
         if self._expected is not None and not self._commits:
@@ -243,6 +258,7 @@ class Speech:
         if (turn := self._open) is None or turn is successor:
             return
         if not turn.joined:
+            self._abandoned.update(item_id for item_id, known in self._turns.items() if known is turn)
             self._turns = {item_id: known for item_id, known in self._turns.items() if known is not turn}
             self._adapter.emit(ev.SpeechAbandoned(turn.id, successor.id if successor else None))
             turn.causes = [cause for cause in turn.causes if cause != turn.id]

@@ -153,7 +153,9 @@ def _mishap_since(call: "Call", tick: int, work: list[Response] | None = None) -
     def since(*frames: object) -> bool:
         return any(read(frame) and not read(frame, tick) for frame in frames)  # type: ignore[arg-type]
 
-    for response in truth.responses if work is None else work:
+    # GPT-Live's speech is tied to no input, so any that moderation stops may have been the answer.
+    stopped_speech = [r for r in truth.responses if provider_of(call, r) == "gpt-live" and not r.id and r.ended]
+    for response in truth.responses if work is None else work + stopped_speech:
         spoiled = response.status in ("cancelled", "failed", "incomplete") or any(
             not c.completed for c in response.calls
         )
