@@ -1,6 +1,6 @@
 """Builds a log from a capture of another client's call. It watches, and decides nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import msgspec
@@ -10,9 +10,53 @@ from turnlog.core import jsontext
 from turnlog.core.adapter import Adapter, AudioReceived, Followed, Link
 from turnlog.core.ledger import Ledger
 from turnlog.core.speaker import Speaker
-from turnlog.core.values import Json, Message, PastCall, Problem, Request, Said, Setup, ToolOutput
+from turnlog.core.values import Commit, Json, Message, PastCall, Problem, Request, Said, Seed, Setup, ToolOutput
 
 _OBJECT = msgspec.json.Decoder(Json)
+
+
+class _Retelling:
+    """Tells the history that a later connection is given from what is new. Each client words that history its own way."""
+
+    def __init__(self, history: Seed, owed: Collection[str], unfinished_calls: Collection[str]) -> None:
+        self._untold = [(id, said) for id, said in history if isinstance(said, Message) and said.role != "assistant"]
+        self._owed = set(owed)
+        self._unfinished_calls = set(unfinished_calls)
+
+    def sift(self, commands: list[Followed]) -> list[bool]:
+        """Which of one frame's commands are history. A message ahead of history in the same frame is history too."""
+        known = [self._knows(command) for command in commands]
+        return [
+            known[index] or (isinstance(command.content, Message) and any(known[index:]))
+            for index, command in enumerate(commands)
+        ]
+
+    def _knows(self, command: Followed) -> bool:
+        said = command.content
+        if isinstance(said, ToolOutput):
+            return said.call_id not in self._unfinished_calls
+        if not isinstance(said, Message):
+            return isinstance(said, PastCall)
+        if said.role == "assistant" or self._retells(said, asking=command.respond) or command.seed:
+            return True
+        # A note in brackets stands for what cannot be replayed: a tool round, or speech with no transcript.
+        first_line = said.text.partition("\n")[0]
+        return not command.respond and first_line.startswith("[") and "]" in (first_line[-1], said.text[-1])
+
+    def _retells(self, message: Message, *, asking: bool) -> bool:
+        """Whether it is one earlier message, or several in a row. Only an unanswered one can be asked again."""
+        wanted = "".join(message.text.split())
+        for start in range(len(self._untold)):
+            told, has_images = "", False
+            for end in range(start, len(self._untold)):
+                id, known = self._untold[end]
+                told, has_images = told + "".join(known.text.split()), has_images or bool(known.images)
+                if not wanted.startswith(told):
+                    break
+                if told == wanted and (told or has_images == bool(message.images)) and (id in self._owed or not asking):
+                    del self._untold[: end + 1]
+                    return True
+        return False
 
 
 class Follower:
@@ -28,7 +72,8 @@ class Follower:
         )
         self._adapter = new_adapter(setup, self._link)
         self._speaker = Speaker(ledger, setup.output_format, hold_audio=False)
-        self._unseeded: list[Said] | None = None  # while a later connection may still be getting its seed
+        self._retelling: _Retelling | None = None  # while a later connection may still be getting its seed
+        self._overtaken: set[str] = set()  # inputs that were unacknowledged when a later response began
         self._configured = False
 
     def use_model(self, model: str) -> None:
@@ -59,8 +104,12 @@ class Follower:
             commands = []
             self._ledger.record(ev.FrameSkipped(Problem("malformed_frame", str(error))))
         self._take()
-        for command in commands:
-            self._follow(command)
+        retold = self._retelling.sift(commands) if self._retelling else [False] * len(commands)
+        for command, is_history in zip(commands, retold, strict=True):
+            if is_history and isinstance(command.content, Said):
+                self._retell(command.content, command.respond)
+            else:
+                self._follow(command)
             self._take()
         self._adapter.flush()
         self._take()
@@ -74,7 +123,8 @@ class Follower:
                 self._ledger.record(ev.InputJoined(id, confirmed=False))
         self._ledger.drop(ev.ConnectionDropped(ending.reason, ending.error, code))
         self._ledger.forget_unseeded_calls()
-        self._unseeded = [said for _, said in self._ledger.conversation.seed()[0]] or None
+        history, owed = self._ledger.conversation.seed()[0], self._ledger.conversation.causes()
+        self._retelling = _Retelling(history, owed, self._ledger.rounds.unfinished) if history else None
         self._link.serial = self._ledger.log.length
         self._adapter = self._new_adapter(self._setup, self._link)
 
@@ -85,12 +135,19 @@ class Follower:
     def _close(self) -> None:
         self._adapter.close()
         self._take()
+        # A commit of silence may get no answer at all, and a capture with no timings never shows it to be overdue.
+        for id, content in self._ledger.outbox.in_flight.copy().items():
+            if isinstance(content, Commit) and id in self._overtaken and not self._ledger.lifecycle.turn_for_commit():
+                self._ledger.record(ev.InputRejected(id, Problem("commit_unanswered", "the provider passed over it")))
+        self._overtaken.clear()
+
+    def _retell(self, said: Said, respond: bool) -> None:
+        self._adapter.send_seed("seed", said)
+        if respond:
+            self._request(list(self._ledger.conversation.causes()))
 
     def _follow(self, command: Followed) -> None:
         ledger, content = self._ledger, command.content
-        if isinstance(content, Said) and self._is_seed(content, command):
-            self._adapter.send_seed("seed", content)
-            return
         if isinstance(content, ToolOutput) and (call := ledger.rounds.calls.get(content.call_id)):
             if call.output:
                 return
@@ -110,32 +167,18 @@ class Follower:
             self._adapter.send(id, content)
             self._take()
         if command.respond:
-            self._unseeded = None
-            causes = tuple(
-                cause for cause in [*self._unasked_results(), id] if cause and cause not in ledger.outbox.asked
-            )
-            if causes:
-                ledger.record(ev.ReplyRequested(causes))
-                self._adapter.request(causes)
+            self._request([*self._unasked_results(), id])
+
+    def _request(self, wanted: list[str]) -> None:
+        self._retelling = None
+        if causes := tuple(cause for cause in wanted if cause and cause not in self._ledger.outbox.asked):
+            self._ledger.record(ev.ReplyRequested(causes))
+            self._adapter.request(causes)
 
     def _unasked_results(self) -> list[str]:
         ledger = self._ledger
         unasked = [cause for cause in ledger.conversation.causes() if cause not in ledger.outbox.asked]
         return [cause for cause in unasked if cause in ledger.rounds.calls and ledger.rounds.calls[cause].output]
-
-    def _is_seed(self, said: Said, command: Followed) -> bool:
-        """Whether a later connection is being told something that history has."""
-        if self._unseeded is None or command.respond:
-            return False
-        if isinstance(said, ToolOutput):
-            return said.call_id not in self._ledger.rounds.unfinished
-        if command.seed or isinstance(said, PastCall) or said.role == "assistant":
-            return True
-        for index, known in enumerate(self._unseeded):
-            if isinstance(known, Message) and known.role != "assistant" and known.text.split() == said.text.split():
-                del self._unseeded[: index + 1]
-                return True
-        return False
 
     def _take(self) -> None:
         adapter = self._adapter
@@ -152,4 +195,6 @@ class Follower:
             elif isinstance(item, ev.Event):
                 self._ledger.record(item)
                 if isinstance(item, ev.ResponseStarted) or (isinstance(item, ev.ConnectionOpened) and item.resumed):
-                    self._unseeded = None
+                    self._retelling = None
+                if isinstance(item, ev.ResponseStarted):
+                    self._overtaken = set(self._ledger.outbox.in_flight)

@@ -2,6 +2,8 @@
 
 import base64
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -31,8 +33,22 @@ class _RealtimeConfig(msgspec.Struct, rename="camel"):
     activity_handling: str | None = None
 
 
+class _Tools(msgspec.Struct):
+    tools: list[_Tool] = []
+
+
+class _Update(msgspec.Struct):
+    tools: _Tools | None = None
+
+
+class _Generation(msgspec.Struct, rename="camel"):
+    thinking_config: Json | None = None
+
+
 class _Setup(msgspec.Struct, rename="camel"):
     tools: list[_Tool] = []
+    generation_config: _Generation | None = None
+    input_audio_transcription: Json | None = None
     realtime_input_config: _RealtimeConfig = msgspec.field(default_factory=_RealtimeConfig)
     session_resumption: Json | None = None
     history_config: Json | None = None
@@ -53,6 +69,7 @@ class _Sent(msgspec.Struct, rename="camel"):
     client_content: _Content | None = None
     realtime_input: Json = {}
     tool_response: _Results | None = None
+    context_update: _Update | None = None
 
 
 def follow(adapter: "GeminiAdapter", frame: Json) -> Iterator[Followed]:
@@ -61,6 +78,8 @@ def follow(adapter: "GeminiAdapter", frame: Json) -> Iterator[Followed]:
     sent = common.shaped(config.camel_keys(frame), _Sent)
     if sent.setup:
         _adopt(adapter, sent.setup)
+    if sent.context_update and sent.context_update.tools:
+        _declare(adapter, sent.context_update.tools.tools)
     if sent.client_content:
         yield from _content(adapter, sent.client_content)
     realtime = sent.realtime_input
@@ -76,14 +95,8 @@ def follow(adapter: "GeminiAdapter", frame: Json) -> Iterator[Followed]:
 
 
 def _adopt(adapter: "GeminiAdapter", setup: _Setup) -> None:
-    profile, realtime = adapter.profile, setup.realtime_input_config
-    for declaration in (declaration for tool in setup.tools for declaration in tool.function_declarations):
-        wants_background = declaration.behavior == "NON_BLOCKING" or (
-            profile.background_by_default and not declaration.behavior
-        )
-        adapter.calls.blocking[declaration.name] = not (
-            wants_background and profile.background_calls and profile.blocking_calls
-        )
+    realtime = setup.realtime_input_config
+    thinking = setup.generation_config.thinking_config if setup.generation_config else None
     adapter.speech.interrupts = realtime.activity_handling != "NO_INTERRUPTION"
     adapter.resumed = bool((setup.session_resumption or {}).get("handle"))
     adapter.taking_history = bool((setup.history_config or {}).get("initialHistoryInClientContent"))
@@ -92,42 +105,64 @@ def _adopt(adapter: "GeminiAdapter", setup: _Setup) -> None:
         adapter.setup,
         instructions="\n".join(part.text for part in parts if part.text) or None,
         turn_detection=None if realtime.automatic_activity_detection.get("disabled") else {"type": "server_vad"},
+        transcription=setup.input_audio_transcription is not None,
+        options={"generationConfig": {"thinkingConfig": thinking}} if thinking else {},
     )
+    _declare(adapter, setup.tools)
+
+
+def _declare(adapter: "GeminiAdapter", tools: list[_Tool]) -> None:
+    profile = adapter.profile
+    can_go_on = profile.background_calls and not config.thinks_at_length(profile, adapter.setup)
+    for declaration in (declaration for tool in tools for declaration in tool.function_declarations):
+        behavior = declaration.behavior or ("NON_BLOCKING" if profile.background_by_default else "BLOCKING")
+        adapter.calls.blocking[declaration.name] = not (can_go_on and behavior == "NON_BLOCKING")
 
 
 def _content(adapter: "GeminiAdapter", content: _Content) -> Iterator[Followed]:
     is_history = adapter.taking_history
     adapter.taking_history &= not content.turn_complete
     asks = bool(content.turn_complete) and not is_history
-    said = [said for turn in content.turns or () for said in _turn(adapter, turn)]
+    unanswered: list[PastCall] = []
+    said = [said for turn in content.turns or () for said in _turn(adapter, turn, unanswered)]
     prompt = said.pop() if asks and said and isinstance(said[-1], Message) and said[-1].role == "user" else Request()
     yield from (Followed(item, seed=is_history) for item in said)
     if asks:
         yield Followed(prompt, respond=True)
 
 
-def _turn(adapter: "GeminiAdapter", turn: wire.Turn) -> Iterator[Said]:
-    parts = turn.parts or []
+def _turn(adapter: "GeminiAdapter", turn: wire.Turn, unanswered: list[PastCall]) -> Iterator[Said]:
+    """In the order of its parts. A result with no id belongs to the oldest of the `unanswered` calls of its name."""
+    for is_round, parts in groupby(turn.parts or (), lambda part: bool(part.function_call or part.function_response)):
+        if not is_round:
+            yield from _message(adapter, turn.role, list(parts))
+            continue
+        for part in parts:
+            if call := part.function_call:
+                arguments = call.args if isinstance(call.args, dict) else {}
+                unanswered.append(PastCall(call.id or adapter.new_id("call"), call.name or "", arguments))
+                yield unanswered[-1]
+            if result := part.function_response:
+                id = result.id or next((past.call_id for past in unanswered if past.name == result.name), "")
+                unanswered[:] = [past for past in unanswered if past.call_id != id]
+                yield _output(id, result)
+
+
+def _message(adapter: "GeminiAdapter", role: str | None, parts: list[wire.Part]) -> Iterator[Message]:
     text = "\n".join(part.text for part in parts if part.text and not part.thought)
     blobs = [part.inline_data for part in parts if part.inline_data]
-    images = tuple(_image(adapter, blob) for blob in blobs if blob.mime_type.startswith("image/"))
     if text or blobs:
-        role = "assistant" if turn.role == "model" else "context" if common.is_tool_note(text) else "user"
-        yield Message(role, text, images)
-    for part in parts:
-        if call := part.function_call:
-            yield PastCall(
-                call.id or call.name or "", call.name or "", call.args if isinstance(call.args, dict) else {}
-            )
-        if result := part.function_response:
-            yield _output(result.id or result.name or "", result)
+        images = tuple(_images(adapter, blobs))
+        yield Message(
+            "assistant" if role == "model" else "context" if common.is_tool_note(text) else "user", text, images
+        )
 
 
-def _image(adapter: "GeminiAdapter", blob: wire.Blob) -> ImageRef:
-    try:
-        return adapter.link.store_image(base64.urlsafe_b64decode(blob.data + "=="), blob.mime_type)
-    except ValueError:
-        raise jsontext.Malformed("an image is not base64") from None
+def _images(adapter: "GeminiAdapter", blobs: list[wire.Blob]) -> Iterator[ImageRef]:
+    for blob in blobs:
+        if blob.mime_type.startswith("image/"):
+            with suppress(ValueError):  # captures often cut media short, and the turn still took place
+                yield adapter.link.store_image(base64.urlsafe_b64decode(blob.data + "=="), blob.mime_type)
 
 
 def _output(call_id: str, result: wire.FunctionResponse) -> ToolOutput:
