@@ -1,6 +1,7 @@
 """Builds a log from a capture of another client's call. It watches, and decides nothing."""
 
 from collections.abc import Callable, Collection
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ _OBJECT = msgspec.json.Decoder(Json)
 
 
 class _Retelling:
-    """Tells the history that a later connection is given from what is new. Each client words that history its own way."""
+    """Tells the history that a later connection is given from what is new. Clients word that history differently."""
 
     def __init__(self, history: Seed, owed: Collection[str], unfinished_calls: Collection[str]) -> None:
         self._untold = [(id, said) for id, said in history if isinstance(said, Message) and said.role != "assistant"]
@@ -27,7 +28,7 @@ class _Retelling:
         """Which of one frame's commands are history. A message ahead of history in the same frame is history too."""
         known = [self._knows(command) for command in commands]
         return [
-            known[index] or (isinstance(command.content, Message) and any(known[index:]))
+            known[index] or (isinstance(command.content, Message) and (any(known[index:]) or _is_note(command)))
             for index, command in enumerate(commands)
         ]
 
@@ -37,11 +38,7 @@ class _Retelling:
             return said.call_id not in self._unfinished_calls
         if not isinstance(said, Message):
             return isinstance(said, PastCall)
-        if said.role == "assistant" or self._retells(said, asking=command.respond) or command.seed:
-            return True
-        # A note in brackets stands for what cannot be replayed: a tool round, or speech with no transcript.
-        first_line = said.text.partition("\n")[0]
-        return not command.respond and first_line.startswith("[") and "]" in (first_line[-1], said.text[-1])
+        return said.role == "assistant" or self._retells(said, asking=command.respond) or command.seed
 
     def _retells(self, message: Message, *, asking: bool) -> bool:
         """Whether it is one earlier message, or several in a row. Only an unanswered one can be asked again."""
@@ -59,6 +56,12 @@ class _Retelling:
         return False
 
 
+def _is_note(command: Followed) -> bool:
+    """Text in brackets stands for what cannot be replayed: a tool round, or speech with no transcript."""
+    text = command.content.text if isinstance(command.content, Message) and not command.respond else ""
+    return text.startswith("[") and (text.endswith("]") or text.partition("\n")[0].endswith("]"))
+
+
 class Follower:
     def __init__(self, ledger: Ledger, setup: Setup, new_adapter: Callable[[Setup, Link], Adapter[Any]]) -> None:
         self._ledger = ledger
@@ -73,7 +76,7 @@ class Follower:
         self._adapter = new_adapter(setup, self._link)
         self._speaker = Speaker(ledger, setup.output_format, hold_audio=False)
         self._retelling: _Retelling | None = None  # while a later connection may still be getting its seed
-        self._overtaken: set[str] = set()  # inputs that were unacknowledged when a later response began
+        self._overtaken: set[str] = set()  # inputs that were unacknowledged when a later item was
         self._configured = False
 
     def use_model(self, model: str) -> None:
@@ -193,8 +196,9 @@ class Follower:
                 self._speaker.add(item.response_id, item.data)
                 self._speaker.chunks.clear()
             elif isinstance(item, ev.Event):
+                in_flight = self._ledger.outbox.in_flight
+                if isinstance(item, ev.InputJoined) and isinstance(in_flight.get(item.id), Said):
+                    self._overtaken.update(takewhile(item.id.__ne__, in_flight))
                 self._ledger.record(item)
                 if isinstance(item, ev.ResponseStarted) or (isinstance(item, ev.ConnectionOpened) and item.resumed):
                     self._retelling = None
-                if isinstance(item, ev.ResponseStarted):
-                    self._overtaken = set(self._ledger.outbox.in_flight)

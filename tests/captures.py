@@ -136,7 +136,7 @@ class Realtime:
     """The OpenAI family. Every response's end bills 10 tokens in and 1 out."""
 
     CREATE = send("response.create")
-    COMMIT = [send("input_audio_buffer.append", audio="AAAA"), send("input_audio_buffer.commit")]
+    COMMIT = (send("input_audio_buffer.append", audio="AAAA"), send("input_audio_buffer.commit"))
 
     def setup(self, vad=True, echoes=()):
         session = {"turn_detection": {"type": "server_vad"} if vad else None}

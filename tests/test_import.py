@@ -74,9 +74,11 @@ CASES = {
     "gemini_turn_while_call_is_open": (V2_5, "U Q | C f | A Wait | U More | A Yes | R f1 | A Sun", 3, [
         g.setup("NON_BLOCKING"), G_CALL, g.reply("Wait"), G_AGAIN, g.result("f1"), g.reply("Sun")]),
     "gemini_result_interrupts": (V2_5, "U Q | C f | A Wait a bit | R f1 | A Sun", 2, [
-        g.setup("NON_BLOCKING"), G_CALL, g.say("Wait"), g.result("f1"), g.say(" a bit"), g.INT, g.tc(), g.reply("Sun")]),
+        g.setup("NON_BLOCKING"), G_CALL, g.say("Wait"), g.result("f1"), g.say(" a bit"), g.INT, g.tc(),
+        g.reply("Sun")]),
     "gemini_tools_changed": (V3_8, "U Q | A Wait | C f | R f1 | A Sun", 1, [
-        g.setup(), send(context_update={"tools": {"tools": [{"function_declarations": [{"name": "f", "behavior": "BLOCKING"}]}]}}),
+        g.setup(),
+        send(context_update={"tools": {"tools": [{"function_declarations": [{"name": "f", "behavior": "BLOCKING"}]}]}}),
         g.ask("Q"), g.say("Wait"), g.call("f1"), g.result("f1"), g.reply("Sun")]),
     "gemini_extended_thinking": (THINKING, "U Q | A Wait | C f | R f1 | A Sun", 2, [
         g.setup("NON_BLOCKING"), g.ask("Q"), g.reply("Wait", interactionStatus="IN_PROGRESS"), g.call("f1"),
@@ -99,16 +101,20 @@ CASES = {
         g.setup(), G_CALL, g.MIC, g.activity("START"), g.cancel("f1"), g.INT, g.tc(), g.heard("Stop"),
         g.activity("END"), g.reply("Fine")]),
     "gemini_barge_in_on_2_5": (V2_5, "U Tell me | A Once | U Stop it | A Fine", 2, [
-        g.setup(), g.MIC, g.heard(" Te", "ll", " me"), g.say("Once"), g.INT, g.tc(), g.heard(" Stop", " it"), g.reply("Fine")]),
+        g.setup(), g.MIC, g.heard(" Te", "ll", " me"), g.say("Once"), g.INT, g.tc(), g.heard(" Stop", " it"),
+        g.reply("Fine")]),
     "gemini_spoken_tool_round": (V2_5, "U Q | C f | R f1 | A Sun | U More | A Yes", 2, [
-        g.setup(), g.MIC, g.heard(" Q"), g.call("f1"), g.result("f1"), g.reply("Sun"), g.heard(" More"), g.reply("Yes")]),
+        g.setup(), g.MIC, g.heard(" Q"), g.call("f1"), g.result("f1"), g.reply("Sun"), g.heard(" More"),
+        g.reply("Yes")]),
     "gemini_transcript_trails_reply": (V2_5, "U Hi | A Hello you", 1, [
         g.setup(), g.MIC, g.say("Hello"), g.heard("Hi"), g.reply(" you")]),
-    "gemini_speech_with_transcription_off": (V2_5, "U | A Hello", 1, [g.setup(transcribe=False), g.MIC, g.reply("Hello")]),
+    "gemini_speech_with_transcription_off": (V2_5, "U | A Hello", 1, [
+        g.setup(transcribe=False), g.MIC, g.reply("Hello")]),
     "gemini_push_to_talk": (V3_8, "U One | A Uno | U Two | A Dos", 2, [
         g.setup(**MANUAL), g.push_to_talk(), g.activity("START"), g.heard("One"), g.activity("END"), g.reply("Uno"),
         g.push_to_talk(), g.heard("Two"), g.reply("Dos")]),
-    "gemini_push_to_talk_with_no_transcript": (V2_5, "U | A Uno", 1, [g.setup(**MANUAL), g.push_to_talk(), g.reply("Uno")]),
+    "gemini_push_to_talk_with_no_transcript": (V2_5, "U | A Uno", 1, [
+        g.setup(**MANUAL), g.push_to_talk(), g.reply("Uno")]),
     "gemini_images": (V3_1, "U What | A Cat | U | A Dog", 2, [
         g.setup(), send(realtime_input={"video": blob()["inline_data"]}), g.ask(blob(), "What"), g.reply("Cat"),
         g.ask(blob()), g.reply("Dog")]),
@@ -117,21 +123,27 @@ CASES = {
         g.setup(**HISTORY), g.turns(("user", "Q"), ("model", asked("f1")), ("user", answered("f1", "f1"), "Note"),
                                     ("model", "Sun"), complete=True), G_AGAIN]),
     "gemini_seeded_calls_without_ids": (V3_8, "C f | C f | R one | R two | U More | A Yes", 1, [
-        g.setup(**HISTORY), g.turns(("model", asked(), asked()), ("user", answered("one"), answered("two")), complete=True),
+        g.setup(**HISTORY),
+        g.turns(("model", asked(), asked()), ("user", answered("one"), answered("two")), complete=True),
         G_AGAIN]),
     "gemini_resumed_and_asked_the_same": (V2_5, "U More | A Yes | U More | A Yes", 2, [
         g.setup(), G_AGAIN, CLOSE, g.setup(**RESUME), G_AGAIN]),
     "gemini_resumed_with_an_open_call": (V3_8, "U Q | C f | R {'error': 'lost'} | U More | A Yes", 2, [
-        g.setup("BLOCKING"), G_CALL, CLOSE, g.setup("BLOCKING", **RESUME), g.result("f1", {"error": "lost"}), g.tc(), G_AGAIN]),
+        g.setup("BLOCKING"), G_CALL, CLOSE, g.setup("BLOCKING", **RESUME), g.result("f1", {"error": "lost"}), g.tc(),
+        G_AGAIN]),
     "gemini_reseeded_with_tool_notes": (V2_5, f"{ROUND} | U More | A Yes", 2, [
         g.setup(), G_ROUND, CLOSE, g.setup(**RESUME)[0], CLOSE, g.setup(),
         g.turns(("user", "Q"), ("model", "(called f)"), ("user", "f gave f1"), ("model", "Sun")), G_AGAIN]),
     "gemini_reseeded_with_function_parts": (V3_8, f"{ROUND} | U More | A Yes", 2, [
         g.setup("BLOCKING"), G_ROUND, CLOSE, g.setup(**HISTORY),
-        g.turns(("user", "Q"), ("model", asked("f1")), ("user", answered("f1", "f1")), ("model", "Sun"), complete=True), G_AGAIN]),
+        g.turns(("user", "Q"), ("model", asked("f1")), ("user", answered("f1", "f1")), ("model", "Sun"),
+            complete=True), G_AGAIN]),
     "gemini_reseeded_and_asked_again": (V3_1, "U More | A Yes | U Note | U Q | A Sun", 2, [
         g.setup(), G_AGAIN, g.turns(("user", "Note")), g.ask("Q"), CLOSE, g.setup(),
         g.turns(("user", "More"), ("model", "Yes")), g.ask("Note", "Q"), g.reply("Sun")]),
+    "gemini_new_text_ahead_of_a_tool_note": (V3_1, "U Q | C f | U New | U More | A Yes", 1, [
+        g.setup(), G_CALL, CLOSE, g.setup(), g.turns(("user", "Q"), ("model", "[called f]")),
+        g.turns(("user", "New"), ("user", "[f was lost]"), ("user", "More"), complete=True), g.reply("Yes")]),
     "gemini_new_session_asked_the_same": (V3_1, "U More | A Yes | U More | A Yes", 2, [
         g.setup(), G_AGAIN, CLOSE, g.setup(), G_AGAIN]),
 
@@ -146,19 +158,23 @@ CASES = {
         o.setup(), o.put(message("Long")), o.CREATE, o.error("string_above_max_length"), o.reply("Eh"), O_AGAIN]),
     "openai_failed_response": (OPENAI, "U | U More | A Yes", 1, [
         o.setup(), o.tell(image()), o.CREATE, o.begin("r1"),
-        o.end("r1", "failed", usage={"input_tokens": 0}, status_details={"error": {"code": "input_image_safety_violation"}}),
+        o.end("r1", "failed", usage={"input_tokens": 0},
+            status_details={"error": {"code": "input_image_safety_violation"}}),
         O_AGAIN]),
     "openai_several_messages": (OPENAI, "U Q | A Let me see. Sun", 1, [
-        o.setup(), o.ask("Q"), o.begin("r1"), o.say("r1", "Let me"), o.say("r1", "Sun", "n"), o.say("r1", " see."), o.end("r1")]),
+        o.setup(), o.ask("Q"), o.begin("r1"), o.say("r1", "Let me"), o.say("r1", "Sun", "n"), o.say("r1", " see."),
+        o.end("r1")]),
     "openai_parallel_calls": (OPENAI, "U Q | C f | C g | R f1 | R g1 | A Sun", 2, [
-        o.setup(), o.ask("Q"), o.begin("r1"), o.calls("r1", "f1"), o.put(output("f1")), o.calls("r1", "g1", 1), o.end("r1"),
+        o.setup(), o.ask("Q"), o.begin("r1"), o.calls("r1", "f1"), o.put(output("f1")), o.calls("r1", "g1", 1),
+        o.end("r1"),
         o.added(output("f1")), o.tell(output("g1")), o.CREATE, o.reply("Sun")]),
     "openai_result_before_the_call_is_closed": (OPENAI, ROUND, 2, [
         o.setup(), o.ask("Q"), o.begin("r1"), o.calls("r1", "f1", meanwhile=o.put(output("f1"))), o.end("r1"),
         o.added(output("f1")), o.CREATE, o.reply("Sun")]),
     "openai_image": (OPENAI, "U | U More | A Yes", 1, [
         o.setup(), o.put(image()), o.added(image() | {"content": [{"type": "input_image"}]}), O_AGAIN]),
-    "openai_cut_image": (OPENAI, "U What | A Cat", 1, [o.setup(), o.tell(image("iVBOR", "What")), o.CREATE, o.reply("Cat")]),
+    "openai_cut_image": (OPENAI, "U What | A Cat", 1, [
+        o.setup(), o.tell(image("iVBOR", "What")), o.CREATE, o.reply("Cat")]),
     "openai_push_to_talk": (OPENAI, "U Hi | A Hello", 1, [
         o.setup(vad=False), o.COMMIT, o.error("input_audio_buffer_commit_empty"), o.COMMIT, o.CREATE,
         o.buffer("committed", "u1"), o.spoken("u1"), o.reply("Hello"), o.heard("u1", "Hi")]),
@@ -166,16 +182,19 @@ CASES = {
         o.setup(), o.tell(*(message("") | {"content": [{"type": "input_audio", "audio": "AAAA", "transcript": text}]}
                             for text in ("Hi", None))), O_AGAIN]),
     "openai_interleaved_transcripts": (OPENAI, "U One more | U Two | A Both", 2, [
-        o.setup(), o.speech("u1"), o.begin("r1"), o.end("r1", "cancelled"), o.speech("u2"), o.heard("u1", "One", "delta"),
+        o.setup(), o.speech("u1"), o.begin("r1"), o.end("r1", "cancelled"), o.speech("u2"),
+        o.heard("u1", "One", "delta"),
         o.heard("u2", "Tw", "delta"), o.heard("u1", " mo", "delta"), o.reply("Both"), o.heard("u2", "Two"),
         o.heard("u1", "One more")]),
     "openai_replay_of_a_tool_round": (OPENAI, f"{ROUND} | U Q | A Again", 3, [
-        o.setup(), O_ROUND, CLOSE, o.setup(), o.tell(message("Q"), call("f1"), output("f1"), message("Sun", "assistant")),
+        o.setup(), O_ROUND, CLOSE, o.setup(),
+        o.tell(message("Q"), call("f1"), output("f1"), message("Sun", "assistant")),
         o.ask("Q"), o.reply("Again")]),
     "openai_result_after_a_replay": (OPENAI, ROUND, 2, [
         o.setup(), O_CALL, CLOSE, o.setup(), o.tell(message("Q"), call("f1"), output("f1")), o.CREATE, o.reply("Sun")]),
     "openai_replay_of_speech_with_no_transcript": (OPENAI, "U | A Hello | U More | A Yes", 2, [
-        o.setup(), o.speech("u1"), o.reply("Hello"), CLOSE, o.setup(), o.tell(message(NO_WORDS), message("Hello", "assistant")),
+        o.setup(), o.speech("u1"), o.reply("Hello"), CLOSE, o.setup(),
+        o.tell(message(NO_WORDS), message("Hello", "assistant")),
         O_AGAIN]),
     "openai_sideband": (OPENAI, f"U Theirs | {ROUND}", 2, [
         o.setup()[1:], o.added(message("Theirs")), O_ROUND, recv("output_audio_buffer.stopped", response_id="r1")]),
@@ -190,25 +209,32 @@ CASES = {
         o.heard("u1", "One", status="in_progress"), o.spoken("u1")[0], o.reply("Both")]),
     "xai_resumption_echoes": (XAI, f"{ROUND} | U More | A Yes", 3, [
         o.setup(), O_ROUND, CLOSE,
-        o.setup(echoes=[o.spoken("new"), o.added(message("Q")), o.added(output("f1")), o.added(message("Sun", "assistant"))]),
+        o.setup(echoes=[o.spoken("new"), o.added(message("Q")), o.added(output("f1")),
+            o.added(message("Sun", "assistant"))]),
         O_AGAIN]),
     "xai_commit_of_silence": (XAI, "U More | A Yes", 1, [o.setup(vad=False), o.COMMIT, O_AGAIN]),
 
-    "live_spoken_tool_round": (LIVE, ROUND, 2, [V_ASKED, v.item(call("f1")), v.put(output("f1")), v.end("r1"), V_ANSWER]),
+    "live_spoken_tool_round": (LIVE, ROUND, 2, [
+        V_ASKED, v.item(call("f1")), v.put(output("f1")), v.end("r1"), V_ANSWER]),
     "live_parallel_calls": (LIVE, "U Q | C f | C g | R g1 | R f1 | A Sun", 2, [
-        V_ASKED, v.item(call("f1")), v.item(call("g1"), 1), v.end("r1"), v.put(output("g1")), v.put(output("f1")), V_ANSWER]),
+        V_ASKED, v.item(call("f1")), v.item(call("g1"), 1), v.end("r1"), v.put(output("g1")), v.put(output("f1")),
+        V_ANSWER]),
     "live_web_search": (LIVE, "U Q | A Sun", 1, [
         V_ASKED, v.item({"id": "ws_1", "type": "web_search_call", "action": {"query": "Q"}}),
         v.item({"id": "rs_1", "type": "reasoning", "content": []}, 1), v.answer("r1"), v.words("output", 3000, "Sun")]),
     "live_image": (LIVE, "U | U What | A Cat", 1, [
-        v.setup(), v.put(image()), v.put(message("What")), v.CREATE, v.delegate("r1"), v.answer("r1"), v.words("output", 0, "Cat")]),
+        v.setup(), v.put(image()), v.put(message("What")), v.CREATE, v.delegate("r1"), v.answer("r1"),
+        v.words("output", 0, "Cat")]),
     "live_cut_image": (LIVE, "U What", 0, [v.setup(), v.put(image("iVBOR", "What"))]),
     "live_failed_backend": (LIVE, "U Q | C f | A Sorry", 1, [
-        V_ASKED, v.item(call("f1")), v.end("r1", "failed", error={"code": "server_error"}), v.words("output", 3000, "Sorry")]),
+        V_ASKED, v.item(call("f1")), v.end("r1", "failed", error={"code": "server_error"}),
+        v.words("output", 3000, "Sorry")]),
     "live_backend_with_no_terminal": (LIVE, "U Q | A Sorry", 0, [
-        V_ASKED, recv("error", error={"code": None, "message": "Responses handoff incomplete."}), v.words("output", 3000, "Sorry")]),
+        V_ASKED, recv("error", error={"code": None, "message": "Responses handoff incomplete."}),
+        v.words("output", 3000, "Sorry")]),
     "live_appends": (LIVE, "A Hello there", 0, [
-        v.setup(message("Rules", "developer")), [v.append(kind, "Greet") for kind in ("thinking", "commentary", "instructions")],
+        v.setup(message("Rules", "developer")),
+        [v.append(kind, "Greet") for kind in ("thinking", "commentary", "instructions")],
         v.words("output", 0, "Hello there")]),
     "live_seed_on_reconnect": (LIVE, "U Old | U Q | C f | R f1 | A Sun | U More | A Yes", 2, [
         v.setup(message("Old")), V_ASKED[1:], v.item(call("f1")), v.put(output("f1")), v.end("r1"), V_ANSWER, CLOSE,
@@ -252,12 +278,18 @@ def explored(provider, seed):
     return run
 
 
-def gist(state):
-    """Context is counted with the user's texts, because Gemini and GPT-Live get both in the user's role."""
+def gists(live, imported):
+    """What was unacknowledged at a drop is left out: the session knows that it sends it again, and an import cannot."""
+    doubtful = {entry.text for entry in imported.history if entry.kind == "user" and entry.status == "unconfirmed"}
+    return gist(live, doubtful - {""}), gist(imported, doubtful - {""})
+
+
+def gist(state, doubtful):
+    turns = [entry for entry in state.history if entry.kind == "user" and entry.status != "unconfirmed"]
     late = {entry.turn_id: entry.text for entry in state.history if entry.kind == "transcript"}
     replies = [entry for entry in state.history if entry.kind == "assistant"]
     return {
-        "user": [late.get(entry.id, entry.text) for entry in state.history if entry.kind == "user"],
+        "user": [late.get(entry.id, entry.text) for entry in turns if entry.text not in doubtful],
         "assistant": [entry.text for entry in replies if entry.text],
         "calls": [(call.name, call.arguments) for entry in replies for call in entry.tool_calls],
         "tokens": (state.usage.input_tokens, state.usage.output_tokens),
@@ -269,4 +301,5 @@ def gist(state):
 def test_the_frames_of_a_call_import_to_the_same_conversation(provider):
     for seed in range(20):
         run = explored(provider, seed)
-        assert gist(reimported(run.call.session.log)) == gist(run.call.session), run.script()
+        live, from_frames = gists(run.call.session, reimported(run.call.session.log))
+        assert from_frames == live, run.script()
