@@ -1,6 +1,7 @@
 """Small pieces that several protocols need."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 from urllib.parse import urlencode, urlsplit, urlunsplit
 
@@ -57,7 +58,11 @@ def data_url(image: ImageRef, images: Mapping[str, bytes]) -> str:
 def stored_images(urls: Iterable[str | None], link: Link) -> tuple[ImageRef, ...]:
     """Those of another client's images that came inline."""
     inline = [url.removeprefix("data:").partition(";base64,") for url in urls if url]
-    return tuple(link.store_image(from_base64(data), media_type) for media_type, _, data in inline if data)
+    images = []
+    for media_type, _, data in inline:
+        with suppress(jsontext.Malformed):  # captures often cut media short, and the turn still took place
+            images += [link.store_image(from_base64(data), media_type)] if data else []
+    return tuple(images)
 
 
 def function_tool(tool: ToolSpec) -> Json:

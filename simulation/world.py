@@ -50,7 +50,7 @@ class _Pipe:
                 self.server.disconnect()
                 world.loop.call_soon(self.listener.on_closed, 1006, "the connection was lost")
                 return
-            world.sends.append(frame)
+            world.results += [frame] if b'"functionResponses"' in frame else []
             self.up.append((world.next_tick(), frame))
             world.carry_soon()
 
@@ -72,7 +72,7 @@ class World(Network):
         self.pipe: _Pipe | None = None
         self.tick = 0  # orders writes and reads
         self.reads: list[tuple[float, Frame]] = []
-        self.sends: deque[bytes] = deque(maxlen=1000)  # the latest that clients wrote
+        self.results: list[bytes] = []  # those written to Gemini, whether they arrived or not
         self.losses: list[int] = []  # when each connection ended
         self.holding_sends = self.holding_frames = self.next_send_fails = False
         self.failing_dials = 0

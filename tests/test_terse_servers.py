@@ -118,6 +118,20 @@ def test_a_gemini_transcript_that_trails_an_unannounced_turns_reply_comes_first(
     assert (server.said(), server.session.owed) == ([("user", "Hello"), ("assistant", "Hi.")], ())
 
 
+def test_a_gemini_model_may_end_its_calling_turn_though_the_call_was_declared_blocking(terse):
+    server = terse("gemini:gemini-3.8-live")
+
+    def now() -> str:
+        return "noon"
+
+    server.start(server.session.update(tools=[now]))
+    wait = server.ask("Time?")
+    end = {"serverContent": {"turnComplete": True}, "usageMetadata": {"promptTokenCount": 5}}
+    server.say({"toolCall": {"functionCalls": [{"id": "c", "name": "now"}]}})
+    server.say(end, {"serverContent": {"outputTranscription": {"text": "Noon."}}}, end)
+    assert (wait.result().text, wait.result().usage.input_tokens) == ("Noon.", 10)
+
+
 def test_a_gpt_live_delegation_with_no_echo_answers_the_oldest_request(terse):
     server = terse("gpt-live:gpt-live-1")
     wait = server.ask("One?")

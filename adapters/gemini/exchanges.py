@@ -56,6 +56,10 @@ class Exchanges:
     def idle(self) -> bool:
         return not (self.due or self.current or self._carried or self._calling)
 
+    @property
+    def cut_by_speech(self) -> bool:
+        return self._cut == "barge_in" and self.current is not None and not self.due
+
     # Prompts
 
     def ask(self, prompt: Prompt, *, first: bool = False) -> None:
@@ -143,10 +147,16 @@ class Exchanges:
         elif self.current is None and cut:
             self._cut_unseen(bill)
         elif self.current or self.due or self._carried or bill:
+            may_close_call = self.current is None and calling and content.turn_complete_reason in _HARMLESS_REASONS
             self._calling = calling
             generation = self.generation()
             self.bill(bill)
-            self._finish(generation, content, cut)
+            if may_close_call and generation.prompt:
+                # An empty answer, or a model that ended its calling turn after all. Only silence tells which.
+                self._end(generation, "completed", final=False)
+                self.due.insert(0, Prompt("result", [*generation.answers, generation.id], seen_by=generation.id))
+            else:
+                self._finish(generation, content, cut)
         self._adapter.speech.turn_closed(self._answered_in_turn)
         self._answered_in_turn = []
         self.await_output()

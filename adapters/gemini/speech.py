@@ -73,6 +73,8 @@ class Speech:
         begun = [turn for turn in self._transcribing if turn.has_text and not turn.followed][-1:]
         blank = [turn for turn in self._transcribing if not turn.has_text]
         waiting = (blank + begun if text[0].isalnum() else begun + blank) or self._transcribing[-1:]
+        if text[0].isalnum() and exchanges.cut_by_speech:  # the words that cut the reply, not those it answered
+            waiting = [turn for turn in blank if not turn.presumed]
         turn = waiting[0] if waiting else self.speaking
         if turn is None:
             turn = self._new_turn(expects_reply=adapter.setup.turn_detection is not None)

@@ -325,4 +325,4 @@ class LiveAdapter(Adapter[config.LiveProfile]):
         text = "\n".join(part.text for part in item.parts if part.text)
         images = common.stored_images([part.image_url for part in item.parts], self.link)
         role = item.role if item.role in ("user", "assistant") and not common.is_tool_note(text) else "context"
-        return Message(role, text, images) if text or images else None
+        return Message(role, text, images) if item.parts else None

@@ -140,7 +140,7 @@ class Voice:
     def input_fragment(self, frame: wire.Frame) -> None:
         adapter, turn, text, start = self._adapter, self.turn, frame.delta or "", frame.start_ms or 0
         if turn and any(character.isalnum() for character in text):  # a closing mark can trail by any time
-            after_reply = turn.reply_began_ms is not None and start > turn.reply_began_ms
+            after_reply = turn.reply_began_ms is not None and start > max(turn.reply_began_ms, turn.end_ms)
             if after_reply or start - turn.end_ms >= adapter.profile.quiet_ms:
                 self.end_turn()
         if self.turn is None and not text.strip():

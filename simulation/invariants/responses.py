@@ -106,7 +106,7 @@ def usage(call: "Call") -> None:
 def _cut_across_result(call: "Call", response: Response) -> bool:
     """Gemini's one bill for a cut blocking round is the call's if the cut came before the result, else the answer's."""
     ids = {made.id for made in response.calls}
-    answered = any(id.encode() in frame for frame in call.world.sends for id in ids)
+    answered = any(id.encode() in frame for frame in call.world.results for id in ids)
     began = (response.shown.read_tick if response.shown else None) or 0
     frames = (frame.payload for _, frame in call.world.reads if not read(frame, began))
     marks = (content for frame in frames if isinstance(frame, dict) and (content := frame.get("serverContent")))
