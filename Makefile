@@ -17,7 +17,7 @@ lint: $(UV)
 	$(UV) run mypy
 	$(UV) run lint-imports
 
-RUNS ?= 1000
+RUNS ?= 2000
 SEED ?= 0
 explore: $(UV)
 	for provider in openai azure xai gemini gpt-live; do \

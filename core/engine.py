@@ -11,11 +11,11 @@ from turnlog.core.adapter import Adapter, AudioReceived, BargedIn, Ending, Expir
 from turnlog.core.errors import LimitError
 from turnlog.core.ledger import Ledger
 from turnlog.core.microphone import PRE_ROLL_SECONDS, Microphone
+from turnlog.core.rollover import Rollover
 from turnlog.core.speaker import Converter, Speaker
 from turnlog.core.values import Clear, Commit, Content, Message, Problem, Request, Seed, Setup, ToolOutput, Update
+from turnlog.core.watchdog import NO_PROGRESS, Watchdog
 
-ROLLOVER_SECONDS = 120  # how long before a connection's end to start looking for a pause between turns
-FORCED_ROLLOVER_SECONDS = 2  # and when to stop looking
 SAME_BREATH_SECONDS = 0.05  # between a commit and the request that goes with it
 
 
@@ -50,19 +50,17 @@ class Engine:
         self.may_request: Callable[[], None] = lambda: None  # raises if the app's limits allow no further response
         self._outbox = ledger.outbox
         self._to_wire: Converter | None = None
-        self._reply_timeout = reply_timeout
         self._commit: _LastCommit | None = None
         self._rolls_over = rolls_over
-        self._progress_at = self.clock.now
-        self._stall_check_at = self._batch_ends_at = self._move_from = self._move_by = math.inf
+        self._rollover = Rollover()
+        self._watchdog = Watchdog(ledger, reply_timeout)
+        self._batch_ends_at = math.inf
 
     @property
     def deadline(self) -> float:
         """When `advance` must be called, at the latest."""
-        move_at = self._move_from if self.clock.now < self._move_from else self._move_by
-        return min(
-            self.adapter.deadline if self.adapter else math.inf, self._stall_check_at, self._batch_ends_at, move_at
-        )
+        protocol = self.adapter.deadline if self.adapter else math.inf
+        return min(protocol, self._watchdog.deadline, self._batch_ends_at, self._rollover.deadline(self.clock.now))
 
     # The connection
 
@@ -103,7 +101,7 @@ class Engine:
     # The app
 
     def finish_call(self, call_id: str, status: str, output: Any) -> None:
-        self._progress_at = self.clock.now
+        self._watchdog.progress_at = self.clock.now
         self.ledger.finish_call(call_id, status, output)
 
     def queue(self, content: Content, respond: bool) -> str:
@@ -176,8 +174,9 @@ class Engine:
         if adapter and now >= adapter.deadline:
             adapter.tick()
             self._take(adapter)
-        if now >= self._stall_check_at or self._stall_check_at == math.inf:
-            self._check_for_stall()
+        if (stall := self._watchdog.check(now)) and adapter:
+            adapter.abandon(stall)
+            self._take(adapter)
         if adapter and self._usable(adapter):
             if self._outbox.waiting or self.microphone.queue:
                 self._send_waiting(adapter)
@@ -187,7 +186,7 @@ class Engine:
                 adapter.request(causes)
             adapter.flush()
             self._take(adapter)
-            if now >= self._move_from and (now >= self._move_by or self._between_turns(adapter)):
+            if self._rollover.is_due(now, self.ledger, adapter):
                 self.ending = Ending("rollover", None)
 
     # Sending
@@ -224,7 +223,7 @@ class Engine:
                 if not blocked:
                     self._send(adapter, id, content, marked)
                 elif isinstance(content, Update):
-                    self._move_from = min(self._move_from, self.clock.now)
+                    self._rollover.at_next_pause(self.clock.now)
                     blocked = not self.ledger.lifecycle.turn_for_commit()  # that turn has to end on this connection
         self._send_queued_audio(adapter)
 
@@ -258,7 +257,7 @@ class Engine:
             return False
         if not adapter.takes_audio(len(audio) / self.microphone.bytes_per_ms):
             return False
-        if self.clock.now >= self._move_from - PRE_ROLL_SECONDS and self.setup.turn_detection:
+        if self.clock.now >= self._rollover.earliest - PRE_ROLL_SECONDS and self.setup.turn_detection:
             self.microphone.remember(audio)
         if data := (self._to_wire.convert(audio) if self._to_wire else audio):
             adapter.send_audio(data)
@@ -291,7 +290,7 @@ class Engine:
             taken, adapter.events = adapter.events, []
             for item in taken:
                 if isinstance(item, AudioReceived):
-                    self._progress_at = self.clock.now
+                    self._watchdog.progress_at = self.clock.now
                     self.speaker.add(item.response_id, item.data)
                 elif isinstance(item, ev.Event):
                     self._record(item)
@@ -299,8 +298,8 @@ class Engine:
                     self._obey(item)
 
     def _record(self, event: ev.Event) -> None:
-        if not isinstance(event, _NO_PROGRESS):
-            self._progress_at = self.clock.now
+        if not isinstance(event, NO_PROGRESS):
+            self._watchdog.progress_at = self.clock.now
         if isinstance(event, ev.ResponseEnded):
             self.speaker.end(event.response_id)
         elif isinstance(event, ev.SpeechStopped):
@@ -316,10 +315,8 @@ class Engine:
                 self._cut_playback(None)
             case RemotePlayback():
                 self.speaker.play_remotely(signal.response_id, signal.playing)
-            case Expiring(at=at) if self._rolls_over:
-                left = max(0.0, at - self.clock.now)
-                self._move_from = min(self._move_from, at - min(ROLLOVER_SECONDS, left if signal.warning else left / 4))
-                self._move_by = min(self._move_by, at - min(FORCED_ROLLOVER_SECONDS, left / 10))
+            case Expiring() if self._rolls_over:
+                self._rollover.plan(signal, self.clock.now)
             case Failed(ending=ending):
                 self.ending = self.ending or ending
 
@@ -336,37 +333,10 @@ class Engine:
             adapter.close()
             self._take(adapter)
         self.adapter, self.ending, self.closing = None, None, False
-        self._move_from = self._move_by = math.inf
-
-    # Time
-
-    def _between_turns(self, adapter: Adapter[Any]) -> bool:
-        lifecycle, outbox = self.ledger.lifecycle, self._outbox
-        if lifecycle.responses or lifecycle.turns or outbox.in_flight or adapter.holds_input():
-            return False
-        return outbox.asked.isdisjoint(self.ledger.conversation.causes())
-
-    def _check_for_stall(self) -> None:
-        now, timeout, ledger = self.clock.now, self._reply_timeout, self.ledger
-        if not ledger.conversation.causes():
-            self._stall_check_at = math.inf
-            return
-        if ledger.rounds.unfinished or self._outbox.held - ledger.lifecycle.responses.keys():
-            self._progress_at = now  # tools and checks have timeouts of their own
-        due = {cause: max(since, self._progress_at) + timeout for cause, since in ledger.conversation.causes().items()}
-        if stalled := tuple(cause for cause, at in due.items() if at <= now):
-            error = Problem("reply_timeout", f"the provider made no progress for {timeout:g} s")
-            ledger.record(ev.ReplyGivenUp(stalled, "timed_out", error))
-            if self.adapter:
-                self.adapter.abandon(error)
-                self._take(self.adapter)
-        self._stall_check_at = min((at for at in due.values() if at > now), default=math.inf)
+        self._rollover = Rollover()
 
 
 def _supported(content: Content, profile: Profile) -> bool:
     if isinstance(content, Message):
         return profile.images or not content.images
     return {Commit: profile.push_to_talk, Clear: profile.clear}.get(type(content), True)
-
-
-_NO_PROGRESS = (ev.ProviderComplained, ev.ResumptionPointSaved, ev.UsageReported, ev.RequestLapsed)

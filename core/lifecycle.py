@@ -23,6 +23,7 @@ class OpenResponse:
 @dataclass(slots=True)
 class OpenTurn:
     joined: bool = False
+    presumed: bool = False  # it joined with no start: a place kept in case a transcript comes
     awaits_commit: bool = True
     commit_id: str | None = None
     chars: int = 0
@@ -66,7 +67,7 @@ class Lifecycle(Fold):
         for id, response in list(self.responses.items()):
             yield ev.ResponseEnded(id, status, response.answers, final=False, inferred=True, error=error)
         for id, turn in list(self.turns.items()):
-            if not turn.joined and not turn.chars and not turn.commit_id:
+            if (turn.presumed or not turn.joined) and not turn.chars and not turn.commit_id:
                 yield ev.ReplyGivenUp((id,), "lost", error)
                 yield ev.SpeechAbandoned(id)
                 continue
@@ -95,7 +96,7 @@ class Lifecycle(Fold):
 
     @on(ev.SpeechJoined)
     def _speech_joined(self, event: ev.SpeechJoined) -> None:
-        self.turns.setdefault(event.turn_id, OpenTurn()).joined = True
+        self.turns.setdefault(event.turn_id, OpenTurn(presumed=True)).joined = True
 
     @on(ev.SpeechStopped)
     def _speech_stopped(self, event: ev.SpeechStopped) -> None:

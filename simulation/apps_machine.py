@@ -14,7 +14,7 @@ from turnlog.simulation.servers.truth import Json
 
 Setup = Callable[[ScriptedCall], object]
 
-_TIME_AND_DIALS = [(step, weight) for step, weight in machine._APP_STEPS if step.name in ("advance", "fail_next_dial")]
+_TIME_AND_DIALS = [(step, weight) for step, weight in machine.APP_STEPS if step.name in ("advance", "fail_next_dial")]
 _ACTIONS_WEIGHT = 3
 
 
@@ -42,14 +42,13 @@ class Failure:
         return type(error), *((at.filename, at.lineno) for at in traceback.extract_tb(error.__traceback__)[-1:])
 
 
-class AppRun:
+class AppRun(machine.Steps):
     """One call that is being explored, and its script so far. `begin` comes first."""
 
     def __init__(self, subject: Subject, provider: str, variant: Mapping[str, Any]) -> None:
+        super().__init__()
         self.subject, self.provider, self.variant = subject, provider, variant
-        self.call = ScriptedCall(provider, **variant)
-        self.steps: list[Step] = []
-        self._delayed = 0.0
+        self.call: ScriptedCall = ScriptedCall(provider, **variant)
 
     def begin(self) -> None:
         self.subject.setup(self.call)
@@ -65,17 +64,6 @@ class AppRun:
         if not (options := self.options()):
             return None
         return self._filled_in(choose([step for step, _ in options], [weight for _, weight in options]), choose)
-
-    def take(self, step: Step) -> None:
-        world = self.call.world
-        if not (world.holding_sends or world.holding_frames):
-            self._delayed = 0
-        elif step.name == "advance":
-            self._delayed += step.args[0]
-            if self._delayed > machine.LONGEST_DELAY_SECONDS:
-                self.take(Step("release"))
-        self.steps.append(step)
-        step.play(self.call)  # type: ignore[arg-type]
 
     def attempt(self, action: Callable[[], None]) -> Failure | None:
         try:
@@ -96,7 +84,7 @@ class AppRun:
         return "\n    ".join([*lines, *map(str, self.steps)])
 
     def _possible(self) -> Iterator[tuple[Step, float]]:
-        call, world = self.call, self.call.world
+        call = self.call
         yield from _TIME_AND_DIALS
         yield Step("user_makes_sound"), 3
         yield Step("user_hangs_up"), 0.08
@@ -104,17 +92,7 @@ class AppRun:
             yield Step("user_says"), 3.5
         for name in call.actions:
             yield Step("act", (name,)), _ACTIONS_WEIGHT / len(call.actions)
-        yield from machine._NETWORK_STEPS[world.holding_sends, world.holding_frames]
-        if world.pipe:
-            yield from machine._DROP_STEPS
-            if world.holding_sends and world.pipe.up:
-                yield Step("deliver_send"), 4
-            if world.holding_frames and call.server.outgoing:
-                yield Step("deliver_frame"), 6
-            for name in call.server.possible_moves():
-                move = call.server.MOVES[name]
-                rarity = 0.03 if name in machine._CALL_ENDING else 0.25 if move.fault else 1
-                yield Step(f"provider.{name}", fault=move.fault), move.weight * rarity * 1.5
+        yield from machine.wire_steps(call.world)
 
     def _filled_in(self, step: Step, choose: Chooser) -> Step:
         """Left to themselves, moves make up words and arguments that would mean nothing to the app."""

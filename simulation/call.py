@@ -8,6 +8,7 @@ from typing import Any, Self
 import turnlog
 from turnlog.simulation import invariants
 from turnlog.simulation.app import App, Input, Job, Wait
+from turnlog.simulation.faults import NetworkSteps
 from turnlog.simulation.providers import provider_named
 from turnlog.simulation.servers import sound
 from turnlog.simulation.servers.base import Server
@@ -31,7 +32,7 @@ class _Moves:
         return step
 
 
-class Call:
+class Call(NetworkSteps):
     """`call.provider.MOVE()` makes a move of the simulated provider. Leaving the `with` block calls `finish`.
 
     Args:
@@ -225,43 +226,13 @@ class Call:
             self.app.flagged.append((self.world.next_tick(), job.subject))
         return job
 
-    # Time and the network
+    # Time, and larger faults
 
     def advance(self, seconds: float) -> None:
         end = self.world.loop.time() + seconds
         while (left := end - self.world.loop.time()) > 1e-9:
             self.world.advance(min(left, 0.5))
             self.judge.each_step()
-
-    def hold_sends(self) -> None:
-        """What the client sends stays in transit until `release`."""
-        self.world.holding_sends = True
-
-    def hold_frames(self) -> None:
-        """What the provider sends stays in transit until `release`."""
-        self.world.holding_frames = True
-
-    def deliver_send(self) -> None:
-        self.world.deliver_sends(1)
-        self.settle()
-
-    def deliver_frame(self) -> None:
-        self.world.loop.call_soon(self.world.deliver_frames, 1, context=self.world.context)
-        self.settle()
-
-    def release(self) -> None:
-        self.world.holding_sends = self.world.holding_frames = False
-        self.settle()
-
-    def drop(self, code: int = 1006, *, after_frames: bool = False) -> None:
-        self.world.drop(code, after_frames=after_frames)
-        self.settle()
-
-    def fail_next_send(self) -> None:
-        self.world.next_send_fails = True
-
-    def fail_next_dial(self) -> None:
-        self.world.failing_dials += 1
 
     def fail_over(self) -> None:
         """The provider goes down for good."""

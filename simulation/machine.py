@@ -6,7 +6,9 @@ from typing import Any, Protocol, TypeVar
 
 import turnlog
 from turnlog.simulation.call import Call
+from turnlog.simulation.faults import NetworkSteps
 from turnlog.simulation.providers import PROVIDERS, provider_named
+from turnlog.simulation.world import World
 
 T = TypeVar("T")
 
@@ -39,7 +41,7 @@ class Step:
     def __str__(self) -> str:
         return f"call.{self.name}({_arguments(self.args, self.kwargs)})"
 
-    def play(self, call: Call) -> None:
+    def play(self, call: Any) -> None:
         owner, _, name = self.name.rpartition(".")
         getattr(call.provider if owner else call, name)(*self.args, **self.kwargs)
 
@@ -110,10 +112,10 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
 
 def possible_steps(call: Call) -> Iterator[tuple[Step, float]]:
     """Each with its weight."""
-    world, server = call.world, call.server
+    world = call.world
     if call.app.ended:
         return
-    yield from _APP_STEPS
+    yield from APP_STEPS
     if call.settings.get("turn_detection", True) is None:
         yield from _PUSH_TO_TALK_STEPS
     if call.open_waits:
@@ -127,28 +129,33 @@ def possible_steps(call: Call) -> Iterator[tuple[Step, float]]:
     ):
         for which in range(count):
             yield from ((Step(name, (which,), fault=weight < 3), weight / count) for name, weight in steps)
+    if world.pipe and len(call.models) > 1 and not world.unavailable:
+        yield Step("fail_over", fault=True), 1.5
+    yield from wire_steps(world)
+
+
+def wire_steps(world: World) -> Iterator[tuple[Step, float]]:
+    """What the network and the provider can do."""
     yield from _NETWORK_STEPS[world.holding_sends, world.holding_frames]
-    if world.pipe:
+    if pipe := world.pipe:
         yield from _DROP_STEPS
-        if world.pipe.up and world.holding_sends:
+        if pipe.up and world.holding_sends:
             yield Step("deliver_send"), 4
-        if server.outgoing and world.holding_frames:
+        if pipe.server.outgoing and world.holding_frames:
             yield Step("deliver_frame"), 6
-        if len(call.models) > 1 and not world.unavailable:
-            yield Step("fail_over", fault=True), 1.5
-        for name in server.possible_moves():
-            move = server.MOVES[name]
+        for name in pipe.server.possible_moves():
+            move = pipe.server.MOVES[name]
             rarity = 0.03 if name in _CALL_ENDING else 0.25 if move.fault else 1
             yield Step(f"provider.{name}", fault=move.fault), move.weight * rarity * 1.5
 
 
-class Run:
-    """A call that is being explored, and its script so far."""
+class Steps:
+    """The steps taken so far. It ends a delay on the network that would last too long."""
 
-    def __init__(self, scene: Scene) -> None:
-        self.scene = scene
+    call: NetworkSteps
+
+    def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.call = scene.begin()
         self._delayed = 0.0
 
     def take(self, step: Step) -> None:
@@ -162,6 +169,15 @@ class Run:
         self.steps.append(step)
         step.play(self.call)
 
+
+class Run(Steps):
+    """A call that is being explored, and its script so far."""
+
+    def __init__(self, scene: Scene) -> None:
+        super().__init__()
+        self.scene = scene
+        self.call: Call = scene.begin()
+
     def take_any(self, choose: Chooser) -> bool:
         """False if the call is over."""
         if options := list(possible_steps(self.call)):
@@ -172,7 +188,7 @@ class Run:
         return "\n    ".join([f"with {self.scene} as call:", *([str(step) for step in self.steps] or ["pass"])])
 
 
-_APP_STEPS = [
+APP_STEPS = [
     (Step("send"), 3.5),
     (Step("send", kwargs={"respond": False}), 0.6),
     (Step("send", kwargs={"image": True}), 0.3),

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 import turnlog
 from turnlog._network import Listener, Socket
 from turnlog.core.adapter import Endpoint
+from turnlog.simulation.faults import NetworkSteps
 from turnlog.simulation.providers import provider_named
 from turnlog.simulation.servers.base import Server
 from turnlog.simulation.world import World
@@ -84,11 +85,11 @@ class _Moves:
         return step
 
 
-class Stage:
+class Stage(NetworkSteps):
     """Each step runs the handler until it can get no further, and then the `always` checks."""
 
     def __init__(self, provider: str | None = None, **variant: Any) -> None:
-        self.world = _AppWorld(provider, variant)
+        self.world: _AppWorld = _AppWorld(provider, variant)
         self.provider: Any = _Moves(self)
         self.actions: dict[str, Callable[[], object]] = {}
         self._checks: list[Callable[[], object]] = []
@@ -186,7 +187,7 @@ class Stage:
             raise self.impossible("session", "the handler has not connected")
         return self.world.sessions[-1]
 
-    # Time and the network. `Call` has the same steps, so that one explorer serves both.
+    # Time and the network
 
     def settle(self) -> None:
         self.world.settle()
@@ -201,32 +202,7 @@ class Stage:
         __tracebackhide__ = True
         if not self.world.pipe:
             raise self.impossible("drop()", "there is no connection")
-        self.world.drop(code, after_frames=after_frames)
-        self.settle()
-
-    def hold_sends(self) -> None:
-        self.world.holding_sends = True
-
-    def hold_frames(self) -> None:
-        self.world.holding_frames = True
-
-    def release(self) -> None:
-        self.world.holding_sends = self.world.holding_frames = False
-        self.settle()
-
-    def deliver_send(self) -> None:
-        self.world.deliver_sends(1)
-        self.settle()
-
-    def deliver_frame(self) -> None:
-        self.world.loop.call_soon(self.world.deliver_frames, 1, context=self.world.context)
-        self.settle()
-
-    def fail_next_dial(self, times: int = 1) -> None:
-        self.world.failing_dials += times
-
-    def fail_next_send(self) -> None:
-        self.world.next_send_fails = True
+        super().drop(code, after_frames=after_frames)
 
     # What steps are made of
 

@@ -163,4 +163,53 @@ def a_delegation_has_two_explanations(call: Call) -> None:
     call.send()
 
 
+@_finding(
+    GEMINI,
+    "The process is killed while history keeps a place for a transcript that might trail the reply.",
+    "The log shows that no speech began there, so the place is given up like any turn that never had words.",
+).scenario([GEMINI_2_5])
+def a_kept_place_meets_a_crash(call: Call) -> None:
+    call.send()
+    call.send_audio()
+    _play(call, "begin think")
+    call.crash()
+
+
+@_finding(
+    GEMINI,
+    "The result of an earlier, cut round is sent while a later blocking round is open.",
+    "A result never counts as something that will cut the turn, so the open round's answer is expected first.",
+).scenario([GEMINI_3_8])
+def two_rounds_are_open_at_once(call: Call) -> None:
+    call.send()
+    _play(call, "begin call")
+    call.request_reply()
+    _play(call, "begin call")
+
+
+@_finding(
+    GEMINI,
+    "The user speaks between an extended-thinking model's filler and its answer, and one reply covers both.",
+    "The promised answer is waited for without a limit only until another reply has ended.",
+).scenario([GEMINI_THINKING])
+def speech_follows_filler(call: Call) -> None:
+    call.send()
+    call.send_audio()
+    _play(call, "begin say finish_filler complete_turn user_starts")
+
+
+@_finding(
+    GPT_LIVE,
+    "The user speaks again just after the model took the turn, and the app has interrupted that reply.",
+    "Words that begin after the reply did, and after a gap, are a new turn with an obligation of its own.",
+).scenario()
+def a_second_turn_follows_the_reply_closely(call: Call) -> None:
+    call.send_audio()
+    _play(call, "user_starts transcribe user_stops begin say")
+    call.interrupt()
+    call.send_audio()
+    call.provider.user_starts()
+    expect("owed", [owed.kind for owed in call.session.owed], ["speech"])
+
+
 FINDINGS = tuple(_found)
