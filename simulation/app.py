@@ -107,7 +107,11 @@ class App:
                         self._begin(sent.wait)
                 await _collect(events, self.records)
         except turnlog.TurnlogError as error:
-            self.error = error if process == self.process else self.error
+            if process == self.process:
+                self.error = error
+                for wait in self.waits:
+                    if wait.task and wait.task.cancelled():  # by a crash, and the resume has failed too
+                        wait.error = error
             raise
         finally:
             self.ended |= process == self.process

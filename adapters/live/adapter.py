@@ -298,6 +298,10 @@ class LiveAdapter(Adapter[config.LiveProfile]):
             self._write_audio(loudness.silence(self.setup.input_format, _TICK_MS))
         self.after("clock", _TICK_MS / 1000, self._keep_clock_running)
 
+    def truncate(self, response_id: str, heard_ms: int) -> None:
+        if self.voice.speech and self.voice.speech.id == response_id:
+            self.voice.speech.silenced = True
+
     def abandon(self, error: Problem) -> None:
         self.backend.abandon(error)
 

@@ -27,6 +27,7 @@ class _Speech:
     answers: list[str] = field(default_factory=list)
     start_ms: float = math.inf  # of its first fragment
     end_ms: float = -math.inf
+    silenced: bool = False  # the app interrupted it, which the voice does not know
     user_began_ms: float | None = None  # a turn that began during it
 
     @property
@@ -83,6 +84,8 @@ class Voice:
         self._adapter.emit(ev.TextGenerated(speech.id, text))
 
     def _sound(self) -> _Speech:
+        if self.speech and self.speech.silenced and self.unspoken:
+            self.end_speech("interrupted")  # the voice runs on, but what it says to something new must be heard
         adapter, speech = self._adapter, self.speech
         in_hand = adapter.backend.in_hand()
         if speech is None:

@@ -212,4 +212,22 @@ def a_second_turn_follows_the_reply_closely(call: Call) -> None:
     expect("owed", [owed.kind for owed in call.session.owed], ["speech"])
 
 
+@_finding(
+    GPT_LIVE,
+    "The app interrupts and sends text. The voice cannot be stopped, and answers within the speech that was silenced.",
+    "Silenced speech ends when something new is due, so the answer is a response of its own and is heard.",
+).scenario()
+def an_answer_follows_silenced_speech(call: Call) -> None:
+    call.send_audio()
+    call.provider.speak_unprompted()
+    call.interrupt()
+    sent = call.send()
+    _play(call, "backend_begin backend_finish say finish")
+    call.advance(3)
+    answer = sent.reply.response_ids[-1] if sent and sent.reply else None
+    expect(
+        "the answer is heard", any(chunk.data and chunk.response_id == answer for chunk in call.app.chunks[2:]), True
+    )
+
+
 FINDINGS = tuple(_found)

@@ -57,14 +57,15 @@ def _gap(call: "Call", earlier: Response, later: Response) -> float:
 
 
 def _paused(call: "Call", response: Response) -> bool:
-    """One stretch of GPT-Live's speech looks like two after a long pause, or after the user spoke in a pause."""
+    """One stretch of GPT-Live's speech looks like two after a long pause, or after the user or the app cut in."""
     if provider_of(call, response) != "gpt-live":
         return False
     times, frames = _read_times(call, response), [frame for frame, _ in response.words if frame.read]
     long_pause = any(b - a >= QUIET_SECONDS for a, b in itertools.pairwise(times))
     first, last = frames[0].read_tick or 0, frames[-1].read_tick or 0
     user_spoke = any(i.kind == "speech" and read(i.shown, last) and not read(i.shown, first) for i in call.truth.items)
-    return (long_pause or user_spoke) and excuse(call, "long_silence")
+    silenced = any(tick < last for tick in (*call.app.interruptions, *(tick for tick, _ in call.app.flagged)))
+    return (long_pause or user_spoke or silenced) and excuse(call, "long_silence")
 
 
 def lifecycle(call: "Call", *, closed: bool) -> None:

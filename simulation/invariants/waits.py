@@ -41,6 +41,7 @@ def early(call: "Call", wait: Wait) -> None:
         mishap = wait.reply.status not in ("answered", "silent") and _mishap_since(call, wait.to.tick, work)
         justified = mishap or _input_answered(call, wait.to) or _could_not_tell(call, wait.to.tick, wait.at, work)
         justified = justified or (wait.to.text is not None and _answered_out_of_turn(call, _holding(wait.to.text)))
+        justified = justified or _delegation_could_be_its_own(call, wait.to.tick)
         demand(justified, "wait.early", f"{wait.reply} came for {wait.to.text or wait.to.id} before its answer")
         return
     for input in call.app.inputs:
@@ -49,7 +50,14 @@ def early(call: "Call", wait: Wait) -> None:
     if speech_was_blocked:
         return  # nothing is owed for blocked speech, nor for the responses to it
     for since, responses, what in _unfinished(call, wait.tick):
-        justified = _mishap_since(call, since) or _could_not_tell(call, since, _time_of(call, since), responses)
+        ran_on = responses is not None and any(
+            _run_began(call, responses[0]) < at < since for at in call.app.interruptions
+        )
+        justified = (
+            _mishap_since(call, since)
+            or (ran_on and excuse(call, "short_pause"))
+            or _could_not_tell(call, since, _time_of(call, since), responses)
+        )
         demand(justified, "wait.early", f"a wait returned before {what}")
 
 
@@ -84,6 +92,25 @@ def _input_answered(call: "Call", input: Input) -> bool:
         later = [r for r in call.truth.responses if not read(r.shown, input.tick)]
         return any(r.final and _over(call, r) and _rounds_done(call, r) for r in later)
     return _answered(call, _holding(input.text))
+
+
+def _delegation_could_be_its_own(call: "Call", tick: int) -> bool:
+    """A delegation for speech began while the input's was due, and it has ended."""
+    for_speech = (r for r in call.truth.responses if r.id and r.answers and {i.kind for i in r.answers} == {"speech"})
+    rivals = [r for r in for_speech if provider_of(call, r) == "gpt-live" and not read(r.shown, tick) and read(r.ended)]
+    return bool(rivals and getattr(call.world.servers["gpt-live"], "azure", False)) and excuse(
+        call, "unnamed_delegation"
+    )
+
+
+def _run_began(call: "Call", response: Response) -> int:
+    """When the speech began that this stretch of GPT-Live's continues, with no pause that would have ended it."""
+    began = _read_tick(response.shown)
+    if provider_of(call, response) == "gpt-live" and not response.id:
+        for tick in sorted((_read_tick(f) for r in call.truth.responses for f, _ in r.words if f.read), reverse=True):
+            if tick < began and _time_of(call, began) - _time_of(call, tick) < _SILENCE_SECONDS["gpt-live"]:
+                began = tick
+    return began
 
 
 def _holding(text: str) -> Subject:
