@@ -1,5 +1,6 @@
 """What can happen next in a call. A *chooser* picks among the possibilities, so one machine serves any search."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -8,6 +9,7 @@ import turnlog
 from turnlog.simulation.call import Call
 from turnlog.simulation.faults import NetworkSteps
 from turnlog.simulation.providers import PROVIDERS, provider_named
+from turnlog.simulation.servers.base import Server
 from turnlog.simulation.world import World
 
 T = TypeVar("T")
@@ -144,9 +146,14 @@ def wire_steps(world: World) -> Iterator[tuple[Step, float]]:
         if pipe.server.outgoing and world.holding_frames:
             yield Step("deliver_frame"), 6
         for name in pipe.server.possible_moves():
-            move = pipe.server.MOVES[name]
-            rarity = 0.03 if name in _CALL_ENDING else 0.25 if move.fault else 1
-            yield Step(f"provider.{name}", fault=move.fault), move.weight * rarity * 1.5
+            yield _provider_step(type(pipe.server), name)
+
+
+@functools.cache
+def _provider_step(server: type[Server], name: str) -> tuple[Step, float]:
+    move = server.MOVES[name]
+    rarity = 0.03 if name in _CALL_ENDING else 0.25 if move.fault else 1
+    return Step(f"provider.{name}", fault=move.fault), move.weight * rarity * 1.5
 
 
 class Steps:

@@ -25,7 +25,6 @@ class _Work:
     answers: list[str]
     assembler: CallAssembler
     calls: list[str] = field(default_factory=list)
-    usable_calls: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +32,7 @@ class _Request:
     name: str | None
     causes: ev.Causes
     continues: bool
+    crossed: bool = False  # a call was made after it was sent
 
 
 class Backend:
@@ -70,7 +70,7 @@ class Backend:
     def refused(self, name: str | None, error: Problem) -> bool:
         barrier = error.code.endswith("outputs_required")
         request = next((r for r in self._requests if r.name == name or (barrier and not name)), None)
-        crossed = barrier and (self.open_calls or self._working or self._paused)
+        crossed = barrier and request is not None and request.crossed
         if request is None or (barrier and not name and not crossed):
             return barrier  # it is about an earlier request, which a further response was taken to answer
         self._requests.remove(request)
@@ -173,8 +173,9 @@ class Backend:
         for event in events:
             if isinstance(event, ev.CallAssembled | ev.CallRejected) and event.call_id:
                 work.calls.append(event.call_id)
-                work.usable_calls += isinstance(event, ev.CallAssembled)
                 self.open_calls.add(event.call_id)
+                for request in self._requests:
+                    request.crossed = True
         self._adapter.emit(*events)
 
     def _terminal(self, work: _Work | None, response: wire.Response, status: str) -> None:
@@ -200,6 +201,8 @@ class Backend:
         status = "failed" if error else "completed"
         adapter.emit(ev.ResponseEnded(work.id, status, tuple(work.answers), final=not to_be_spoken, error=error))
         if error:
+            if adapter.voice.turn and adapter.voice.turn.id in work.answers:
+                adapter.voice.end_turn()  # that turn is settled, so further words need a reply of their own
             self.open_calls.difference_update(work.calls)
             adapter.emit(*(ev.CallVoided(call, "failed", error) for call in work.calls))
         elif work.calls:

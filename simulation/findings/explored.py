@@ -230,4 +230,20 @@ def an_answer_follows_silenced_speech(call: Call) -> None:
     )
 
 
+@_finding(
+    GPT_LIVE,
+    "A request crosses a call on the wire, and its refusal is read only after the call has been answered.",
+    "A request remembers that a call crossed it, and is then made again.",
+).scenario()
+def a_refusal_comes_after_the_barrier_lifted(call: Call) -> None:
+    call.send_audio()
+    _play(call, "user_starts user_stops")
+    call.hold_sends()
+    asked = call.request_reply()
+    _play(call, "delegate call backend_finish")
+    call.tool_returns()
+    call.heal()
+    expect("the reply", asked and asked.reply and asked.reply.status, "answered")
+
+
 FINDINGS = tuple(_found)
