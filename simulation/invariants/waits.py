@@ -41,7 +41,7 @@ def early(call: "Call", wait: Wait) -> None:
         mishap = wait.reply.status not in ("answered", "silent") and _mishap_since(call, wait.to.tick, work)
         justified = mishap or _input_answered(call, wait.to) or _could_not_tell(call, wait.to.tick, wait.at, work)
         justified = justified or (wait.to.text is not None and _answered_out_of_turn(call, _holding(wait.to.text)))
-        justified = justified or _delegation_could_be_its_own(call, wait.to.tick)
+        justified = justified or _delegations_are_confused(call)
         demand(justified, "wait.early", f"{wait.reply} came for {wait.to.text or wait.to.id} before its answer")
         return
     for input in call.app.inputs:
@@ -94,13 +94,23 @@ def _input_answered(call: "Call", input: Input) -> bool:
     return _answered(call, _holding(input.text))
 
 
-def _delegation_could_be_its_own(call: "Call", tick: int) -> bool:
-    """A delegation for speech began while the input's was due, and it has ended."""
-    for_speech = (r for r in call.truth.responses if r.id and r.answers and {i.kind for i in r.answers} == {"speech"})
-    rivals = [r for r in for_speech if provider_of(call, r) == "gpt-live" and not read(r.shown, tick) and read(r.ended)]
-    return bool(rivals and getattr(call.world.servers["gpt-live"], "azure", False)) and excuse(
-        call, "unnamed_delegation"
-    )
+def _delegations_are_confused(call: "Call") -> bool:
+    """On Azure, one for speech came between a request and its own. From there on they can be off by one."""
+    if not getattr(call.world.servers.get("gpt-live"), "azure", False):
+        return False
+    work = [r for r in call.truth.responses if r.id and provider_of(call, r) == "gpt-live" and read(r.shown)]
+    for rival in (r for r in work if r.answers and all(item.kind == "speech" for item in r.answers)):
+        began = _read_tick(rival.shown)
+        for input in (input for input in call.app.inputs if input.respond and input.tick < began):
+            if not any(read(r.shown, began) and r in work for r in _work_for(call, input) if _is_for(r, input)):
+                return excuse(call, "unnamed_delegation")
+    return False
+
+
+def _is_for(response: Response, input: Input) -> bool:
+    if input.text is None:
+        return not any(item.kind == "speech" for item in response.answers)
+    return any(map(_holding(input.text), response.answers))
 
 
 def _run_began(call: "Call", response: Response) -> int:
