@@ -43,6 +43,14 @@ class Waiter:
 
 
 class Runtime:
+    # With this many attributes an instance would get a full dict of its own, of 1.6 KB a call.
+    __slots__ = (
+        "__weakref__", "_ends_at", "_limits", "_loop_time", "_news", "_origin", "_pumping", "_responses",
+        "_timer", "_timer_at", "_unstarted", "audio", "clock", "draining", "engine", "error", "error_was_seen",
+        "events", "journal", "ledger", "network", "new_flag", "on_connection_news", "over", "projections",
+        "reactors", "records_audio", "records_frames", "redact", "replies", "socket", "stopping", "waiters",
+    )  # fmt: skip
+
     def __init__(
         self, engine: Engine, projections: Projections, store: Store, limits: Limits, record: Collection[str]
     ) -> None:

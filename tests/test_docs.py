@@ -3,12 +3,15 @@
 import ast
 import inspect
 import re
+import shlex
 
+import cli_support
+import click
 import pytest
 from support import ROOT
 
 import turnlog
-from turnlog import adapters
+from turnlog import adapters, cli
 from turnlog.core.events import Event
 from turnlog.simulation.autopilot import Autopilot
 from turnlog.simulation.invariants import CODES, EXEMPTIONS
@@ -21,6 +24,14 @@ SNIPPETS = [
     for page in PAGES
     for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M), 1)
 ]
+COMMAND_LINES = sorted(
+    {
+        line
+        for page in PAGES
+        for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.S | re.M)
+        for line in re.findall(r"(?:^|=\S* )turnlog (.*?) *(?: [#<&].*)?$", block, re.M)
+    }
+)
 CAPABILITIES = {
     "text_output": "Text-only output",
     "push_to_talk": "Push-to-talk",
@@ -77,11 +88,11 @@ def run_against_autopilots(coroutine):
         world.close()
 
 
-async def make_a_log():
+async def make_a_log(log="call.jsonl", **settings):
     def get_weather(city: str) -> str:
         return "sunny"
 
-    async with turnlog.connect("openai:gpt-realtime-2.1", tools=[get_weather], log="call.jsonl") as session:
+    async with turnlog.connect("openai:gpt-realtime-2.1", tools=[get_weather], log=log, **settings) as session:
         await session.send("What is the weather in Oslo?")
         await session.wait_for_reply()
 
@@ -103,6 +114,21 @@ def test_a_snippet_runs(code, tmp_path, monkeypatch, pytester):
         started.append(coroutine)
     for coroutine in started:
         run_against_autopilots(coroutine)
+
+
+@pytest.mark.parametrize("line", COMMAND_LINES)
+def test_a_command_line_works(line, tmp_path, monkeypatch):
+    """Those that need a key, a server or minutes have their arguments parsed here, and are run by their own tests."""
+    monkeypatch.chdir(tmp_path)
+    name, *arguments = shlex.split(line)
+    (tmp_path / "captures").mkdir()
+    (tmp_path / "question.wav").touch()
+    run_against_autopilots(make_a_log("capture.jsonl", record="frames") if name == "import" else make_a_log())
+    if name in ("import", "replay", "view") and "://" not in line:
+        assert cli_support.run(name, *arguments).status == 0
+    else:
+        context = click.Context(cli.group)
+        cli.group.get_command(context, name).make_context(name, arguments, context).close()
 
 
 @pytest.mark.parametrize("name", GENERATED)
