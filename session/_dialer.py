@@ -148,10 +148,10 @@ class Dialer:
     def _error(self, ending: Ending, redials: int) -> TurnlogError:
         model = self.targets[0].model.name
         if ending.next == "give_up":
-            return ProviderError(
-                f"{model} refused the call: {ending.error}", ending.error.code if ending.error else None
-            )
-        what = "The connection was lost" if self.has_connected else "Could not connect"
+            code = ending.error.code if ending.error else None
+            what = "cannot be trusted" if code == "bad_certificate" else "refused the call"
+            return ProviderError(f"{model} {what}: {ending.error}", code)
+        what = "Lost the connection" if self.has_connected else "Could not connect"
         return ConnectionLostError(
             f"{what} to {model}{f', after {redials} redials' if redials else ''}: {ending.error}"
         )

@@ -140,8 +140,15 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
             self.items.refused(error) or self.speech.commit_refused(problem, error.event_id or "?") or _harmless(error)
         ):
             return
-        elif (error.param or "").startswith("response") or not (self.items.suspect(problem) and self.items.echoed):
-            self.requests.suspect(problem)
+        else:
+            self._suspect(error)
+
+    def _suspect(self, error: common.WireError) -> None:
+        """The error names no frame. Until a server has acknowledged an item, its silence about one shows nothing."""
+        subject = error.param or str(error.code)
+        blames_item = not subject.startswith("response") and self.items.suspect(error.problem)
+        if not subject.startswith(("item", "invalid_tool_call_id")) and not (blames_item and self.items.echoed):
+            self.requests.suspect(error.problem)
 
     # Sending
 

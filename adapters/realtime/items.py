@@ -30,7 +30,7 @@ class Items:
     def __init__(self, adapter: "RealtimeAdapter") -> None:
         self._adapter = adapter
         self.unacknowledged: list[Sent] = []
-        self.echoed = False  # until the server has acknowledged an item, its silence about one shows nothing
+        self.echoed = False
         self.issued_calls: set[str] = set()
         self.followed_names: tuple[str | None, ...] = ()
         self._unclaimed_errors: list[Problem] = []

@@ -246,4 +246,16 @@ def a_refusal_comes_after_the_barrier_lifted(call: Call) -> None:
     expect("the reply", asked and asked.reply and asked.reply.status, "answered")
 
 
+@_finding(
+    XAI,
+    "A connection's first item is refused with an error that names no frame, and the reply behind it is slow to begin.",
+    "An error whose parameter is an item is never taken for a refusal of the request.",
+).scenario()
+def an_items_error_is_not_the_requests(call: Call) -> None:
+    call.provider.refuse_next_item()
+    call.send()
+    call.advance(3.5)
+    call.send()
+
+
 FINDINGS = tuple(_found)
