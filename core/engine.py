@@ -55,6 +55,9 @@ class Engine:
         self._rollover = Rollover()
         self._watchdog = Watchdog(ledger, reply_timeout)
         self._batch_ends_at = math.inf
+        for id, content in ledger.outbox.waiting.items():  # from before a crash, so ahead of any audio to come
+            if isinstance(content, Commit | Clear):
+                self.microphone.mark(id)
 
     @property
     def deadline(self) -> float:

@@ -16,6 +16,7 @@ from turnlog.core.values import Problem
 if TYPE_CHECKING:
     from turnlog.adapters.gemini.adapter import GeminiAdapter
 
+_AT_WORK_PATIENCE = 4  # times the usual, when the model has said that more is coming
 _HARMLESS_REASONS = (None, "NEED_MORE_INPUT", "TURN_COMPLETE_REASON_UNSPECIFIED")
 
 
@@ -46,7 +47,7 @@ class Exchanges:
         self._adapter = adapter
         self.due: list[Prompt] = []
         self.current: Generation | None = None
-        self._carried: list[str] = []
+        self.carried: list[str] = []
         self._answered_in_turn: list[str] = []
         self._calling: str | None = None  # ended by its results; its turn is still open
         self._latest: str | None = None
@@ -54,7 +55,7 @@ class Exchanges:
 
     @property
     def idle(self) -> bool:
-        return not (self.due or self.current or self._carried or self._calling)
+        return not (self.due or self.current or self.carried or self._calling)
 
     @property
     def cut_by_speech(self) -> bool:
@@ -74,7 +75,7 @@ class Exchanges:
         self.await_output()
 
     def carry(self, causes: list[str]) -> None:
-        self._carried += causes
+        self.carried += causes
 
     def results_complete(self, caller: str, call_ids: list[str]) -> None:
         """A blocking round is two responses in one turn: whatever comes now is the answer."""
@@ -109,7 +110,7 @@ class Exchanges:
             if not answers_results:
                 self._adapter.speech.before_generation()
             prompt = self.due.pop(0) if self.due else None
-            answers, self._carried = self._carried + (prompt.causes if prompt else []), []
+            answers, self.carried = self.carried + (prompt.causes if prompt else []), []
             self.current = self._start(prompt, answers)
             self._calling = None
         return self.current
@@ -146,7 +147,7 @@ class Exchanges:
             self.bill(bill, calling)
         elif self.current is None and cut:
             self._cut_unseen(bill)
-        elif self.current or self.due or self._carried or bill:
+        elif self.current or self.due or self.carried or bill:
             may_close_call = self.current is None and calling and content.turn_complete_reason in _HARMLESS_REASONS
             self._calling = calling
             generation = self.generation()
@@ -164,8 +165,8 @@ class Exchanges:
     def _cut_unseen(self, bill: wire.Bill | None) -> None:
         """With one prompt and no speech, that prompt did the cutting, and is still to be answered."""
         if len(self.due) > 1 or (self.due and self._adapter.speech.speaking):
-            self._carried += self.due.pop(0).causes
-        self._answered_in_turn += self._carried
+            self.carried += self.due.pop(0).causes
+        self._answered_in_turn += self.carried
         if bill:
             unseen = self._start(None, [])
             self.bill(bill)
@@ -183,7 +184,7 @@ class Exchanges:
         elif cut and not (generation.generated or self._adapter.calls.awaited_by(generation.id)):
             goes_on = cut == "result" or not (generation.spoke or generation.called)
             self._end(generation, "interrupted", final=not goes_on)
-            self._carried += [*generation.answers, generation.id] if goes_on else []
+            self.carried += [*generation.answers, generation.id] if goes_on else []
         else:
             self._end(generation, "completed")
         for prompt in generation.may_have_seen:
@@ -198,10 +199,12 @@ class Exchanges:
     # Silence
 
     def await_output(self) -> None:
-        if self.current is None and (self.due or self._carried):
+        if self.current is None and (self.due or self.carried):
             profile = self._adapter.profile
             merged = bool(self.due) and self.due[0].seen_by is not None
-            self._adapter.after("output", profile.merged_seconds if merged else profile.silent_seconds, self._no_output)
+            at_work = bool(self.due) and self.due[0].kind == "continuation"
+            patience = profile.silent_seconds * (_AT_WORK_PATIENCE if at_work else 1)
+            self._adapter.after("output", profile.merged_seconds if merged else patience, self._no_output)
 
     def _no_output(self) -> None:
         adapter = self._adapter
@@ -211,15 +214,13 @@ class Exchanges:
             or adapter.calls.holding(self.due)
         ):
             return
-        if self.due and self.due[0].kind == "continuation":
-            return  # the model said that it is still at work
         merged = bool(self.due) and self.due[0].seen_by is not None
         for prompt in [prompt for prompt in self.due if prompt.seen_by or not merged]:
             self.due.remove(prompt)
             self._give_up(prompt.causes, prompt.seen_by)
         if not self.due:
-            self._give_up(self._carried, None)
-            self._carried, self._calling = [], None
+            carried, self.carried, self._calling = self.carried, [], None
+            self._give_up(carried, None)
         self.await_output()
 
     def _give_up(self, causes: list[str], seen_by: str | None) -> None:
@@ -232,4 +233,4 @@ class Exchanges:
         self._adapter.unconfirmed = True
         if self.current:
             self._end(self.current, "failed", error=error)
-        self.due, self._carried, self._calling, self._cut = [], [], None, None
+        self.due, self.carried, self._calling, self._cut = [], [], None, None

@@ -101,7 +101,10 @@ class Speech:
 
     def turn_closed(self, causes: list[str]) -> None:
         """The transcripts of the speech that a turn answered come before its end."""
-        self._finalize([turn for turn in self._transcribing if turn.presumed or turn.cause in causes])
+        closed = [turn for turn in self._transcribing if turn.presumed or turn.cause in causes]
+        # A committed turn that is passed on to the next reply may get its transcript only with that one.
+        passed_on = self._adapter.exchanges.carried if self._adapter.setup.turn_detection is None else ()
+        self._finalize([turn for turn in closed if turn.has_text or turn.cause not in passed_on])
 
     def close(self) -> None:
         self._finalize([turn for turn in self._transcribing if turn.presumed])

@@ -258,4 +258,41 @@ def an_items_error_is_not_the_requests(call: Call) -> None:
     call.send()
 
 
+@_finding(
+    GEMINI,
+    "An extended-thinking model says that more is coming, and then sends nothing.",
+    "That promise lengthens the silence that settles a reply, and does not switch it off.",
+).scenario([GEMINI_THINKING])
+def a_promised_answer_never_comes(call: Call) -> None:
+    call.send()
+    _play(call, "begin say finish_filler complete_turn begin ignore")
+
+
+@_finding(
+    GEMINI,
+    "Push-to-talk: a tool's result cuts a turn before the transcript of the latest commit has come.",
+    "A turn with no text that is passed on to the next reply stays open for its transcript.",
+).scenario([GEMINI_3_8], variant={"answer_per_result": True}, turn_detection=None, tool={"background": True})
+def a_result_cuts_in_ahead_of_a_transcript(call: Call) -> None:
+    call.send_audio()
+    call.commit_audio()
+    _play(call, "begin call_several")
+    call.send_audio()
+    call.tool_returns()
+    call.tool_returns()
+    call.provider.begin()
+
+
+@_finding(
+    GEMINI,
+    "A commit is still queued at a crash, and after the resume it takes audio that was sent later.",
+    "A resumed commit keeps its place ahead of new audio.",
+).scenario(turn_detection=None, guardrail={})
+def a_queued_commit_meets_a_crash(call: Call) -> None:
+    call.send()
+    call.commit_audio()
+    call.crash()
+    call.send_audio()
+
+
 FINDINGS = tuple(_found)
