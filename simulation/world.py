@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import re
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
@@ -22,6 +23,7 @@ from turnlog.simulation.servers.truth import Close, Frame, Truth
 T = TypeVar("T")
 
 EPOCH = 1_800_000_000.0
+_UNACKNOWLEDGED_TEXT = re.compile(rb'{"clientContent"|{"type":"response.item.create"')
 _KEYS = ("OPENAI", "AZURE_OPENAI", "AZURE_VOICELIVE", "XAI", "GOOGLE")
 # The first whose sign is in the address, since a session dials each provider's real one.
 _ADDRESS_SIGNS = {
@@ -51,6 +53,7 @@ class _Pipe:
                 world.loop.call_soon(self.listener.on_closed, 1006, "the connection was lost")
                 return
             world.results += [frame] if b'"functionResponses"' in frame else []
+            world.unacknowledged_texts += [frame] if _UNACKNOWLEDGED_TEXT.match(frame) else []
             self.up.append((world.next_tick(), frame))
             world.carry_soon()
 
@@ -73,6 +76,7 @@ class World(Network):
         self.tick = 0  # orders writes and reads
         self.reads: list[tuple[float, Frame]] = []
         self.results: list[bytes] = []  # those written to Gemini, whether they arrived or not
+        self.unacknowledged_texts: list[bytes] = []  # likewise, on the protocols that acknowledge none
         self.losses: list[int] = []  # when each connection ended
         self.holding_sends = self.holding_frames = self.next_send_fails = False
         self.failing_dials = 0

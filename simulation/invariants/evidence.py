@@ -25,7 +25,7 @@ EXEMPTIONS = {
     "out_of_turn": "Gemini answered a later prompt while an earlier one was due, and a reply names no prompt.",
     "unnamed_delegation": "On Azure a delegation echoes no id, and one for speech began while a request was due.",
     "unseen_prompt": "Gemini answered something of which no frame told, while the app's own prompt was due.",
-    "unacknowledged_send": "A send was lost with its socket, nothing is acknowledged, and the call ended.",
+    "unacknowledged_send": "A send was lost where none is acknowledged; then the call ended, or its seed was refused.",
     "no_warning": "The provider refused something of which no frame warns, such as a handle that it has forgotten.",
     "crossed_on_the_wire": "The client sent a frame before it could have read the one that made it wrong.",
 }

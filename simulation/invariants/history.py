@@ -142,7 +142,9 @@ def rejections(call: "Call") -> None:
     for item in call.truth.refused:
         if item.kind == "text" and read(item.refused):
             kept = recorded.intersection(words(item.text)) - accepted
-            demand(not kept, "history.rejected_kept", f"the provider refused {kept}")
+            lost_earlier = any(word.encode() in frame for word in kept for frame in call.world.unacknowledged_texts)
+            excused = lost_earlier and excuse(call, "unacknowledged_send")
+            demand(not kept or excused, "history.rejected_kept", f"the provider refused {kept}")
 
 
 def tool_pairing(call: "Call") -> None:
