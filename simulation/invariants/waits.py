@@ -128,13 +128,15 @@ def _holding(text: str) -> Subject:
 
 
 def _answered_out_of_turn(call: "Call", subject: Subject) -> bool:
-    """Gemini's latest reply saw the subject, but was to a later prompt."""
-    ended = [response for response in call.truth.responses if read(response.ended) and response.words]
-    if not ended or provider_of(call, latest := ended[-1]) != "gemini":
-        return False
-    seen_at = next((index for index, item in enumerate(latest.saw) if subject(item)), None)
-    to_later = seen_at is not None and not any(item in latest.answers for item in latest.saw[: seen_at + 1])
-    return to_later and excuse(call, "out_of_turn")
+    """Gemini's latest reply, or its latest with words, saw the subject but was to a later prompt."""
+
+    def to_later(response: Response) -> bool:
+        seen_at = next((index for index, item in enumerate(response.saw) if subject(item)), None)
+        return seen_at is not None and not any(item in response.answers for item in response.saw[: seen_at + 1])
+
+    ended = [response for response in call.truth.responses if read(response.ended)]
+    latest = [response for response in ended if response.words][-1:] + ended[-1:]
+    return any(provider_of(call, r) == "gemini" and to_later(r) for r in latest) and excuse(call, "out_of_turn")
 
 
 def _taken_up(call: "Call", response: Response) -> list[Item]:
