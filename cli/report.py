@@ -125,6 +125,7 @@ def usage(used: Usage) -> str:
         if name not in _SUMMED and (count := getattr(used, name))
     ]
     totals = f"{used.input_tokens:,} input and {used.output_tokens:,} output tokens in {responses}"
+    # NUL stands in for the spaces within a count, so that lines break only between counts.
     details = textwrap.wrap(
         ", ".join(part.replace(" ", "\0") for part in rest), 100, initial_indent="  ", subsequent_indent="  "
     )

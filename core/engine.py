@@ -72,7 +72,7 @@ class Engine:
         adapter.reconfigure(self.setup)
         for id, content in self._outbox.waiting.copy().items():
             if isinstance(content, Update):
-                self.ledger.record(ev.InputJoined(id))
+                self.ledger.record(ev.InputJoined(id))  # the handshake carries the new setup
         self.ledger.forget_unseeded_calls()
         adapter.open(self._seed(adapter))
         self._take(adapter)
@@ -132,7 +132,7 @@ class Engine:
             if microphone.add(data):
                 self._batch_ends_at = math.inf
             elif starts_batch:
-                # Twice the batch: a steady microphone fills it first, and the timer stays idle.
+                # Twice the batch, in seconds: a steady microphone fills it first, and the timer stays idle.
                 self._batch_ends_at = self.clock.now + microphone.batch_ms / 500
             else:
                 return False
@@ -212,6 +212,7 @@ class Engine:
         return [(id, said) for id, said in seed if not isinstance(said, Message) or said.text or said.images]
 
     def _send_waiting(self, adapter: Adapter[Any]) -> None:
+        """Inputs go in order, so one that must wait holds up the rest. Tool results may overtake it."""
         microphone, blocked = self.microphone, False
         self._log_lost_audio("the connection was down")
         self._send_queued_audio(adapter)
@@ -256,6 +257,7 @@ class Engine:
             self.microphone.pop()
 
     def _sends(self, adapter: Adapter[Any], audio: bytes) -> bool:
+        """Send the audio if it can go now. False leaves it with the caller."""
         if self.congested or self.ending or self.closing or not adapter.ready:
             return False
         if not adapter.takes_audio(len(audio) / self.microphone.bytes_per_ms):

@@ -1,4 +1,4 @@
-"""Every error that turnlog raises.
+"""The errors that turnlog raises. The Cygnal guardrail adds its own, `turnlog.cygnal.CygnalError`.
 
 TurnlogError
     ConfigError           the arguments of `connect` or `resume` cannot work

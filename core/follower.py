@@ -97,6 +97,7 @@ class Follower:
         try:
             self._adapter.receive(frame)
         except jsontext.Malformed as error:
+            self._adapter.note_gap()
             self._ledger.record(ev.FrameSkipped(Problem("malformed_frame", str(error))))
         self._take()
 

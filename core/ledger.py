@@ -63,7 +63,7 @@ class Ledger:
         if not self.lifecycle.admits(event):
             return
         match event:
-            case ev.TextGenerated():
+            case ev.TextGenerated():  # the same as the default, but spares the commonest event the tests below
                 self.log.append(event)
             case ev.ResponseStarted():
                 self._hold("response", event.response_id)

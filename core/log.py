@@ -47,7 +47,7 @@ def on(*kinds: type[Event]) -> Callable[[Handler], Handler]:
 
 
 class Fold:
-    """State that is a function of the records applied to it."""
+    """State that is a function of the records applied to it. One `@on` handler per event type; none is inherited."""
 
     _handlers: ClassVar[dict[type[Event], Callable[[Any, Any], None]]]
     at = 0.0  # of the last record handled
@@ -72,7 +72,7 @@ class Log:
         self.clock = clock
         self.folds = list(folds)
         self.length = 0
-        self.fresh: list[Record] = []
+        self.fresh: list[Record] = []  # appended, and not yet taken by the shell
 
     def append(self, event: Event) -> None:
         record = Record(self.length, round(self.clock.now, 4), event)

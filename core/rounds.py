@@ -1,4 +1,4 @@
-"""State per tool call. A call id is assembled once, starts at most once, and has one result."""
+"""State per tool call. A call id is assembled once and has one result. Only an idempotent tool can start twice."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ class Rounds(Fold):
     def __init__(self) -> None:
         self.calls: dict[str, Call] = {}
         self.unfinished: dict[str, Call] = {}
-        self.blocked: set[str] = set()  # no call of a response in here may run
+        self.blocked: set[str] = set()  # subjects of any kind; a blocked response's calls may not run
 
     @on(ev.CallAssembled)
     def _assembled(self, event: ev.CallAssembled) -> None:

@@ -19,7 +19,7 @@ class Watchdog:
         self.deadline = math.inf
 
     def check(self, now: float) -> Problem | None:
-        """Give up what has waited too long. Returns the reason, if there was any such."""
+        """Give up what has waited too long. Returns the reason, or `None` if nothing was given up."""
         ledger = self._ledger
         if now < self.deadline < math.inf or self._timeout == math.inf:
             return None

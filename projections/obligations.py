@@ -63,11 +63,12 @@ class Obligations(Fold):
         self._bills = bills
         self._debts: dict[str, _Debt] = {}
         self._generations: dict[str, _Generation] = {}
-        self._unchecked: set[str] = set()
-        self._causes: dict[str, float] | None = None
+        self._unchecked: set[str] = set()  # held for a guardrail's verdict, which a reply waits for
+        self._causes: dict[str, float] | None = None  # a cache; reset it whenever a `waits_on` changes
         self.settled: dict[str, Reply] = {}
         self.latest: Reply | None = None
-        self.settlements: list[tuple[list[str], Reply, bool]] | None = None  # set to a list to be told of each
+        # Set this to a list to be told of each: the ids, their reply, and whether `replies()` should yield it.
+        self.settlements: list[tuple[list[str], Reply, bool]] | None = None
 
     @property
     def owed(self) -> tuple[Obligation, ...]:

@@ -50,7 +50,7 @@ class Projections:
 
 
 class State:
-    """Immutable snapshots of a call."""
+    """What `Session` and `Replay` both show of a call. Each property gives an immutable snapshot."""
 
     def __init__(self, projections: Projections) -> None:
         self._projections = projections

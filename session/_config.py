@@ -60,7 +60,7 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class Reconnect:
-    """The first redial is immediate. Each later one waits twice as long as the one before."""
+    """The first redial is immediate. Then the wait doubles from `delay` to `max_delay` seconds, give or take 25%."""
 
     attempts: int = 6
     delay: float = 0.25

@@ -1,4 +1,4 @@
-"""Runs each whole tool call at most once, in a task of its own."""
+"""Runs each whole tool call in a task of its own: at most once, unless a crash cut an idempotent tool short."""
 
 import functools
 import inspect

@@ -71,10 +71,10 @@ class Runtime:
         self.on_connection_news: Callable[[], None] = lambda: None
         self.redact: Callable[[bytes], bytes] = lambda frame: frame
         self.draining = False  # no new tool starts
-        self.stopping = False
-        self.over = False
+        self.stopping = False  # the app can send no more, and the socket is being closed
+        self.over = False  # the session has ended or been suspended, so late results are dropped
         self.error: TurnlogError | None = None
-        self.error_was_seen = False
+        self.error_was_seen = False  # if not, leaving `connect` or `resume` raises it
         self._limits = limits
         self._ends_at = limits.seconds or math.inf
         self._responses = self.ledger.lifecycle.response_ids
@@ -155,6 +155,7 @@ class Runtime:
     # Carrying out
 
     def pump(self) -> None:
+        """Advance the engine and carry out what it decided. Read the clock first, with `awake` or `require_open`."""
         if self._pumping:
             return
         engine, self._pumping = self.engine, True

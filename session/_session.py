@@ -134,12 +134,13 @@ class Session(State):
         self._queue(Clear(), False)
 
     async def request_reply(self) -> str:
+        """Ask for a reply without sending a message. Returns an id for `wait_for_reply`."""
         return self._queue(Request(), True)
 
     async def update(
         self, *, instructions: str | None = None, tools: Iterable[Tool | Callable[..., Any]] | None = None
     ) -> None:
-        """Change either for all later responses."""
+        """Change the instructions or the tools for all later responses. `None` leaves one as it is."""
         setup, runtime = self._engine.setup, self._runtime
         bound = None if tools is None else bind_tools(tools)
         if checked("instructions", instructions, str | None) is not None:
@@ -169,10 +170,11 @@ class Session(State):
         self._runtime.pump()
 
     async def approve(self, call_id: str) -> None:
+        """Let a call that is waiting for approval run."""
         self._decide(ev.ApprovalDecided(call_id, True))
 
     async def reject(self, call_id: str, reason: str = "it was declined") -> None:
-        """The model is told the reason."""
+        """Refuse a call that is waiting for approval. The model is told the reason."""
         self._decide(ev.ApprovalDecided(call_id, False, _checked_text(str(reason))))
 
     # Receiving

@@ -105,6 +105,7 @@ class Autopilot:
 
     @property
     def _pushed_to_talk(self) -> bool:
+        """A commit has used the transcript on offer: a server clears `next_speech` as it takes it."""
         return getattr(self.server, "next_speech", "") is None
 
     def _offer_transcript(self) -> None:

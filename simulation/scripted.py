@@ -221,6 +221,7 @@ class ScriptedCall(Stage):
         if not self.world.sessions:
             return []
         text = turnlog.to_transcript([*self.session.history, *self.session.pending])
+        # This reads the columns of `to_transcript`, in which an entry's further lines are indented by 21.
         entries = re.findall(r"^ {0,2}\d+:\S+ +(\S+) *(.*(?:\n {21}.*)*)", text, re.MULTILINE)
         # Only GPT-Live has a backend, and nobody hears it.
         return [f"{who}: {what}".replace("\n" + " " * 21, "\n") for who, what in entries if who != "backend"]

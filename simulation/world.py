@@ -59,7 +59,10 @@ class _Pipe:
 
 
 class World(Network):
-    """While `installed`, `turnlog.connect` reaches simulated providers, needs no key, and runs on virtual time."""
+    """In its `context`, or while `installed`, `turnlog.connect` reaches simulated providers and needs no key.
+
+    Time is virtual on its `loop`.
+    """
 
     environ = {f"{vendor}_API_KEY": "simulated-key" for vendor in _KEYS} | {
         "AZURE_OPENAI_ENDPOINT": "https://simulated.openai.azure.com",
@@ -77,7 +80,7 @@ class World(Network):
         self.reads: list[tuple[float, Frame]] = []
         self.results: list[bytes] = []  # those written to Gemini, whether they arrived or not
         self.unacknowledged_texts: list[bytes] = []  # likewise, on the protocols that acknowledge none
-        self.losses: list[int] = []  # when each connection ended
+        self.losses: list[int] = []  # the tick at which each connection ended
         self.holding_sends = self.holding_frames = self.next_send_fails = False
         self.failing_dials = 0
         self.unavailable: set[str] = set()  # providers that refuse the upgrade for good

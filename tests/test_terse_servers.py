@@ -6,7 +6,9 @@ from contextlib import asynccontextmanager
 import pytest
 
 import turnlog
+from turnlog._import import import_capture
 from turnlog.simulation.world import World
+from turnlog.stores import MemoryStore
 
 HANDSHAKES = {
     "openai:gpt-realtime": {"type": "session.updated"},
@@ -142,3 +144,15 @@ def test_a_gpt_live_delegation_with_no_echo_answers_the_oldest_request(terse):
     )
     server.advance(2.5)
     assert (wait.result().status, wait.result().text) == ("answered", "First.")
+
+
+def test_an_import_too_rejects_a_call_that_may_lack_an_unreadable_piece():
+    def piece(delta):
+        return {"type": "response.function_call_arguments.delta", "response_id": "r", "call_id": "c", "delta": delta}
+
+    item = {"type": "function_call", "call_id": "c", "name": "pay", "status": "completed"}
+    frames = [piece('{"n": 1'), piece(0), piece("}"), {"type": "response.output_item.done", "item": item}]
+    lines = [{"provider": "openai", "model": "m"}, *({"dir": "recv", "frame": frame} for frame in frames)]
+    with pytest.warns(UserWarning):
+        import_capture(MemoryStore(json.dumps(line).encode() for line in lines), log := MemoryStore())
+    assert [part.kind for part in turnlog.replay(log).history[0].parts] == ["rejected_call"]

@@ -34,10 +34,10 @@ class Generation:
     id: str
     prompt: Prompt | None
     answers: list[str]
-    may_have_seen: list[Prompt]
+    may_have_seen: list[Prompt]  # others that were due when it began, which the server may have merged in
     spoke: bool = False
     called: bool = False
-    generated: bool = False
+    generated: bool = False  # it is whole, so a cut that follows does not make it interrupted
     error: Problem | None = None
     parts: dict[str, int] = field(default_factory=dict)
 
@@ -45,13 +45,13 @@ class Generation:
 class Exchanges:
     def __init__(self, adapter: "GeminiAdapter") -> None:
         self._adapter = adapter
-        self.due: list[Prompt] = []
+        self.due: list[Prompt] = []  # not yet taken up, in the order in which answers are expected
         self.current: Generation | None = None
-        self.carried: list[str] = []
+        self.carried: list[str] = []  # causes that the next generation answers besides its own prompt
         self._answered_in_turn: list[str] = []
         self._calling: str | None = None  # ended by its results; its turn is still open
         self._latest: str | None = None
-        self._cut: Literal["barge_in", "result"] | None = None
+        self._cut: Literal["barge_in", "result"] | None = None  # why this turn was interrupted, until it completes
 
     @property
     def idle(self) -> bool:

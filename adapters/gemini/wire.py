@@ -44,7 +44,6 @@ class Turn(_Camel):
 
 class Transcription(_Camel):
     text: str | None = None
-    finished: bool | None = None
 
 
 class ServerContent(_Camel):

@@ -47,7 +47,7 @@ class LiveAdapter(Adapter[config.LiveProfile]):
         self._fork = link.resumption if isinstance(link.resumption, str) and not setup.call_id else None
         self._session_id: str | None = None
         self._ending: Ending | None = None
-        self._ours = False  # as against followed
+        self._ours = False  # until `open`; it stays false when we follow the capture of another client
         self._has_backend = not setup.delegate
         self._seed_size = 0
         self._audio_until = 0.0  # when the audio sent so far is used up

@@ -42,7 +42,7 @@ class Backend:
         self._ids: dict[str, str] = {}
         self._billed: set[str] = set()
         self._requests: list[_Request] = []
-        self._echoed = False
+        self._echoed = False  # this server returns our event ids, so work without one is not from our request
         # An attached call keeps its open calls when we reconnect.
         self.open_calls: set[str] = adapter.link.memory.setdefault("calls", set()) if adapter.setup.call_id else set()
         self.client_work: set[str] = set()

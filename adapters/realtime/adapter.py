@@ -137,6 +137,7 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
         elif request := self.requests.named(error.event_id):
             self.requests.refuse(request, problem)
         elif (
+            # With no name, `commit_refused` would blame the oldest commit; "?" matches none.
             self.items.refused(error) or self.speech.commit_refused(problem, error.event_id or "?") or _harmless(error)
         ):
             return

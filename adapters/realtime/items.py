@@ -30,9 +30,9 @@ class Items:
     def __init__(self, adapter: "RealtimeAdapter") -> None:
         self._adapter = adapter
         self.unacknowledged: list[Sent] = []
-        self.echoed = False
+        self.echoed = False  # this server has acknowledged an item of ours
         self.issued_calls: set[str] = set()
-        self.followed_names: tuple[str | None, ...] = ()
+        self.followed_names: tuple[str | None, ...] = ()  # the event id and item id of another client's latest frame
         self._unclaimed_errors: list[Problem] = []
         self._seen: set[str] = set()
         self._sends: Counter[str] = Counter()

@@ -18,7 +18,7 @@ _MOST_REFUSALS = 5  # in a row, with no response in sight that would explain the
 class Request:
     name: str | None
     causes: ev.Causes
-    follows: list[Sent]
+    follows: list[Sent]  # unacknowledged when it was sent; its response shows that the server got past them
     raced: bool = False  # another response began after it was sent
 
 
@@ -27,7 +27,7 @@ class Requests:
         self._adapter = adapter
         self.outstanding: list[Request] = []
         self.paused = False
-        self._echoed = False
+        self._echoed = False  # this server returns our metadata, so a response without it is not ours
         self._refusals = 0
 
     def send(self, causes: ev.Causes) -> None:

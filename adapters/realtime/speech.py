@@ -50,6 +50,7 @@ class Speech:
 
     @property
     def fragile(self) -> bool:
+        """Push-to-talk where a commit starts a reply that further sends can spoil: see `Dialect.commit_replies`."""
         return self._adapter.profile.commit_replies and not self.detecting
 
     @property
@@ -73,7 +74,7 @@ class Speech:
             return True
         left = self.last_audio_at + _MIC_IDLE_SECONDS - self._adapter.clock.now
         if left > 1e-6:  # speech can only end while audio flows, so a microphone that stops must not hold us
-            self._adapter.after("microphone", left, lambda: None)
+            self._adapter.after("microphone", left, lambda: None)  # only to wake the engine, which asks again
         return left > 1e-6
 
     # Sending
@@ -141,7 +142,7 @@ class Speech:
         self._expect([])
 
     def committed(self, frame: wire.Frame) -> None:
-        self._announces_commits |= bool(frame.type)
+        self._announces_commits |= bool(frame.type)  # `explain_response` passes a typeless frame for an implied commit
         adapter, turn = self._adapter, self._turns.get(frame.item_id) if frame.item_id else self._open
         if (turn and turn.committed) or (frame.item_id and turn is None and frame.item_id in self._turns):
             self.buffered_ms = 0

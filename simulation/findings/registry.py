@@ -3,12 +3,10 @@
 `CATALOGUE` has the 31 findings that the pydantic-ai project (https://github.com/pydantic/pydantic-ai) catalogued
 against its own realtime session. The ids and the evidence labels are theirs.
 
-`EXPLORED` has what turnlog's own exploration found. To add one, paste its shrunk script into `explored.py`, and add
-the name to that module's `FINDINGS`:
+`EXPLORED` has what turnlog's own exploration found. To add one, paste its shrunk script into `explored.py`, after
+the last one, since the ids (X-1, X-2, ...) go by position:
 
-    LOST_CLEAR = Finding("X-1", XAI, "sim", happens="...", mechanism="...", has_trigger=False)
-
-    @LOST_CLEAR.scenario(turn_detection=None, variant={"truncates": False})
+    @_finding(XAI, "What happens.", "What rules it out.").scenario(turn_detection=None, variant={"truncates": False})
     def a_clear_meets_a_drop(call: Call) -> None:
         call.clear_audio()
         call.drop()

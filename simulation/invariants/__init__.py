@@ -75,6 +75,7 @@ class Judge:
                 waits.early(call, wait)
 
     def _without_counting_twice(self) -> None:
+        """Check the responses so far. Their exemptions are not kept, because `after_close` counts them again."""
         counted = self._call.exemptions.copy()
         responses.contents(self._call)
         self._call.exemptions = counted

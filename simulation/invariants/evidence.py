@@ -46,6 +46,7 @@ def demand(holds: object, code: str, detail: str) -> None:
 
 
 def excuse(call: "Call", exemption: str) -> bool:
+    """Count a use of the exemption. Always true, so it goes last in an `and`, after the grounds for it."""
     assert exemption in EXEMPTIONS
     call.exemptions[exemption] += 1
     return True
@@ -57,6 +58,7 @@ def provider_of(call: "Call", fact: Item | Response) -> str:
 
 
 def read(frame: Frame | None, before: float = float("inf")) -> bool:
+    """Whether the client has read the frame, and did so before this tick (`World.tick`, not a time)."""
     return frame is not None and frame.read_tick is not None and frame.read_tick < before
 
 

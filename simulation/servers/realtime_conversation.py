@@ -93,6 +93,7 @@ class ConversationLayer(Server):
             self.ready = self.open  # a client may also go ahead on the default configuration
 
     def _handle(self, frame: Json) -> None:
+        """The `_on_*` methods are found by name. `SHAPES.check` has already refused any unknown type."""
         getattr(self, "_on_" + frame["type"].replace(".", "_"))(frame)
 
     def _refuse(self, refused: Refused, frame: Json) -> None:

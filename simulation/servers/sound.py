@@ -32,6 +32,7 @@ def hum_base64(ms: int, encoding: str, rate: int) -> str:
 
 
 def is_loud(audio: bytes, encoding: str) -> bool:
+    """Whether any sample is above about 3% of full scale. Its high byte, or its G.711 exponent, is enough to tell."""
     if encoding == "pcm16":
         return any(3 < high < 252 for high in audio[1::2])
     mask = 0xFF if encoding == "ulaw" else 0x55
