@@ -18,7 +18,7 @@ lint: $(UV)
 	$(UV) run lint-imports
 
 RUNS ?= 2000
-SEED ?= 0
+SEED ?= 1
 explore: $(UV)
 	for provider in openai azure xai gemini gpt-live; do \
 		$(UV) run turnlog explore --provider $$provider --runs $(RUNS) --seed $(SEED) || exit 1; \
