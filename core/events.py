@@ -56,7 +56,7 @@ class ResumptionPointSaved(Event, frozen=True, tag="connection.resumption_point"
 
 
 class SeedTrimmed(Event, frozen=True, tag="connection.seed_trimmed"):
-    """These entries, or parts of them, were not given to the model: in a seed or, on GPT-Live, in mid-call too."""
+    """These entries, or parts of them, were not given to the model: in a seed, or past a size cap in mid-call."""
 
     ids: tuple[str, ...]
     reason: str
