@@ -175,16 +175,19 @@ class Exchanges:
     def _finish(self, generation: Generation, content: wire.ServerContent, cut: str | None) -> None:
         reason = content.turn_complete_reason
         error = generation.error or (None if reason in _HARMLESS_REASONS else Problem(str(reason)))
+        in_progress = content.interaction_status == "IN_PROGRESS"
+        was_whole = generation.generated or self._adapter.calls.awaited_by(generation.id)
+        cut_short = bool(cut) and not (error or in_progress or was_whole)
+        goes_on = cut_short and (cut == "result" or not (generation.spoke or generation.called))
+        self.carried += [*generation.answers, generation.id] if goes_on else []
         self._adapter.speech.turn_closed([*self._answered_in_turn, *generation.answers])
         if error:
             self._end(generation, "failed", error=error)
-        elif content.interaction_status == "IN_PROGRESS":
+        elif in_progress:
             self._end(generation, "completed", final=False)
             self.due.insert(0, Prompt("continuation", [*generation.answers, generation.id]))
-        elif cut and not (generation.generated or self._adapter.calls.awaited_by(generation.id)):
-            goes_on = cut == "result" or not (generation.spoke or generation.called)
+        elif cut_short:
             self._end(generation, "interrupted", final=not goes_on)
-            self.carried += [*generation.answers, generation.id] if goes_on else []
         else:
             self._end(generation, "completed")
         for prompt in generation.may_have_seen:

@@ -27,6 +27,7 @@ class Speech:
         self._adapter = adapter
         self.speaking: _Turn | None = None
         self._transcribing: list[_Turn] = []  # over, and their reply's turn is not; more text may come
+        self._overdue: _Turn | None = None  # the last turn that the app committed, if it was closed without text
         self._announced = adapter.profile.activity_events
         self.fresh_audio = False  # some was sent since the last turn
         self.interrupts = True
@@ -76,6 +77,8 @@ class Speech:
         if text[0].isalnum() and exchanges.cut_by_speech:  # the words that cut the reply, not those it answered
             waiting = [turn for turn in blank if not turn.presumed]
         turn = waiting[0] if waiting else self.speaking
+        if turn is None and (turn := self._overdue):  # only the app makes turns, so this is no new one
+            self._reopen(turn)
         if turn is None:
             turn = self._new_turn(expects_reply=adapter.setup.turn_detection is not None)
             self._transcribing.append(turn)
@@ -115,8 +118,14 @@ class Speech:
         self._adapter.note_activity()
         return _Turn(id, id)
 
+    def _reopen(self, turn: _Turn) -> None:
+        """Its reply is over, so no frame will show the end of its text."""
+        adapter, self._overdue = self._adapter, None
+        self._transcribing.append(turn)
+        adapter.after(turn, adapter.profile.silent_seconds, lambda: self.turn_closed([turn.cause]))
+
     def _stop(self, turn: _Turn) -> None:
-        self.speaking = None
+        self.speaking = self._overdue = None
         for earlier in self._transcribing:
             earlier.followed = earlier.has_text
         self._transcribing.append(turn)
@@ -138,3 +147,4 @@ class Speech:
                 adapter.emit(ev.SpeechAbandoned(turn.id))
             else:
                 adapter.emit(ev.TranscriptEnded(turn.id, "final" if turn.has_text else "given_up"))
+                self._overdue = None if turn.has_text or adapter.setup.turn_detection else turn

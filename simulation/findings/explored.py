@@ -1,5 +1,6 @@
 """Findings of turnlog's own exploration, as the scripts that it shrank them to. `registry.py` shows how to add one."""
 
+from turnlog.projections.entries import UserEntry
 from turnlog.simulation.call import Call
 from turnlog.simulation.findings.finding import (
     GEMINI,
@@ -293,6 +294,25 @@ def a_queued_commit_meets_a_crash(call: Call) -> None:
     call.commit_audio()
     call.crash()
     call.send_audio()
+
+
+@_finding(
+    GEMINI,
+    "Push-to-talk: results cut the reply to a commit, and its transcript comes only after that turn is complete.",
+    "Where the app marks the turns, a transcript is never a new one. It goes to the turn that got none.",
+).scenario([GEMINI_3_8], variant={"answer_per_result": True}, turn_detection=None, tool={"background": True})
+def a_transcript_comes_after_its_turn(call: Call) -> None:
+    call.send_audio()
+    call.send()
+    _play(call, "begin call_several call_several")
+    call.tool_returns(0)
+    call.tool_returns(3)
+    call.provider.begin()
+    call.commit_audio()
+    _play(call, "call finish")
+    call.heal()
+    spoken = [entry for entry in call.session.history if isinstance(entry, UserEntry) and entry.spoken]
+    expect("spoken turns", len(spoken), 1)
 
 
 FINDINGS = tuple(_found)
