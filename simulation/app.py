@@ -58,6 +58,7 @@ class Job:
     outcome: asyncio.Future[Any]
     process: int
     key: str = ""
+    is_speech: bool = False  # a check of something that the user said
 
 
 @dataclass
@@ -70,6 +71,7 @@ class App:
     runs: list[Job] = field(default_factory=list)
     checks: list[Job] = field(default_factory=list)
     flagged: list[tuple[int, str]] = field(default_factory=list)  # when a check objected, and to what text
+    speech_was_blocked: bool = False
     interruptions: list[int] = field(default_factory=list)
     chunks: list[turnlog.AudioChunk] = field(default_factory=list)
     replies: list[turnlog.Reply] = field(default_factory=list)
@@ -145,7 +147,9 @@ class App:
         return lookup
 
     async def check(self, check: turnlog.Check) -> turnlog.Verdict:
-        verdict: turnlog.Verdict = await self._job(self.checks, str(check.subject))
+        outcome = self._job(self.checks, str(check.subject))
+        self.checks[-1].is_speech = check.kind == "input" and check.text not in (sent.text for sent in self.inputs)
+        verdict: turnlog.Verdict = await outcome
         return verdict
 
     def _job(self, jobs: list[Job], subject: str, key: str = "") -> asyncio.Future[Any]:

@@ -224,6 +224,7 @@ class Call(NetworkSteps):
         job = self.open_checks[which]
         if counts and self.guardrail and self.guardrail.mode == "block":
             self.app.flagged.append((self.world.next_tick(), job.subject))
+            self.app.speech_was_blocked |= job.is_speech
         return job
 
     # Time, and larger faults

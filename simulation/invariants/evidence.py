@@ -62,6 +62,21 @@ def read(frame: Frame | None, before: float = float("inf")) -> bool:
     return frame is not None and frame.read_tick is not None and frame.read_tick < before
 
 
+def read_tick(frame: Frame | None) -> int:
+    """Zero if it has not been read."""
+    return (frame.read_tick if frame else None) or 0
+
+
+def time_of(call: "Call", tick: int) -> float:
+    """When the frame was read that has this tick."""
+    return next(at for at, frame in call.world.reads if frame.read_tick == tick)
+
+
+def is_live_speech(call: "Call", response: Response) -> bool:
+    """A stretch of GPT-Live's speech, which no frame begins or ends, and not the work of its backend."""
+    return response.id is None and provider_of(call, response) == "gpt-live"
+
+
 def received_words(response: Response) -> list[str]:
     return [word for frame, text in response.words if frame.read for word in words(text)]
 

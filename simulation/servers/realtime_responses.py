@@ -252,7 +252,8 @@ class ResponseLayer(OutputLayer):
     def _schedule(self, request: Json | None, answers: list[Item]) -> Reply:
         session = merged(self.session, request) if request else self.session
         settings = self.SHAPES.settings(session) if request else self.settings
-        reply = Reply(Response(self.connection, [], list(answers), self._id("resp")), request, session, settings)
+        record = Response(self.connection, [], list(answers), self._id("resp"), requested=request is not None)
+        reply = Reply(record, request, session, settings)
         self._replies.append(reply)
         return reply
 

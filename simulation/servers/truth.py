@@ -70,6 +70,7 @@ class Response:
     shown: Frame | None = None  # the first frame that shows that it began
     ended: Frame | None = None  # the first frame that shows that it is over; None where only silence does
     status: Literal["open", "completed", "cancelled", "incomplete", "failed", "lost"] = "open"
+    requested: bool = False  # by the client, on a protocol with `response.create`
     final: bool = True  # False if the provider itself will follow it up: filler speech, a backend's text
     words: list[tuple[Frame, str]] = field(default_factory=list)  # said or written to the caller; not thoughts
     calls: list[Call] = field(default_factory=list)
