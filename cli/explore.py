@@ -14,10 +14,9 @@ import click
 
 from turnlog.simulation.findings.registry import CATALOGUE
 from turnlog.simulation.invariants import EXEMPTIONS
-from turnlog.simulation.search import Failure, Tally, explore
+from turnlog.simulation.search import MOST_FAILURES, Failure, Tally, explore
 
 _BATCH = 50
-_MOST_FAILURES = 3
 
 
 @click.command("explore")
@@ -34,7 +33,7 @@ def command(provider: str, runs: int, seed: int, jobs: int, save: Path, as_json:
         for part in _batches(provider, seed, runs, jobs):
             tally.add(part)
             progress.update(part.runs)
-            if len(tally.failures) >= _MOST_FAILURES:
+            if len(tally.failures) >= MOST_FAILURES:
                 break
     seconds = time.monotonic() - began
     violations = [_saved(failure, save, provider) for failure in tally.failures]

@@ -15,6 +15,7 @@ from turnlog.simulation.machine import Run, Scene, Step, choose_scene, possible_
 T = TypeVar("T")
 
 STEPS = (15, 65)
+MOST_FAILURES = 3  # shrinking is slow, and more would mostly be the same fault
 
 
 @dataclass
@@ -108,7 +109,7 @@ def _smaller(scene: Scene, steps: list[Step]) -> Iterator[tuple[Scene, list[Step
     yield Scene(scene.models[:1], scene.settings), steps
 
 
-def explore(provider: str, seed: int, numbers: range, *, most_failures: int = 3) -> Tally:
+def explore(provider: str, seed: int, numbers: range) -> Tally:
     tally = Tally()
     for number in numbers:
         run, violation = play_seed(provider, name := f"{seed}.{number}")
@@ -121,6 +122,6 @@ def explore(provider: str, seed: int, numbers: range, *, most_failures: int = 3)
             run, violation = shrink(run, violation)
             log = b"\n".join([*(run.call.judge.store or run.call.session.log).read(), b""])
             tally.failures.append(Failure(violation.code, violation.detail, name, run.script(), log))
-            if len(tally.failures) >= most_failures:
+            if len(tally.failures) >= MOST_FAILURES:
                 break
     return tally

@@ -58,9 +58,12 @@ class Judge:
 
     def each_step(self) -> None:
         call, before = self._call, self._snapshot
-        demand(not call.app.unexpected, "api.unexpected_error", repr(call.app.unexpected))
         self._snapshot = self.history
-        demand(self._snapshot[: len(before)] == before, "history.prefix", f"{before} became {self._snapshot}")
+        # Not with `demand`: these messages would be built at every step.
+        if call.app.unexpected:
+            raise Violation("api.unexpected_error", repr(call.app.unexpected))
+        if self._snapshot[: len(before)] != before:
+            raise Violation("history.prefix", f"{before} became {self._snapshot}")
         wire.refusals(call, self._refusals)
         self._refusals = len(call.truth.refusals)
         if len(call.app.runs) != self._runs:
@@ -105,4 +108,5 @@ class Judge:
         replayed, live = turnlog.replay(call.session.log), call.session
         for name in ("history", "pending", "usage", "owed"):
             ours, theirs = getattr(live, name), getattr(replayed, name)
-            demand(ours == theirs, "replay.differs", f"{name} was {ours}, and replays as {theirs}")
+            if ours != theirs:
+                raise Violation("replay.differs", f"{name} was {ours}, and replays as {theirs}")
