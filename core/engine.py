@@ -54,7 +54,6 @@ class Engine:
         self._rolls_over = rolls_over
         self._rollover = Rollover()
         self._watchdog = Watchdog(ledger, reply_timeout)
-        self._batch_ends_at = math.inf
         for id, content in ledger.outbox.waiting.items():  # from before a crash, so ahead of any audio to come
             if isinstance(content, Commit | Clear):
                 self.microphone.mark(id)
@@ -63,7 +62,7 @@ class Engine:
     def deadline(self) -> float:
         """When `advance` must be called, at the latest."""
         protocol = self.adapter.deadline if self.adapter else math.inf
-        return min(protocol, self._watchdog.deadline, self._batch_ends_at, self._rollover.deadline(self.clock.now))
+        return min(protocol, self._watchdog.deadline, self.microphone.deadline, self._rollover.deadline(self.clock.now))
 
     # The connection
 
@@ -128,18 +127,12 @@ class Engine:
         """True if `advance` is needed; otherwise any frame for it is ready."""
         adapter, microphone = self.adapter, self.microphone
         if microphone.batch_bytes:
-            starts_batch = not microphone.batching
-            if microphone.add(data):
-                self._batch_ends_at = math.inf
-            elif starts_batch:
-                # Twice the batch, in seconds: a steady microphone fills it first, and the timer stays idle.
-                self._batch_ends_at = self.clock.now + microphone.batch_ms / 500
-            else:
-                return False
-        elif adapter and not microphone.queue and len(data) <= microphone.piece_bytes and self._sends(adapter, data):
+            was_watched = microphone.deadline < math.inf
+            if not (data := microphone.gather(data, self.clock.now)):
+                return not was_watched
+        if adapter and not microphone.queue and len(data) <= microphone.piece_bytes and self._sends(adapter, data):
             return bool(adapter.events)
-        else:
-            microphone.add(data)
+        microphone.add(data)
         if not (adapter and self._usable(adapter)):
             microphone.drop_oldest()
         return True
@@ -171,9 +164,8 @@ class Engine:
     def advance(self) -> None:
         """Act on the time, and send all that can go."""
         now, adapter = self.clock.now, self.adapter
-        if now >= self._batch_ends_at:
-            self._batch_ends_at = math.inf
-            self.microphone.end_batch()
+        if now >= self.microphone.deadline:
+            self.microphone.check_batch(now)
         if adapter and now >= adapter.deadline:
             adapter.tick()
             self._take(adapter)

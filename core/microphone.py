@@ -1,5 +1,6 @@
 """Microphone audio that could not be sent at once."""
 
+import math
 from collections import deque
 
 from turnlog.core import limits
@@ -15,33 +16,39 @@ class Microphone:
     def __init__(self, format: AudioFormat, batch_ms: int) -> None:
         self.bytes_per_ms = format.bytes_per_ms
         self.piece_bytes = int(_PIECE_MS * format.bytes_per_ms)
-        self.batch_ms = batch_ms
+        self._batch_ms = batch_ms
         self.batch_bytes = int(batch_ms * format.bytes_per_ms)
         self.capacity = int(limits.MIC_BACKLOG_SECONDS * 1000 * format.bytes_per_ms)
         self.queue: deque[bytes | str] = deque()  # audio, or the id of a commit or clear
         self.size = 0
         self.lost_bytes = 0  # not yet logged
-        self._batch: list[bytes] = []
-        self._batched = 0
+        self.deadline = math.inf  # call `check_batch` by then; it stays put as batches fill, to spare the alarm
+        self._batch = bytearray()
+        self._batch_due_at = 0.0
         self._recent: list[bytes] = []
 
-    @property
-    def batching(self) -> bool:
-        return bool(self._batch)
+    def gather(self, data: bytes, now: float) -> bytes:
+        """The batch if this fills it, or else nothing."""
+        if not self._batch:
+            self._batch_due_at = now + 2 * self._batch_ms / 1000  # a steady microphone fills it well before
+            self.deadline = min(self.deadline, self._batch_due_at)
+        self._batch += data
+        return self._take_batch() if len(self._batch) >= self.batch_bytes else b""
 
-    def add(self, data: bytes) -> bool:
-        """False if the audio is being kept back to fill a batch."""
-        self._batch.append(data)
-        self._batched += len(data)
-        if self._batched < self.batch_bytes:
-            return False
-        self.end_batch()
-        return True
+    def check_batch(self, now: float) -> None:
+        if now >= self._batch_due_at:
+            self.end_batch()
+        self.deadline = self._batch_due_at if self._batch else math.inf
 
     def end_batch(self) -> None:
-        data, step = b"".join(self._batch), self.piece_bytes
-        self._batch.clear()
-        self._batched = 0
+        self.add(self._take_batch())
+
+    def _take_batch(self) -> bytes:
+        batch, self._batch = self._batch, bytearray()
+        return bytes(batch)
+
+    def add(self, data: bytes) -> None:
+        step = self.piece_bytes
         self.queue.extend(data[start : start + step] for start in range(0, len(data), step))
         self.size += len(data)
 

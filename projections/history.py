@@ -1,6 +1,5 @@
 """The conversation in the provider's order. An entry appears once it and all before it are final."""
 
-from collections import deque
 from dataclasses import dataclass, field
 
 from msgspec import structs
@@ -57,7 +56,7 @@ class History(Fold):
         self.has_blocked = False
         self._entries: list[en.Entry] = []
         self._snapshot: tuple[en.Entry, ...] = ()
-        self._pending: deque[en.Entry | _Turn | _Response] = deque()
+        self._pending: list[en.Entry | _Turn | _Response] = []
         self._inputs: dict[str, tuple[float, Content]] = {}
         self._turns: dict[str, _Turn] = {}  # open, or ended without a final transcript
         self._open: dict[str, _Response] = {}
@@ -81,15 +80,16 @@ class History(Fold):
         self._release()
 
     def _release(self) -> None:
-        while self._pending:
-            slot = self._pending[0]
+        released = 0
+        for slot in self._pending:
             if isinstance(slot, _Turn | _Response):
                 if not slot.final:
-                    return
+                    break
                 slot = slot.entry()
-            self._pending.popleft()
+            released += 1
             if not self._is_blank(slot):
                 self._entries.append(slot)
+        del self._pending[:released]
 
     def _is_blank(self, entry: en.Entry) -> bool:
         if isinstance(entry, en.CutEntry):

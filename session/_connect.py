@@ -252,6 +252,7 @@ def _delegate_tool(handler: Delegate) -> BoundTool:
 @asynccontextmanager
 async def _running(prepare: Callable[[], Awaitable[Session]]) -> AsyncIterator[Session]:
     session = await prepare()
+    del prepare  # or all the arguments, the past history among them, would stay for the whole call
     NETWORK.get().on_session(session)
     runtime, raised = session._runtime, None
     async with anyio.create_task_group() as group:

@@ -8,9 +8,10 @@ from typing import Any
 
 import anyio
 
+from turnlog._backend import Flag
 from turnlog._config import Reconnect, Target
 from turnlog._convert import converter
-from turnlog._network import DialFailed, Flag
+from turnlog._network import DialFailed
 from turnlog._runtime import Runtime
 from turnlog._secrets import Redactor, secrets_in
 from turnlog.core import events as ev

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Generic, Self, TypeVar
 
-from turnlog._network import Flag
+from turnlog._backend import Flag
 from turnlog.core.errors import LimitError, TurnlogError, UsageError
 
 T = TypeVar("T")

@@ -1,18 +1,17 @@
 """The world outside a session. The simulator puts its own in `NETWORK`; the rest of the shell runs unchanged."""
 
-import functools
 import os
 import random
-import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import anyio
 import anyio.to_thread
 
+from turnlog._backend import on_asyncio
 from turnlog.core.adapter import Endpoint
 from turnlog.core.values import Problem
 
@@ -45,54 +44,12 @@ class DialFailed(Exception):
         self.error, self.status, self.retry_after = error, status, retry_after
 
 
-class Flag(Protocol):
-    """The backend's own one-shot event: a sixth of the cost of anyio's, and usable from a protocol callback."""
-
-    def set(self) -> None: ...
-
-    async def wait(self) -> object: ...
-
-
-class _AsyncioFlag:
-    """One is made per audio frame and five are held per call, and `asyncio.Event` allocates a deque for each."""
-
-    __slots__ = ("_new_future", "_waiting")
-
-    def __init__(self, new_future: Callable[[], Any]) -> None:
-        self._new_future = new_future
-        self._waiting: list[Any] | None = []  # None once it is set
-
-    def set(self) -> None:
-        waiting, self._waiting = self._waiting, None
-        for future in waiting or ():
-            if not future.done():
-                future.set_result(None)
-
-    async def wait(self) -> None:
-        if (waiting := self._waiting) is not None:
-            waiting.append(future := self._new_future())
-            try:
-                await future
-            finally:
-                waiting.remove(future)
-
-
-def backend() -> tuple[str, Callable[[], Flag], Callable[[], float]]:
-    """The running event loop's name, event class and clock."""
-    if anyio.get_cancelled_exc_class().__module__.startswith("asyncio"):
-        asyncio = sys.modules["asyncio"]
-        loop = asyncio.get_running_loop()
-        return "asyncio", functools.partial(_AsyncioFlag, loop.create_future), loop.time
-    trio = sys.modules["trio"]
-    return "trio", trio.Event, trio.current_time
-
-
 class Network:
     environ: Mapping[str, str] = os.environ
 
     def dial(self, endpoint: Endpoint, listener: Listener) -> AbstractAsyncContextManager[Socket]:
         """Raises `DialFailed`. Leaving the context closes the socket within `CLOSE_SECONDS`."""
-        if backend()[0] == "asyncio":
+        if on_asyncio():
             from turnlog._socket_asyncio import dial
         else:
             from turnlog._socket_trio import dial

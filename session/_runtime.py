@@ -3,18 +3,17 @@
 Everything that changes state is synchronous, and ends in `pump`. So no cancellation can split a step.
 """
 
+import functools
 import math
 import re
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 
-import anyio
-from anyio.abc import TaskGroup
-
+from turnlog._backend import Flag, current_backend
 from turnlog._config import Limits
 from turnlog._feeds import Feed
 from turnlog._journal import Journal
-from turnlog._network import NETWORK, Flag, Socket, backend
+from turnlog._network import NETWORK, Socket
 from turnlog.core import events as ev
 from turnlog.core.engine import Engine
 from turnlog.core.errors import LimitError, SessionClosedError, TurnlogError
@@ -45,10 +44,38 @@ class Waiter:
 class Runtime:
     # With this many attributes an instance would get a full dict of its own, of 1.6 KB a call.
     __slots__ = (
-        "__weakref__", "_ends_at", "_limits", "_loop_time", "_news", "_origin", "_pumping", "_responses",
-        "_timer", "_timer_at", "_unstarted", "audio", "clock", "draining", "engine", "error", "error_was_seen",
-        "events", "journal", "ledger", "network", "new_flag", "on_connection_news", "over", "projections",
-        "reactors", "records_audio", "records_frames", "redact", "replies", "socket", "stopping", "waiters",
+        "__weakref__",
+        "_alarm_at",
+        "_ends_at",
+        "_limits",
+        "_loop_time",
+        "_news",
+        "_origin",
+        "_pumping",
+        "_responses",
+        "audio",
+        "backend",
+        "clock",
+        "draining",
+        "engine",
+        "error",
+        "error_was_seen",
+        "events",
+        "journal",
+        "ledger",
+        "network",
+        "new_flag",
+        "on_connection_news",
+        "over",
+        "projections",
+        "reactors",
+        "records_audio",
+        "records_frames",
+        "redact",
+        "replies",
+        "socket",
+        "stopping",
+        "waiters",
     )  # fmt: skip
 
     def __init__(
@@ -58,7 +85,8 @@ class Runtime:
         self.projections = projections
         self.network = NETWORK.get()
         self.journal = Journal(store, self.network, self.spawn, self.stop)
-        _, self.new_flag, self._loop_time = backend()
+        self.backend = current_backend()
+        self.new_flag, self._loop_time = self.backend.new_flag, self.backend.time
         self._origin = self._loop_time() - self.clock.now
         self.records_audio, self.records_frames = "audio" in record, "frames" in record
         audio_bound = int(UNREAD_AUDIO_SECONDS * 1000 * engine.setup.output_format.bytes_per_ms)
@@ -79,10 +107,8 @@ class Runtime:
         self._ends_at = limits.seconds or math.inf
         self._responses = self.ledger.lifecycle.response_ids
         self._news: Flag | None = None
-        self._timer = anyio.CancelScope()
-        self._timer_at = math.inf
+        self._alarm_at = math.inf
         self._pumping = False
-        self._unstarted: list[Callable[[], Awaitable[None]]] = []
         engine.may_request = self._check_limits_for_request
 
     def awake(self) -> bool:
@@ -100,9 +126,7 @@ class Runtime:
         return self.error
 
     def spawn(self, task: Callable[[], Awaitable[None]]) -> None:
-        """Only a task may start another, and the caller can be a socket's callback. So `keep_time` does it."""
-        self._unstarted.append(task)
-        self._timer.cancel()
+        self.backend.spawn(functools.partial(self._guarded, task))
 
     async def _guarded(self, task: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -141,16 +165,13 @@ class Runtime:
                 self._news = self.new_flag()
             await self._news.wait()
 
-    async def keep_time(self, tasks: TaskGroup) -> None:
-        while True:
-            while self._unstarted:
-                tasks.start_soon(self._guarded, self._unstarted.pop(0))
-            # A hair late, so that rounding cannot wake us before the deadline.
-            with anyio.CancelScope(deadline=self._origin + self._timer_at + 1e-4) as self._timer:
-                await anyio.sleep_forever()
-            self._timer_at = math.inf
+    def on_alarm(self) -> None:
+        self._alarm_at = math.inf
+        try:
             if self.awake():
                 self.pump()
+        except Exception as error:  # the event loop would only log it
+            self.crash(error)
 
     # Carrying out
 
@@ -181,9 +202,9 @@ class Runtime:
             self._publish_audio()
         if engine.ending:
             self.on_connection_news()
-        if not self.stopping and (deadline := min(engine.deadline, self._ends_at)) < self._timer_at:
-            self._timer_at = deadline
-            self._timer.deadline = self._origin + deadline + 1e-4
+        if not self.stopping and (deadline := min(engine.deadline, self._ends_at)) < self._alarm_at:
+            self._alarm_at = deadline
+            self.backend.set_alarm(self._origin + deadline + 1e-4)  # a hair late, lest rounding wake us early
 
     def write_frames(self, frames: list[bytes]) -> None:
         if socket := self.socket:

@@ -254,26 +254,28 @@ class Session(State):
     async def _run(self) -> None:
         """The session's own task. It is shielded, so that only `close` ends it."""
         runtime = self._runtime
-        with anyio.CancelScope(shield=True):
-            try:
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(runtime.keep_time, tasks)
-                    try:
-                        self._recover()
-                        await self._dialer.run()
-                    except Exception as error:
-                        runtime.crash(error)
-                    self._end()
-                    await runtime.journal.make_durable(FLUSH_SECONDS)
-                    tasks.cancel_scope.cancel()
-            finally:
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.cancel_scope.shield = True
+                runtime.backend.start(tasks, runtime.on_alarm)
                 try:
-                    if not runtime.over:  # a loop that shuts down cancels every task, shielded or not
-                        self._end()
-                    await runtime.journal.close()
-                finally:
-                    self._finished.set()
-                    runtime.notify()
+                    self._recover()
+                    await self._dialer.run()
+                except Exception as error:
+                    runtime.crash(error)
+                self._end()
+                await runtime.journal.make_durable(FLUSH_SECONDS)
+                runtime.backend.stop()
+                tasks.cancel_scope.cancel()
+        finally:
+            try:
+                runtime.backend.stop()
+                if not runtime.over:  # a loop that shuts down cancels every task, shielded or not
+                    self._end()
+                await runtime.journal.close()
+            finally:
+                self._finished.set()
+                runtime.notify()
 
     def _recover(self) -> None:
         """If the log has a past, end what its last process left open. Calls first: their results may need a check."""

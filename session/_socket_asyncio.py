@@ -3,6 +3,7 @@
 `recv()` and `send()` would cost a task switch per frame, and a frame could be lost between them and a cancellation.
 """
 
+import functools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -62,19 +63,23 @@ class _Connection(ClientConnection):
         self._listener.on_congestion(False)
 
 
-@asynccontextmanager
-async def dial(endpoint: Endpoint, listener: Listener) -> AsyncIterator[Socket]:
-    def create(*args: Any, **kwargs: Any) -> _Connection:
-        return _Connection(listener, *args, **kwargs)
-
+async def _open(endpoint: Endpoint, listener: Listener) -> _Connection:
     settings = _websockets.settings(endpoint)
-    settings.update(create_connection=create, write_limit=_websockets.HIGH_WATER_BYTES)
+    settings.update(
+        create_connection=functools.partial(_Connection, listener), write_limit=_websockets.HIGH_WATER_BYTES
+    )
     with _websockets.dial_errors(endpoint):
         connection = await _Connect(endpoint.url, **settings)
     assert isinstance(connection, _Connection) and connection.request and connection.response
     # They would stay for the whole call: 4 KiB, and the key among them.
     connection.request.headers.clear()
     connection.response.headers.clear()
+    return connection
+
+
+@asynccontextmanager
+async def dial(endpoint: Endpoint, listener: Listener) -> AsyncIterator[Socket]:
+    connection = await _open(endpoint, listener)
     try:
         yield connection
     finally:

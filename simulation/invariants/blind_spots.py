@@ -1,4 +1,4 @@
-"""Where a protocol cannot show that a reply is still to come. Each function counts the exemption that it finds."""
+"""Where a protocol cannot show that a reply is new, or still to come. Each function counts its exemption."""
 
 import itertools
 import math
@@ -90,7 +90,7 @@ def _backend_done(call: "Call", response: Response) -> float:
 
 
 def runs_on_from_interrupted_speech(call: "Call", response: Response) -> bool:
-    """This stretch of speech follows one that the app interrupted, with no pause that would have ended that."""
+    """This stretch of speech follows one that the app cut off, with no pause that would have ended that."""
     if not is_live_speech(call, response):
         return False
     began = shown = read_tick(response.shown)
@@ -98,7 +98,8 @@ def runs_on_from_interrupted_speech(call: "Call", response: Response) -> bool:
     for tick in sorted(earlier, reverse=True):
         if tick < began and time_of(call, began) - time_of(call, tick) < _SILENCE_SECONDS["gpt-live"] + 0.01:
             began = tick
-    return any(began < at < shown for at in call.app.interruptions) and excuse(call, "short_pause")
+    silenced_at = (*call.app.interruptions, *(at for at, _ in call.app.flagged))
+    return any(began < at < shown for at in silenced_at) and excuse(call, "short_pause")
 
 
 def delegations_are_confused(call: "Call") -> bool:

@@ -9,6 +9,7 @@ import turnlog
 from turnlog.core.values import Message, PastCall
 from turnlog.projections import entries as en
 from turnlog.projections.heard import as_heard
+from turnlog.simulation.invariants.blind_spots import runs_on_from_interrupted_speech
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, contents, demand, excuse, provider_of, read, words
 from turnlog.simulation.servers.truth import Item, Response
 
@@ -60,7 +61,10 @@ def order(call: "Call") -> None:
                 unseen = call.world.providers[connection] not in ACKNOWLEDGING and earlier_known > later_known
                 # A client that sent audio can keep a place for it ahead of a reply, in case a transcript trails.
                 unseen &= not (isinstance(effect, Response) and cause in effect.answers)
-                demand(unseen and excuse(call, "unseen_start"), "history.order", f"{later} is ahead of {earlier}")
+                excused = (unseen and excuse(call, "unseen_start")) or (
+                    isinstance(effect, Response) and runs_on_from_interrupted_speech(call, effect)
+                )
+                demand(excused, "history.order", f"{later} is ahead of {earlier}")
 
 
 def _follows_unparted_speech(call: "Call", conversation: list[Item | Response], fact: Item | Response) -> bool:
