@@ -102,6 +102,16 @@ def runs_on_from_interrupted_speech(call: "Call", response: Response) -> bool:
     return any(began < at < shown for at in silenced_at) and excuse(call, "short_pause")
 
 
+def request_crossed_further_work(call: "Call", input: Input, taken_for_it: tuple[str, ...]) -> bool:
+    """The backend went on by itself just as it was asked to. No `delegation.created` says whose such work is."""
+    for response in call.truth.responses:
+        start = response.shown.payload if response.shown else None
+        further = isinstance(start, dict) and start.get("type") == "response.event" and not response.requested
+        if further and response.id in taken_for_it and read_tick(response.shown) > input.tick:
+            return excuse(call, "unnamed_delegation")
+    return False
+
+
 def delegations_are_confused(call: "Call") -> bool:
     """On Azure, one for speech came between a request and its own. From there on they can be off by one."""
     if not getattr(call.world.servers.get("gpt-live"), "azure", False):

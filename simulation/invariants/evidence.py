@@ -23,7 +23,7 @@ EXEMPTIONS = {
     "merged_prompts": "Gemini gave two prompts one turn, and nothing says that the next turn is not the second's.",
     "unmarked_transcript": "On Gemini two committed turns awaited transcripts at once, and a transcript names no turn.",
     "out_of_turn": "Gemini answered a later prompt while an earlier one was due, and a reply names no prompt.",
-    "unnamed_delegation": "On Azure a delegation echoes no id, and one for speech began while a request was due.",
+    "unnamed_delegation": "GPT-Live began work of its own while a request was due, and no frame says whose it is.",
     "unseen_prompt": "Gemini answered something of which no frame told, while the app's own prompt was due.",
     "unacknowledged_send": "A send was lost where none is acknowledged; then the call ended, or its seed was refused.",
     "no_warning": "The provider refused something of which no frame warns, such as a handle that it has forgotten.",

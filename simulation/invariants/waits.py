@@ -58,6 +58,7 @@ def _input_is_settled(call: "Call", input: Input, since: float, reply: turnlog.R
         or answers.input_answered(call, input)
         or blind_spots.could_not_tell(call, input.tick, since, work)
         or (input.text is not None and blind_spots.answered_out_of_turn(call, answers.holding(input.text)))
+        or blind_spots.request_crossed_further_work(call, input, reply.response_ids)
         or blind_spots.delegations_are_confused(call)
     )
 

@@ -63,8 +63,9 @@ class LiveBackend(LiveVoice):
             # Calls that came after an early request have had their outputs by now.
             backend.task.prompt += backend.continuation.prompt + self._take_inbox(only="tool_result")
         task = backend.task or backend.queue.popleft()
+        requested = task.asked or backend.continuation is not None
         backend.task, backend.continuation = task, None
-        self._start_run(task)
+        self._start_run(task, requested=requested)
 
     @move(lambda self: self._can_call, weight=6)
     def call(self, calls: Sequence[tuple[str, Json]] | None = None) -> None:
@@ -83,7 +84,7 @@ class LiveBackend(LiveVoice):
         """While a call is unanswered, begin another response under the same delegation, and call again in it."""
         assert self._backend.task, "there is no delegation"
         self._trigger("F13")
-        self._start_run(self._backend.task)
+        self._start_run(self._backend.task, requested=False)
         self.call()
 
     @move(lambda self: self._can_call, weight=1, fault=True)
@@ -272,10 +273,10 @@ class LiveBackend(LiveVoice):
             delegation={"id": task.id, "type": "delegation", **delegation},
         )
 
-    def _start_run(self, task: Task) -> None:
+    def _start_run(self, task: Task, *, requested: bool) -> None:
         backend, response_id = self._backend, f"resp_{self._serial()}"
         response = self._respond(task.prompt, response_id)
-        response.final = False
+        response.requested, response.final = requested, False
         if not task.id:
             response.shown = self._announce(task, response_id=response_id, target="responses")
 
