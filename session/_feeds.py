@@ -10,21 +10,14 @@ from turnlog.core.errors import LimitError, TurnlogError, UsageError
 
 T = TypeVar("T")
 
-_LEAST_SIZE = 64  # an item costs memory however little it holds
-
 
 class Feed(Generic[T]):
     """Subscribers are held weakly, so one that the app has dropped keeps nothing alive."""
 
-    def __init__(
-        self, name: str, bound: int, new_flag: Callable[[], Flag], size: Callable[[T], int] | None = None
-    ) -> None:
-        self.name, self.bound, self.new_flag, self.size = name, bound, new_flag, size
+    def __init__(self, name: str, bound: int, new_flag: Callable[[], Flag], weight: Callable[[T], int]) -> None:
+        self.name, self.bound, self.new_flag, self.weight = name, bound, new_flag, weight
         self.readers: list[weakref.ref[Reader[T]]] = []
         self.ending: Callable[[], TurnlogError | None] | None = None
-
-    def weight(self, item: T) -> int:
-        return max(self.size(item), _LEAST_SIZE) if self.size else 1
 
     def subscribe(self) -> "Reader[T]":
         reader = Reader(self)
@@ -81,7 +74,7 @@ class Reader(Generic[T]):
             self._size = 0
         if not self._stop:
             self._items.extend(items)
-            self._size += sum(map(feed.weight, items)) if feed.size else len(items)
+            self._size += sum(map(feed.weight, items))
         if self._size > feed.bound:
             self._stop = LimitError(f"The reader of {feed.name}() fell too far behind, and has missed some of it.")
             self._put((), replacing=True)

@@ -15,8 +15,10 @@ from turnlog._feeds import Feed
 from turnlog._journal import Journal
 from turnlog._network import NETWORK, Socket
 from turnlog.core import events as ev
+from turnlog.core import jsontext
 from turnlog.core.engine import Engine
 from turnlog.core.errors import LimitError, SessionClosedError, TurnlogError
+from turnlog.core.limits import MIB
 from turnlog.core.log import Record
 from turnlog.core.store import Store
 from turnlog.core.values import AudioChunk
@@ -25,12 +27,22 @@ from turnlog.projections.state import Projections
 
 UNREAD_AUDIO_SECONDS = 300
 UNREAD_RECORDS = 100_000
+UNREAD_RECORD_BYTES = 256 * MIB
 UNREAD_REPLIES = 10_000
 
 # Resumption handles, and whatever `options=` gave a hosted tool to log in with.
 _CREDENTIAL = re.compile(
     rb'("(?:[\w-]*(?:handle|authorization|api.?key|secret|password|token))"\s*:\s*)"(?:[^"\\]|\\.)+"', re.IGNORECASE
 )
+
+
+def _chunk_weight(chunk: AudioChunk) -> int:
+    return max(len(chunk.data), 64)  # it costs memory however little it holds
+
+
+def _record_weight(record: Record) -> int:
+    """A large record counts as several, so that the one bound covers both number and bytes."""
+    return 1 + len(jsontext.encode(record)) * UNREAD_RECORDS // UNREAD_RECORD_BYTES
 
 
 @dataclass(eq=False)
@@ -90,9 +102,9 @@ class Runtime:
         self._origin = self._loop_time() - self.clock.now
         self.records_audio, self.records_frames = "audio" in record, "frames" in record
         audio_bound = int(UNREAD_AUDIO_SECONDS * 1000 * engine.setup.output_format.bytes_per_ms)
-        self.audio: Feed[AudioChunk] = Feed("audio", audio_bound, self.new_flag, lambda chunk: len(chunk.data))
-        self.events: Feed[Record] = Feed("events", UNREAD_RECORDS, self.new_flag)
-        self.replies: Feed[Reply] = Feed("replies", UNREAD_REPLIES, self.new_flag)
+        self.audio: Feed[AudioChunk] = Feed("audio", audio_bound, self.new_flag, _chunk_weight)
+        self.events: Feed[Record] = Feed("events", UNREAD_RECORDS, self.new_flag, _record_weight)
+        self.replies: Feed[Reply] = Feed("replies", UNREAD_REPLIES, self.new_flag, lambda _: 1)
         self.waiters: list[Waiter] = []
         self.reactors: Sequence[Callable[[ev.Event], None]] = []
         self.socket: Socket | None = None

@@ -277,6 +277,18 @@ async def unread_events(wire):
 
 
 @case
+async def unread_large_events(wire):
+    events = wire.session.events()
+    wire.begin()
+    text = "x" * limits.TEXT_CHARS
+    wire.session.log.append = lambda seq, lines: None  # or the log in memory would be what fills up
+    for number in range(_runtime.UNREAD_RECORD_BYTES // len(text) + 1):
+        wire.receive("response.output_text.done", response_id="r", text=f"{number}{text[9:]}")
+    with pytest.raises(LimitError, match="fell too far behind"):
+        await anext(events)
+
+
+@case
 async def unread_replies(wire):
     def a_reply(number):
         wire.begin(id := f"r{number}")

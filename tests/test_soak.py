@@ -17,7 +17,7 @@ from turnlog._runtime import Runtime
 
 run = loopback.run
 
-CALLS, AT_ONCE = 250, 25  # on each of asyncio and trio
+CALLS, AT_ONCE = 500, 25  # on each of asyncio and trio
 SPEECH = base64.b64encode(bytes(48_000)).decode()
 
 
