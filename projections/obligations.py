@@ -143,6 +143,14 @@ class Obligations(Fold):
             elif event.final or calls:
                 debt.waits_on = [cause for cause in debt.waits_on if cause not in taken] + calls
         self._settle(debts)
+        if debts and status == "failed":
+            self._owe_what_outlives(taken)
+
+    def _owe_what_outlives(self, failed: set[str]) -> None:
+        """A response that was for the same causes goes on, and is now a reply of its own."""
+        for id, generation in self._generations.items():
+            if not failed.isdisjoint(generation.answers) and self.causes().keys().isdisjoint(generation.answers):
+                self._open(id, "response")
 
     def _outcome(self, event: ev.ResponseEnded, generation: _Generation) -> tuple[str, Problem | None]:
         if event.status == "interrupted":

@@ -204,6 +204,7 @@ class Backend:
             if adapter.voice.turn and adapter.voice.turn.id in work.answers:
                 adapter.voice.end_turn()  # that turn is settled, so further words need a reply of their own
             self.open_calls.difference_update(work.calls)
+            self._paused.pop(work.delegation, None)  # it has failed, so a request for its earlier calls is new work
             adapter.emit(*(ev.CallVoided(call, "failed", error) for call in work.calls))
         elif work.calls:
             self._paused.setdefault(work.delegation, []).extend(work.calls)

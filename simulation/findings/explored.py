@@ -315,4 +315,29 @@ def a_transcript_comes_after_its_turn(call: Call) -> None:
     expect("spoken turns", len(spoken), 1)
 
 
+@_finding(
+    GPT_LIVE,
+    "The backend fails while the voice is speaking of its work, and the app then waits.",
+    "A response that outlives the causes that it was for is owed in its own right.",
+).scenario()
+def speech_outlives_a_failed_backend(call: Call) -> None:
+    call.send()
+    _play(call, "backend_begin begin say finish backend_fail speak_unprompted")
+    expect("the wait is over", call.wait().done, False)
+
+
+@_finding(
+    GPT_LIVE,
+    "A delegation fails in a further response, with a call of its first still open and another delegation queued.",
+    "A failed delegation awaits no continuation, so the request for that call's result is not taken for one.",
+).scenario()
+def a_result_follows_its_failed_delegation(call: Call) -> None:
+    call.send()
+    call.advance(2.5)
+    _play(call, "backend_begin call user_starts backend_finish call_in_further_response user_stops delegate")
+    call.provider.backend_fail_without_terminal()
+    call.tool_returns()
+    _play(call, "backend_begin call_several")
+
+
 FINDINGS = tuple(_found)
