@@ -107,6 +107,12 @@ def prepare(job: Job, url: str) -> Dial:
         async def send_audio(data: bytes) -> None:
             await socket.send(protocol.audio % b2a_base64(data, newline=False), text=True)
 
+        async def send_in_batches(data: bytes) -> None:
+            batch.append(data)
+            if len(batch) * job.mic_frame_ms >= job.mic_batch_ms:
+                await send_audio(b"".join(batch))
+                batch.clear()
+
         async def ask(text: str) -> None:
             ended.clear()
             for frame in protocol.ask(text):
@@ -114,10 +120,11 @@ def prepare(job: Job, url: str) -> Dial:
             await ended.wait()
 
         ended = asyncio.Event()
+        batch: list[bytes] = []
         async with connect(url, ssl=tls, compression=None, proxy=None) as socket, asyncio.TaskGroup() as tasks:
             await socket.send(protocol.opening, text=True)
             reader = tasks.create_task(protocol.read(socket, on_audio, ended))
-            yield Line(send_audio, ask)
+            yield Line(send_in_batches if job.mic_batch_ms else send_audio, ask)
             reader.cancel()
 
     return dial

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from workload import Job, Sample
 HERE = Path(__file__).parent
 FILE = "file"  # as `Job.log`: a file for each call, in a folder that lasts as long as the sample
 SAMPLE_SECONDS = 600
+_SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass"
 
 
 class SampleFailed(Exception):
@@ -57,7 +58,7 @@ class Rig:
         return samples
 
     def sample(self, job: Job) -> Sample:
-        with tempfile.TemporaryDirectory(dir=self.folder) as logs:
+        with tempfile.TemporaryDirectory(dir=self.folder) as logs, self._cores_awake():
             log = f"{logs}/{{}}.jsonl" if job.log == FILE else job.log
             if log and log.startswith("redis:"):
                 log += f"#{Path(logs).name}-{{}}"
@@ -94,6 +95,15 @@ class Rig:
                 yield process
             finally:
                 process.kill()
+
+    @contextmanager
+    def _cores_awake(self) -> Iterator[None]:
+        """A virtual core that goes idle can take milliseconds to wake, which would drown the delays measured here."""
+        with ExitStack() as spinners:
+            for core in {self._server_core, self._client_core}:
+                spinner = spinners.enter_context(self._start([sys.executable, "-Sc", _SPIN], core))
+                os.sched_setscheduler(spinner.pid, os.SCHED_IDLE, os.sched_param(0))
+            yield
 
     def install(self, client: str, requirements: tuple[str, ...]) -> None:
         if not (uv := os.environ.get("UV") or shutil.which("uv")):

@@ -44,8 +44,14 @@ def describe_machine() -> str:
     )
 
 
+def stolen_seconds() -> float:
+    """For how long a hypervisor has run something else in place of a core, on average."""
+    ticks = int(Path("/proc/stat").read_text().split()[8])
+    return ticks / os.sysconf("SC_CLK_TCK") / (os.cpu_count() or 1)
+
+
 def main() -> None:
-    arguments, began = parse_arguments(), time.monotonic()
+    arguments, began, stolen = parse_arguments(), time.monotonic(), stolen_seconds()
     print(describe_machine())
     if arguments.quick:
         print("\nA quick run: its sizes are too small for the figures or the verdicts to mean anything.")
@@ -58,7 +64,8 @@ def main() -> None:
                     print_table(headings, (row for section in chosen for row in section(rig)))
                 except SampleFailed as failure:
                     sys.exit(f"The benchmark failed: {failure}.")
-    print(f"\nThe run took {time.monotonic() - began:.0f} s.")
+    took, stolen = time.monotonic() - began, stolen_seconds() - stolen
+    print(f"\nThe run took {took:.0f} s, and for {stolen / took:.0%} of that the host withheld the cores.")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from operator import sub, truediv
 
+from layers import LAYERS
 from offline import repeat_log
 from rig import FILE, HERE, Rig
 from table import HEADINGS, Row, Target, compared, judged
@@ -40,9 +41,9 @@ def _cpu(measure: str, floor: list[Sample], ours: list[Sample], most: float | No
     return compared(measure, _of(floor, "cpu_ms"), _of(ours, "cpu_ms"), MS, truediv, TIMES, target)
 
 
-def _delay(measure: str, floor: list[Sample], ours: list[Sample], most: float | None = None) -> Row:
+def _delay(measure: str, floor: list[Sample], ours: list[Sample], most: float | None = None, at: str = "p99_ms") -> Row:
     target = Target(most) if most else None
-    return compared(measure, _of(floor, "p99_ms"), _of(ours, "p99_ms"), MS, sub, "{:+.2f} ms", target)
+    return compared(measure, _of(floor, at), _of(ours, at), MS, sub, "{:+.2f} ms", target)
 
 
 def _paced_job(rig: Rig) -> Job:
@@ -64,10 +65,12 @@ def _floor(job: Job) -> Job:
 def paced(rig: Rig) -> Iterator[Row]:
     job = _paced_job(rig)
     jobs = {"plain": job, "floor": _floor(job), "log": replace(job, log=FILE), "batch": replace(job, mic_batch_ms=100)}
-    got = rig.interleave(jobs, 3)
+    got = rig.interleave(jobs | {"batching floor": _floor(jobs["batch"])}, 5)
     yield _cpu(f"CPU per call-second, {job.calls} calls in real time", got["floor"], got["plain"], 1.15)
     yield _cpu("the same with the file log", got["floor"], got["log"], 1.25)
     yield _cpu("the same with `mic_batch_ms=100`", got["floor"], got["batch"], 0.8)
+    yield _cpu("the same for the floor, if it batches too", got["floor"], got["batching floor"])
+    yield _delay("audio delay, median", got["floor"], got["plain"], at="p50_ms")
     yield _delay("audio delay, p99", got["floor"], got["plain"], 0.5)
     yield _delay("the same with the file log", got["floor"], got["log"])
 
@@ -103,21 +106,26 @@ def work(rig: Rig) -> Iterator[Row]:
         yield judged(measure, next(counts), next(counts), [ours["late"] / ours["early"]], TIMES, Target(1.05))
 
 
-def _import_ms(rig: Rig, client: str, modules: str) -> float:
-    code = f"import time; began = time.process_time(); import {modules}; print((time.process_time() - began) * 1000)"
-    return float(rig.python(client, "-c", code))
+def _import_ms(rig: Rig, client: str, modules: str, loaded: str = "asyncio") -> float:
+    code = f"import time, {loaded}; began = time.process_time(); import {modules}; print(time.process_time() - began)"
+    return float(rig.python(client, "-c", code)) * 1000
 
 
 def imports(rig: Rig) -> Iterator[Row]:
-    modules = IMPORTS["floor"], "turnlog", "turnlog, turnlog.adapters.realtime, turnlog._socket_asyncio"
-    _, *rounds = [[_import_ms(rig, "turnlog", names) for names in modules] for _ in range(1 + rig.rounds(7))]
-    floor, bare, whole = zip(*rounds, strict=True)  # the round that was dropped wrote the bytecode
-    unit = "{:.0f} ms"
-    for measure, ours, target in (
-        ("`import turnlog`", bare, Target(120)),
-        ("the same with the adapter and socket that the first call loads", whole, None),
+    whole = "turnlog, turnlog.adapters.realtime, turnlog._socket_asyncio"
+    for measure, modules, loaded, target in (
+        ("`import turnlog`, in a process that has asyncio", "turnlog", "asyncio", Target(120)),
+        ("the same with the adapter and socket that the first call loads", whole, "asyncio", None),
+        ("`import turnlog` as a process's first import", "turnlog", "sys", None),
     ):
-        yield judged(measure, unit.format(statistics.median(floor)), _times_floor(floor, ours), ours, unit, target)
+        _, *rounds = [
+            [_import_ms(rig, "turnlog", names, loaded) for names in (IMPORTS["floor"], modules)]
+            for _ in range(1 + rig.rounds(7))
+        ]
+        floor, ours = zip(*rounds, strict=True)  # the round that was dropped wrote the bytecode
+        yield judged(
+            measure, f"{statistics.median(floor):.0f} ms", _times_floor(floor, ours), ours, "{:.0f} ms", target
+        )
 
 
 def _times_floor(floor: Sequence[float], ours: Sequence[float]) -> str:
@@ -159,7 +167,7 @@ def variants(rig: Rig) -> Iterator[Row]:
             if ours is None:
                 yield Row(name, "", "", "not measured: `redis-server` is not installed")
                 continue
-            got = rig.interleave({"floor": _floor(ours), "ours": ours}, 1)
+            got = rig.interleave({"floor": _floor(ours), "ours": ours}, 3)
             yield _cpu(f"{name}: CPU per call-second, {job.calls} calls in real time", got["floor"], got["ours"])
             yield _delay(f"{name}: audio delay, p99", got["floor"], got["ours"])
 
@@ -198,6 +206,19 @@ def linearity(rig: Rig) -> Iterator[Row]:
     yield judged(measure, floor, ours, [long["ours"] / usual["ours"]], TIMES)
 
 
+PROFILE_HEADINGS = ("layer", "by default", "with `mic_batch_ms=100`")
+
+
+def profile(rig: Rig) -> Iterator[Sequence[str]]:
+    job = replace(_paced_job(rig), measure="profile", turns=rig.size(2, 1))
+    got = [rig.sample(job), rig.sample(replace(job, mic_batch_ms=100))]
+    for layer in LAYERS:
+        yield layer, *(MS.format(sample[layer]) for sample in got)
+    rest = (sample["cpu_ms"] - sum(sample[layer] for layer in LAYERS) for sample in got)
+    yield "the event loop, and the app's timers and tasks", *map(MS.format, rest)
+    yield "all, with the cost of this timing", *(MS.format(sample["cpu_ms"]) for sample in got)
+
+
 PEER_HEADINGS = ("library", "CPU in real time", "CPU unpaced", "p99 delay", "memory per call", "import")
 
 
@@ -210,8 +231,8 @@ def peers(rig: Rig) -> Iterator[Sequence[str]]:
         _import_ms(rig, client, IMPORTS[client])  # writes the bytecode
     few_calls = replace(_per_call_job(rig), calls=rig.size(50, 5))
     timed, hurried, sized = (
-        rig.interleave({client: replace(job, client=client) for client in clients}, 1)
-        for job in (_paced_job(rig), Job(turns=rig.size(15, 2)), few_calls)
+        rig.interleave({client: replace(job, client=client) for client in clients}, rounds)
+        for job, rounds in ((_paced_job(rig), 3), (Job(turns=rig.size(15, 2)), 3), (few_calls, 1))
     )
     for client in ("turnlog", *PEERS):
         kib = _of(sized["floor"], "kib"), _of(sized[client], "kib")
@@ -229,5 +250,6 @@ Section = Callable[[Rig], Iterator[Sequence[str]]]
 TABLES: list[tuple[str, Sequence[str], list[Section]]] = [
     ("Targets", HEADINGS, [paced, unpaced, memory, work, imports, replay]),
     ("Other protocols, stores and sizes", HEADINGS[:4], [variants, capacity, linearity]),
+    ("CPU per call-second in real time, by layer", PROFILE_HEADINGS, [profile]),
     ("Peers, against the floor", PEER_HEADINGS, [peers]),
 ]

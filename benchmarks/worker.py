@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from layers import time_layers
 from workload import BYTES_PER_MS, STAGGER_MS, STAMP_BYTES, TURN_MS, WARM_UP, WARM_UP_MS, Job, Line, Sample, sound
 
 PATIENCE_SECONDS = 60
@@ -111,8 +112,14 @@ class Worker:
         sample = {"cpu_ms": cpu * 1000 / (job.calls * job.turns * TURN_MS / 1000)}
         if job.paced:
             delays = [delay / 1e6 for call in calls for delay in call.delays_ns]
-            sample |= {"p99_ms": statistics.quantiles(delays, n=100)[-1], "overrun_ms": max(overruns)}
+            centiles = statistics.quantiles(delays, n=100)
+            sample |= {"p50_ms": centiles[49], "p99_ms": centiles[98], "overrun_ms": max(overruns)}
         return sample
+
+    async def profile(self) -> Sample:
+        seconds, job = time_layers(), self.job
+        sample = await self.speed()
+        return sample | {layer: spent * 1e6 / (job.calls * job.turns * TURN_MS) for layer, spent in seconds.items()}
 
     async def memory_per_call(self) -> Sample:
         before = self._memory_kib()
