@@ -77,7 +77,8 @@ class _Asyncio:
     """It holds no task of its own, which would be a tenth of a call's memory."""
 
     def __init__(self) -> None:
-        self._loop = sys.modules["asyncio"].get_running_loop()
+        self._asyncio = sys.modules["asyncio"]
+        self._loop = self._asyncio.get_running_loop()
         self.time: Callable[[], float] = self._loop.time
         self._context = contextvars.copy_context()
         self._tasks: TaskGroup | None = None
@@ -97,10 +98,10 @@ class _Asyncio:
             self._alarm = self._loop.call_at(when, self._on_alarm, context=self._context)
 
     def spawn(self, task: Task) -> None:
-        """In anyio only a task may start another, so a brief one does it."""
+        """In anyio only a task may start another, so a brief one does it. `create_task` could run that eagerly."""
         if self._tasks:
             if not self._unstarted:
-                self._starter = self._loop.create_task(self._start_tasks(), context=self._context)
+                self._starter = self._asyncio.Task(self._start_tasks(), loop=self._loop, context=self._context)
             self._unstarted.append(task)
 
     async def _start_tasks(self) -> None:

@@ -107,6 +107,8 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
         settings["guardrail"] = {"timeout": 600} | choose(kinds)
     if sometimes(0.05):
         settings["limits"] = choose([turnlog.Limits(responses=2), turnlog.Limits(tokens=400)])
+    if sometimes(0.08):
+        settings["mic_batch_ms"] = 300
     if sometimes(0.03):
         settings["reconnect"] = False
     return Scene(models, settings)

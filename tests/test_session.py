@@ -221,6 +221,21 @@ def test_batched_audio_is_sent_when_the_batch_fills_or_the_microphone_stops():
         assert len(call.server.microphone()[0]) == 140 * 48
 
 
+@pytest.mark.parametrize("chunks", [1, 4, 6, 11, 14, 16, 23])
+def test_a_steady_microphone_gives_only_full_batches_and_its_tail_follows_within_two(chunks):
+    with Call("openai", mic_batch_ms=100, record="frames") as call:
+        for _ in range(chunks):
+            call.send_audio(20)
+            call.advance(0.02)
+        assert len(sent(call, "input_audio_buffer.append")) == chunks // 5
+        call.advance(0.201 - chunks % 5 * 0.02)
+        assert len(call.server.microphone()[0]) == chunks * 20 * 48
+        call.advance(5)
+        call.send_audio(20)
+        call.advance(0.201)
+        assert len(call.server.microphone()[0]) == 20 * 48
+
+
 def test_audio_can_come_from_an_async_iterable():
     async def microphone():
         yield b"\1\0" * 100

@@ -143,8 +143,6 @@ class RealtimeServer(SpeechLayer):
 class OpenAIServer(RealtimeServer):
     """It takes any upgrade, and turns a bad one away with an error and a close."""
 
-    out_of_quota = False
-
     def _refuse_upgrade(self, path: str, headers: Mapping[str, str]) -> int | None:
         query = query_of(path)
         grounds = [
@@ -152,7 +150,6 @@ class OpenAIServer(RealtimeServer):
             ("openai-beta" in headers, 4000, "beta_api_shape_disabled"),
             (not query.keys() & {"model", "call_id"}, 4000, "invalid_model"),
             (query.get("model") == "no-such-model", 4004, "model_not_found"),
-            (self.out_of_quota, 1013, "insufficient_quota"),
         ]
         self._rejection = next(((status, code) for applies, status, code in grounds if applies), None)
         return 404 if self._call_is_gone(path) else None
