@@ -84,7 +84,7 @@ def a_spoken_turn_goes_ahead_of_the_open_response(real, history, event):
     waiting = len(history._pending)
     real(history, event)
     if len(history._pending) > waiting:
-        history._pending.rotate()
+        history._pending.insert(0, history._pending.pop())
 
 
 @defect("history.order", "gemini", GeminiSpeech, "before_generation")
@@ -206,6 +206,11 @@ def obligations_are_counted_and_not_matched(real, obligations, event):
 @defect("wait.early", "openai gemini", Obligations, "_response_ended")
 def a_cut_response_ends_every_wait_as_interrupted(real, obligations, event):
     real(obligations, replace(event, answers=tuple(obligations.causes())) if event.status == "interrupted" else event)
+
+
+@defect("wait.early", "openai gemini", Obligations, "_response_ended")
+def a_reply_cut_off_by_a_drop_is_passed_off_as_interrupted(real, obligations, event):
+    real(obligations, replace(event, status="interrupted", final=True) if event.status == "lost" else event)
 
 
 @defect("wait.early", "gemini gpt-live", Obligations, "_speech_started")
