@@ -91,12 +91,12 @@ class Voice:
         if speech is None:
             self.speech = speech = _Speech(adapter.new_id("speech"))
             adapter.emit(ev.ResponseStarted(speech.id, tuple(dict.fromkeys([*self.unspoken, *in_hand]))))
-        # The tail of an utterance that the user is talking over is no answer to them.
+        # The tail of an utterance that the user is talking over is no answer to them, nor to anything else.
         overlaps = speech.user_began_ms is not None and speech.end_ms - speech.user_began_ms <= _GIVES_WAY_MS
-        kept = [cause for cause in self.unspoken if overlaps and cause in self._undelegated[-1:]]
-        speech.answers += [cause for cause in self.unspoken if cause not in kept]
-        self.unspoken = kept
-        self._spoken_since = dict.fromkeys([*in_hand, *kept], speech.id)
+        if not overlaps:
+            speech.answers += self.unspoken
+            self.unspoken = []
+        self._spoken_since = dict.fromkeys([*in_hand, *self.unspoken], speech.id)
         adapter.after("quiet", self._quiet, self.end_speech)
         return speech
 

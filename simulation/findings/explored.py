@@ -340,4 +340,18 @@ def a_result_follows_its_failed_delegation(call: Call) -> None:
     _play(call, "backend_begin call_several")
 
 
+@_finding(
+    GPT_LIVE,
+    "The backend finishes while the user talks over the voice, whose last words then trail off.",
+    "The tail of speech that is being talked over answers nothing that has become due.",
+).scenario()
+def work_finishes_under_a_barge_in(call: Call) -> None:
+    call.send_audio()
+    _play(call, "speak_unprompted user_starts")
+    asked = call.request_reply()
+    _play(call, "backend_begin backend_finish talk_on")
+    call.heal()
+    expect("the reply", asked and asked.reply and asked.reply.status, "answered")
+
+
 FINDINGS = tuple(_found)
