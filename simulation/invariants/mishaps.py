@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, is_live_speech, provider_of, read
+from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, is_live_speech, provider_of, read, read_tick
 from turnlog.simulation.servers.truth import Close, Frame, Response
 
 if TYPE_CHECKING:
@@ -24,8 +24,8 @@ def _from_the_provider(call: "Call", tick: int, work: list[Response] | None) -> 
         signs_of_its_end = [response.ended] if response.ended else [successor.shown for successor in successors]
         if _spoiled(call, response) and _read_since(tick, *signs_of_its_end):
             yield from ("interrupted", "failed")
-        if response.status == "cancelled" and not read(response.ended) and _read_since(tick, *_barge_ins(call)):
-            yield "interrupted"  # the connection ended before the response's own end came
+        if _read_since(tick, *_cuts_ahead_of_its_end(call, response)):
+            yield "interrupted"
         if _read_since(tick, *(made.voided for made in response.calls)):
             yield from ("interrupted", "failed")
     if _read_since(tick, *(item.refused for item in truth.refused)):
@@ -50,10 +50,15 @@ def _read_since(tick: int, *frames: Frame | None) -> bool:
     return any(read(frame) and not read(frame, tick) for frame in frames)
 
 
-def _barge_ins(call: "Call") -> Iterator[Frame]:
+def _cuts_ahead_of_its_end(call: "Call", response: Response) -> Iterator[Frame]:
+    """The frames that told of a barge-in, if the connection ended before the one that closes the response."""
+    if not read(response.shown) or any(bill.frame.read for bill in response.bills):
+        return
     for _, frame in call.world.reads:
-        if isinstance(frame.payload, dict) and frame.payload.get("type") == "input_audio_buffer.speech_started":
-            yield frame
+        if isinstance(payload := frame.payload, dict) and not read(frame, read_tick(response.shown)):
+            talked_over = payload.get("type") == "input_audio_buffer.speech_started" and response.status == "cancelled"
+            if talked_over or payload.get("serverContent", {}).get("interrupted"):
+                yield frame
 
 
 def _spoiled(call: "Call", response: Response) -> bool:
