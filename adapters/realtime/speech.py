@@ -289,7 +289,9 @@ class Speech:
 
     def _reply_overdue(self) -> None:
         """A turn that is committed during another response may get no reply of its own."""
-        if self._expected is not None and not self._adapter.responses.active:
+        if self._expected is not None and self._adapter.responses.active:
+            self._expect([])
+        elif self._expected is not None:
             causes, self._expected = self._expected, None
             if self._commits and self._last_committed:
                 self._commit_overdue(self._commits[0])

@@ -354,4 +354,18 @@ def work_finishes_under_a_barge_in(call: Call) -> None:
     expect("the reply", asked and asked.reply and asked.reply.status, "answered")
 
 
+@_finding(
+    OPENAI_AND_AZURE,
+    "The app commits speech that had paused, while the end of the response that it cut is seconds late.",
+    "A reply that the provider is expected to start always has a timer, which waits out any active response.",
+).scenario()
+def a_commit_meets_a_late_end(call: Call) -> None:
+    call.request_reply()
+    call.provider.delay_next_done()
+    call.send_audio()
+    _play(call, "user_starts user_pauses")
+    call.commit_audio()
+    call.advance(3.2)
+
+
 FINDINGS = tuple(_found)

@@ -22,7 +22,12 @@ def work_for(call: "Call", input: Input) -> list[Response]:
     later = [response for response in call.truth.responses if not read(response.shown, input.tick)]
     if input.text is None:
         return later
-    return [response for response in later if any(map(holding(input.text), (*response.answers, *response.saw)))]
+    work: list[Response] = []
+    for response in later:  # a tool round can go on where the text itself was refused as a seed
+        subjects = [holding(input.text), *(_result_of(call, made.id) for earlier in work for made in earlier.calls)]
+        if any(subject(item) for subject in subjects for item in (*response.answers, *response.saw)):
+            work.append(response)
+    return work
 
 
 def input_answered(call: "Call", input: Input) -> bool:

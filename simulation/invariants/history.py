@@ -142,6 +142,7 @@ def transcripts(call: "Call") -> None:
 
 def rejections(call: "Call") -> None:
     accepted = {word for item in call.truth.items for word in contents(item)}
+    accepted |= {word for item in call.truth.items for _, text in item.transcripts for word in words(text)}
     recorded = {word for turn in _user_turns(call) for word in words(turn.text)}
     for item in call.truth.refused:
         if item.kind == "text" and read(item.refused):
