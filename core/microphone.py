@@ -31,9 +31,12 @@ class Microphone:
         """The batch if this fills it, or else nothing."""
         if not self._batch:
             self._batch_due_at = now + 2 * self._batch_ms / 1000  # a steady microphone fills it well before
-            self.deadline = min(self.deadline, self._batch_due_at)
         self._batch += data
-        return self._take_batch() if len(self._batch) >= self.batch_bytes else b""
+        if len(self._batch) >= self.batch_bytes:
+            return self._take_batch()
+        if self.deadline == math.inf:
+            self.deadline = self._batch_due_at
+        return b""
 
     def check_batch(self, now: float) -> None:
         if now >= self._batch_due_at:

@@ -236,6 +236,14 @@ def test_a_steady_microphone_gives_only_full_batches_and_its_tail_follows_within
         assert len(call.server.microphone()[0]) == 20 * 48
 
 
+def test_a_part_of_a_batch_is_sent_after_a_chunk_that_was_a_whole_one():
+    with Call("openai", mic_batch_ms=100) as call:
+        call.send_audio(100)
+        call.send_audio(20)
+        call.advance(0.201)
+        assert len(call.server.microphone()[0]) == 120 * 48
+
+
 def test_audio_can_come_from_an_async_iterable():
     async def microphone():
         yield b"\1\0" * 100
