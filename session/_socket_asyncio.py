@@ -4,18 +4,22 @@
 """
 
 import functools
+import os
+import struct
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
 import anyio
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.frames import DATA_OPCODES, Frame
+from websockets.frames import DATA_OPCODES, Frame, apply_mask  # type: ignore[attr-defined]
 from websockets.protocol import Event, State
 
 from turnlog import _websockets
 from turnlog._network import CLOSE_SECONDS, Listener, Socket
 from turnlog.core.adapter import Endpoint
+
+_TEXT_HEADER = struct.Struct("!BBH4s").pack  # RFC 6455, 5.2: a final text frame, masked, with a 16-bit length
 
 
 class _Connect(connect):
@@ -31,7 +35,12 @@ class _Connection(ClientConnection):
         self._messages: list[bytes] = []
 
     def write(self, frame: bytes) -> None:
-        if self.protocol.state is State.OPEN and not self.transport.is_closing():
+        if self.protocol.state is not State.OPEN or self.transport.is_closing():
+            return
+        if 126 <= len(frame) < 1 << 16:  # all audio; the library's general path takes over twice as long
+            mask = os.urandom(4)
+            self.transport.write(_TEXT_HEADER(0x81, 0xFE, len(frame), mask) + apply_mask(frame, mask))
+        else:
             self.protocol.send_text(frame)
             self.send_data()
 

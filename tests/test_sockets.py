@@ -304,6 +304,23 @@ def test_a_sender_faster_than_the_socket_loses_nothing(run):
     assert b"".join(heard) == sound
 
 
+def test_frames_on_both_sides_of_each_length_encoding_arrive_whole(run):
+    frames, heard = [b"x" * length for length in (125, 126, 127, 65535, 65536)], []
+
+    async def step(socket):
+        await greet(socket)
+        heard.extend([await socket.recv() for _ in frames])
+        await socket.close(4000, "heard it all")
+
+    async def body(session):
+        session._runtime.write_frames(frames.copy())
+        await ask(session)
+
+    with scripted(step) as server:
+        assert "heard it all" in str(run(lambda: failure(server.connect(), body)))
+    assert heard == [frame.decode() for frame in frames]
+
+
 # Stalls. Each shortens only the bound under test; any other would outlast the test's patience or change the error.
 
 
