@@ -23,10 +23,11 @@ def work_for(call: "Call", input: Input) -> list[Response]:
     if input.text is None:
         return later
     work: list[Response] = []
+    subjects = [holding(input.text)]
     for response in later:  # a tool round can go on where the text itself was refused as a seed
-        subjects = [holding(input.text), *(_result_of(call, made.id) for earlier in work for made in earlier.calls)]
         if any(subject(item) for subject in subjects for item in (*response.answers, *response.saw)):
             work.append(response)
+            subjects += [_result_of(call, made.id) for made in response.calls]
     return work
 
 

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING
 
 from turnlog.simulation.app import Input
 from turnlog.simulation.invariants.answers import Subject, holding, work_for
-from turnlog.simulation.invariants.evidence import excuse, is_live_speech, provider_of, read, read_tick, time_of
+from turnlog.simulation.invariants.evidence import (
+    excuse,
+    is_live_speech,
+    provider_of,
+    read,
+    read_since,
+    read_tick,
+    time_of,
+)
 from turnlog.simulation.servers.truth import Response
 
 if TYPE_CHECKING:
@@ -37,7 +45,7 @@ def _silence_since(call: "Call", at: float) -> float:
 
 def _turn_was_ambiguous(call: "Call", tick: int) -> bool:
     shown = [response for response in call.truth.responses if read(response.shown)]
-    recent = [response for response in shown if read(response.ended) and not read(response.ended, tick)]
+    recent = [response for response in shown if read_since(tick, response.ended)]
     batched = {made.id for response in shown if len(response.calls) > 1 for made in response.calls}
     if any(item.kind == "tool_result" and item.call_id in batched for r in recent for item in r.answers):
         return excuse(call, "second_answer")
@@ -73,7 +81,7 @@ def _speech_was_unmarked(call: "Call", tick: int, at: float, work: list[Response
     said_at = [when for when, frame in call.world.reads if frame in spoken]
     marks = [at, *said_at, call.world.loop.time()]
     paused = any(later - earlier >= _SILENCE_SECONDS["gpt-live"] for earlier, later in itertools.pairwise(marks))
-    user_spoke = any(i.kind == "speech" and read(i.shown) and not read(i.shown, tick) for i in call.truth.items)
+    user_spoke = any(i.kind == "speech" and read_since(tick, i.shown) for i in call.truth.items)
     if said_at:
         return (paused or user_spoke) and excuse(call, "unmarked_speech")
     return paused and excuse(call, "long_silence")

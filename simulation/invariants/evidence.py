@@ -62,6 +62,10 @@ def read(frame: Frame | None, before: float = float("inf")) -> bool:
     return frame is not None and frame.read_tick is not None and frame.read_tick < before
 
 
+def read_since(tick: int, *frames: Frame | None) -> bool:
+    return any(read(frame) and not read(frame, tick) for frame in frames)
+
+
 def read_tick(frame: Frame | None) -> int:
     """Zero if it has not been read."""
     return (frame.read_tick if frame else None) or 0

@@ -10,7 +10,16 @@ from turnlog.core.values import Message, PastCall
 from turnlog.projections import entries as en
 from turnlog.projections.heard import as_heard
 from turnlog.simulation.invariants.blind_spots import runs_on_from_interrupted_speech
-from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, contents, demand, excuse, provider_of, read, words
+from turnlog.simulation.invariants.evidence import (
+    ACKNOWLEDGING,
+    contents,
+    demand,
+    excuse,
+    provider_of,
+    read,
+    read_tick,
+    words,
+)
 from turnlog.simulation.servers.truth import Item, Response
 
 if TYPE_CHECKING:
@@ -74,10 +83,10 @@ def _follows_unparted_speech(call: "Call", conversation: list[Item | Response], 
     turns = [
         item for item in conversation[: conversation.index(fact) + 1] if isinstance(item, Item) and item.transcripts
     ]
-    ends = [bill.frame.read_tick or 0 for r in conversation if isinstance(r, Response) for bill in r.bills]
+    ends = [read_tick(bill.frame) for r in conversation if isinstance(r, Response) for bill in r.bills]
     return (
         any(
-            not any((earlier.transcripts[-1][0].read_tick or 0) < end < later.sent_tick for end in ends)
+            not any(read_tick(earlier.transcripts[-1][0]) < end < later.sent_tick for end in ends)
             for earlier, later in itertools.pairwise(turns)
         )
         and call.settings.get("turn_detection", True) is None

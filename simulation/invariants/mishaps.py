@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, is_live_speech, provider_of, read, read_tick
+from turnlog.simulation.invariants.evidence import (
+    ACKNOWLEDGING,
+    is_live_speech,
+    provider_of,
+    read,
+    read_since,
+    read_tick,
+)
 from turnlog.simulation.servers.truth import Close, Frame, Response
 
 if TYPE_CHECKING:
@@ -22,17 +29,17 @@ def _from_the_provider(call: "Call", tick: int, work: list[Response] | None) -> 
     for response in truth.responses if work is None else work + stopped_speech:
         successors = truth.responses[truth.responses.index(response) + 1 :]
         signs_of_its_end = [response.ended] if response.ended else [successor.shown for successor in successors]
-        if _spoiled(call, response) and _read_since(tick, *signs_of_its_end):
+        if _spoiled(call, response) and read_since(tick, *signs_of_its_end):
             yield from ("interrupted", "failed")
-        if _read_since(tick, *_cuts_ahead_of_its_end(call, response)):
+        if read_since(tick, *_cuts_ahead_of_its_end(call, response)):
             yield "interrupted"
-        if _read_since(tick, *(made.voided for made in response.calls)):
+        if read_since(tick, *(made.voided for made in response.calls)):
             yield from ("interrupted", "failed")
-    if _read_since(tick, *(item.refused for item in truth.refused)):
+    if read_since(tick, *(item.refused for item in truth.refused)):
         yield "refused"
     # These protocols have no frame for a barge-in. The turn that is waited for was read at `tick`, and is not one.
     speech = [item for item in truth.items if item.kind == "speech" and provider_of(call, item) not in ACKNOWLEDGING]
-    if _read_since(tick + 1, *(item.shown for item in speech)):
+    if read_since(tick + 1, *(item.shown for item in speech)):
         yield "interrupted"
 
 
@@ -42,12 +49,8 @@ def _from_elsewhere(call: "Call", tick: int) -> Iterator[str]:
     if any(at > tick for at, _ in call.app.flagged):
         yield from ("blocked", "interrupted")
     closes = (frame for _, frame in call.world.reads if isinstance(frame.payload, Close))
-    if any(at > tick for at in call.world.losses) or _read_since(tick, *closes):
+    if any(at > tick for at in call.world.losses) or read_since(tick, *closes):
         yield "lost"
-
-
-def _read_since(tick: int, *frames: Frame | None) -> bool:
-    return any(read(frame) and not read(frame, tick) for frame in frames)
 
 
 def _cuts_ahead_of_its_end(call: "Call", response: Response) -> Iterator[Frame]:

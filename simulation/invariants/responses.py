@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import turnlog
 from turnlog.projections import entries as en
-from turnlog.simulation.invariants.evidence import demand, excuse, provider_of, read, received_words, words
+from turnlog.simulation.invariants.evidence import demand, excuse, provider_of, read, read_tick, received_words, words
 from turnlog.simulation.servers.truth import Json, Response
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _paused(call: "Call", response: Response) -> bool:
         return False
     times, frames = _read_times(call, response), [frame for frame, _ in response.words if frame.read]
     long_pause = any(b - a >= QUIET_SECONDS for a, b in itertools.pairwise(times))
-    first, last = frames[0].read_tick or 0, frames[-1].read_tick or 0
+    first, last = read_tick(frames[0]), read_tick(frames[-1])
     user_spoke = any(i.kind == "speech" and read(i.shown, last) and not read(i.shown, first) for i in call.truth.items)
     silenced = any(tick < last for tick in (*call.app.interruptions, *(tick for tick, _ in call.app.flagged)))
     return (long_pause or user_spoke or silenced) and excuse(call, "long_silence")
@@ -108,7 +108,7 @@ def _cut_across_result(call: "Call", response: Response) -> bool:
     """Gemini's one bill for a cut blocking round is the call's if the cut came before the result, else the answer's."""
     ids = {made.id for made in response.calls}
     answered = any(id.encode() in frame for frame in call.world.results for id in ids)
-    began = (response.shown.read_tick if response.shown else None) or 0
+    began = read_tick(response.shown)
     frames = (frame.payload for _, frame in call.world.reads if not read(frame, began))
     marks = (content for frame in frames if isinstance(frame, dict) and (content := frame.get("serverContent")))
     first_boundary: Json = next((mark for mark in marks if mark.get("interrupted") or mark.get("turnComplete")), {})
