@@ -3,7 +3,7 @@ PYTHON ?= python3
 UV ?= $(shell command -v uv || echo $(CURDIR)/.tools/bin/uv)
 export UV
 
-.PHONY: demo test lint explore bench
+.PHONY: demo test lint circles explore mutants bench
 
 demo: $(UV)
 	$(UV) run --no-dev turnlog demo
@@ -11,11 +11,14 @@ demo: $(UV)
 test: $(UV)
 	$(UV) run pytest -n 2 --dist loadfile
 
-lint: $(UV)
+lint: $(UV) circles
 	$(UV) run ruff check .
 	$(UV) run ruff format --check .
 	$(UV) run mypy
 	$(UV) run lint-imports
+
+circles: $(UV)
+	$(UV) run python tools/circles.py
 
 RUNS ?= 2000
 SEED ?= 1
@@ -23,6 +26,10 @@ explore: $(UV)
 	for provider in openai azure xai gemini gpt-live; do \
 		$(UV) run turnlog explore --provider $$provider --runs $(RUNS) --seed $(SEED) || exit 1; \
 	done
+
+MUTANTS ?= 300
+mutants: $(UV)
+	$(UV) run python -m tools.mutants --count $(MUTANTS) --seed $(SEED)
 
 bench: $(UV)
 	$(UV) run python benchmarks/run.py

@@ -1,5 +1,6 @@
 """Small pieces that several protocols need."""
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ import pybase64
 from turnlog.core import jsontext
 from turnlog.core.adapter import Link
 from turnlog.core.errors import ConfigError
-from turnlog.core.values import AudioFormat, ImageRef, Json, PastCall, Problem, ToolOutput, ToolSpec
+from turnlog.core.log.values import AudioFormat, ImageRef, Json, PastCall, Problem, ToolOutput, ToolSpec
 
 T = TypeVar("T")
 
@@ -25,6 +26,11 @@ _FATAL = (
     "credit_balance_exhausted",
     "forbidden",
     "model_not_found",
+)
+_OVERLOAD = re.compile(
+    r"(rate|session|connection|concurrency).limit|overload|capacity|too.many.(requests|sessions|connections)"
+    r"|concurrent.(sessions|connections)|slots are in use|server.(is.)?(busy|full)|(service|temporarily).unavailable",
+    re.IGNORECASE,
 )
 
 
@@ -117,7 +123,12 @@ class WireError(msgspec.Struct):
 
     @property
     def passing(self) -> bool:
-        return self.type == "server_error" or "rate_limit" in f"{self.code} {self.type}"
+        return self.type == "server_error" or names_overload(f"{self.code} {self.type} {self.message}")
+
+
+def names_overload(reason: str) -> bool:
+    """The server is full, or we are past a rate limit. No two servers say so with the same code."""
+    return bool(_OVERLOAD.search(reason))
 
 
 def names_fatal_error(reason: str) -> bool:

@@ -11,13 +11,13 @@ LAYERS = {
     "socket writes": ["asyncio.selector_events:_SelectorSocketTransport.write"],
     "socket reads": ["asyncio.selector_events:_SelectorSocketTransport._read_ready"],
     "`websockets` framing": [
-        "turnlog._socket_asyncio:_Connection.write",
-        "turnlog._socket_asyncio:_Connection.data_received",
+        "turnlog._transport.websockets:WebSocket.write",
+        "turnlog._transport.websockets:WebSocket.receive",
     ],
-    "microphone: batching and base64": ["turnlog.core.engine:Engine.send_audio"],
+    "microphone: batching and base64": ["turnlog.core.engine.engine:Engine.send_audio"],
     "adapter: JSON and base64": ["turnlog.adapters.realtime.adapter:RealtimeAdapter.receive"],
-    "log, projections and playback": ["turnlog._dialer:_Connection.on_frames"],
-    "outbox, store and streams": ["turnlog._runtime:Runtime.pump"],
+    "log, projections and playback": ["turnlog._runtime.line:Line.on_frames"],
+    "outbox, store and streams": ["turnlog._runtime.runtime:Runtime.pump"],
 }
 
 

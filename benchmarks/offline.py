@@ -16,7 +16,8 @@ def repeat_log(source: Path, target: Path, events: int) -> tuple[int, int]:
     """Write the turns of a real log over and over, under new ids. Returns how many events and turns that makes."""
     header, *lines = source.read_text().splitlines()
     kinds = [json.loads(line)["event"]["type"] for line in lines]
-    first, last = kinds.index("input.queued"), kinds.index("session.ended")
+    first = kinds.index("input.queued")
+    last = min(kinds.index(kind) for kind in ("playback.cut", "session.ended") if kind in kinds)  # the hang-up
     turns = [re.sub(r'"((?:in|resp)_\w+)"', r'"\1_#"', line[line.index('"event"') :]) for line in lines[first:last]]
     seq, copies = first, -(-events // len(turns))
     with target.open("w") as file:

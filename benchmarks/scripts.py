@@ -176,6 +176,8 @@ class Live(Script):
         match frame["type"]:
             case "session.start":
                 yield _event("session.started", session={"id": _id("live")})
+            case "session.update":
+                yield _event("session.updated", client_event_id=frame["event_id"], session={})
             case "session.thinking.append":
                 yield _event("session.thinking.appended", client_event_id=frame["event_id"])
             case "response.item.create":

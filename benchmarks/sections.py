@@ -112,7 +112,7 @@ def _import_ms(rig: Rig, client: str, modules: str, loaded: str = "asyncio") -> 
 
 
 def imports(rig: Rig) -> Iterator[Row]:
-    whole = "turnlog, turnlog.adapters.realtime, turnlog._socket_asyncio"
+    whole = "turnlog, turnlog.adapters.realtime, turnlog._transport.socket_asyncio"
     for measure, modules, loaded, target in (
         ("`import turnlog`, in a process that has asyncio", "turnlog", "asyncio", Target(120)),
         ("the same with the adapter and socket that the first call loads", whole, "asyncio", None),

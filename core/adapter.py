@@ -6,15 +6,19 @@ An adapter serves one connection. It is told of frames, sends and the time, and 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from msgspec import Struct, structs
 
 from turnlog.core import jsontext
-from turnlog.core.events import Causes, Event
-from turnlog.core.values import AudioFormat, Clock, Content, ImageRef, Json, Problem, Said, Seed, Setup, Update
+from turnlog.core.log.events import Causes, Event, ProfileAdjusted
+from turnlog.core.log.values import AudioFormat, Clock, Content, ImageRef, Json, Problem, Said, Seed, Setup, Update
+from turnlog.core.state.connections import Connections
+from turnlog.core.state.ledger import Ledger
+from turnlog.core.state.lifecycle import Lifecycle
+from turnlog.core.state.rounds import Rounds
 
 DELEGATE = "delegate"  # the name of the call that stands for work that a model hands to the app
 
@@ -36,6 +40,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     video: bool = False
     attach: bool = False
     delegate: bool = False
+    seed_entry_bytes: int = 32_000  # about 8,000 tokens; a longer entry is shortened, or it would crowd out the rest
 
 
 class Endpoint(NamedTuple):
@@ -99,14 +104,22 @@ class Link:
     """What a connection knows of its session."""
 
     clock: Clock
-    response_ids: Container[str]  # those used so far
+    lifecycle: Lifecycle  # this and the next two are folds: they have an adapter's events once the engine took them
+    rounds: Rounds
+    past: Connections
     images: Mapping[str, bytes]
     store_image: Callable[[bytes, str], ImageRef]
+    awaited_calls: Callable[[], Iterable[str]]  # those of which the provider has not been given the result
     serial: int = 0  # differs between connections
     tag: str = ""  # tells this session's ids from other clients'
     epoch: float = 0  # the wall time at which the clock read zero
     resumption: object = None  # what the previous connection's `resumption()` gave
-    memory: dict[str, Any] = field(default_factory=dict)  # shared by the session's connections
+
+    @classmethod
+    def to(cls, ledger: Ledger, tag: str = "", epoch: float = 0) -> "Link":
+        folds = (ledger.lifecycle, ledger.rounds, ledger.connections)
+        images = (ledger.images.kept, ledger.store_image)
+        return cls(ledger.log.clock, *folds, *images, ledger.awaited_calls, ledger.log.length, tag, epoch)
 
 
 P = TypeVar("P", bound=Profile)
@@ -115,7 +128,8 @@ P = TypeVar("P", bound=Profile)
 class Adapter(ABC, Generic[P]):
     def __init__(self, setup: Setup, profile: P, link: Link) -> None:
         self.setup = setup
-        self.profile = profile
+        learned = link.past.adjustments if link.past.setup.model == setup.model else {}
+        self.profile = structs.replace(profile, **{k: v for k, v in learned.items() if k in profile.__struct_fields__})
         self.link = link
         self.clock = link.clock
         self.events: list[Event | Signal] = []
@@ -197,6 +211,9 @@ class Adapter(ABC, Generic[P]):
     def flush(self) -> None:
         """No more sends follow for now."""
 
+    def decide(self, call_id: str, approved: bool, reason: str | None) -> None:
+        """Answer the provider's request to approve a call that it hosts."""
+
     def cancel(self, response_id: str) -> None:
         """Stop generating, if the protocol can."""
 
@@ -242,6 +259,11 @@ class Adapter(ABC, Generic[P]):
     def emit(self, *events: Event | Signal) -> None:
         self.events += events
 
+    def adjust_profile(self, **changes: Any) -> None:
+        """For this connection and all later ones to the model, also after a crash."""
+        self.profile = structs.replace(self.profile, **changes)
+        self.emit(ProfileAdjusted(changes))
+
     def write(self, frame: Json) -> None:
         self.frames.append(jsontext.encode(frame))
 
@@ -252,7 +274,7 @@ class Adapter(ABC, Generic[P]):
     def fresh_id(self, wanted: str) -> str:
         """Some servers number their responses from one on every connection."""
         id = wanted
-        while id in self.link.response_ids:
+        while id in self.link.lifecycle.response_ids:
             id += "'"
         return id
 

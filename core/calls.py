@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from turnlog.core import jsontext, limits
 from turnlog.core.errors import LimitError
-from turnlog.core.events import ArgumentsStreamed, CallAssembled, CallRejected, Event
-from turnlog.core.values import Json, Problem
+from turnlog.core.log.events import ArgumentsStreamed, CallAssembled, CallRejected, Event
+from turnlog.core.log.values import Json, Problem
 
 _AMBIGUOUS = Problem("call_ambiguous", "a fragment fits more than one call, or contradicts its call")
 

@@ -8,6 +8,7 @@ TurnlogError
     ProviderError         the provider refused the call
     ConnectionLostError   the connection is gone and could not be restored
     SessionClosedError    the session was closed in the ordinary way
+    ToolError             a tool's own, whose message is meant for the model
     LogError              a log cannot be read or written
         LogConflictError  it exists already, or another writer owns it
 """
@@ -47,6 +48,10 @@ class ConnectionLostError(TurnlogError):
 
 class SessionClosedError(TurnlogError):
     """The session was closed in the ordinary way."""
+
+
+class ToolError(TurnlogError):
+    """Raise it in a tool to give the model its message as it stands, also with `hide_tool_errors=True`."""
 
 
 class LogError(TurnlogError):

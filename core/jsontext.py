@@ -54,3 +54,12 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         both_objects = isinstance(value, dict) and isinstance(base.get(key), dict)
         result[key] = merged(base[key], value) if both_objects else value
     return result
+
+
+def shortened(text: str, most_bytes: int) -> str:
+    """`text`, or its beginning and a note that tells the model that the rest is missing."""
+    data = text.encode()
+    if len(data) <= most_bytes:
+        return text
+    note = f" [shortened from {len(data)} bytes]"
+    return data[: max(0, most_bytes - len(note))].decode(errors="ignore") + note

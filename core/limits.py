@@ -11,6 +11,7 @@ NESTING = 64  # of tool arguments and outputs
 OPEN_RESPONSES = 64
 OPEN_TURNS = 1024
 OPEN_CALLS = 256
+TOOL_ROUNDS = 25  # in a row, with no answer in words and no word from the user
 UNPLAYED_RESPONSES = 1024  # older ones are taken to have been played
 QUEUED_SENDS = 4096
 DIAGNOSTIC_CHARS = 500

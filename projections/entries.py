@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from turnlog.core.values import ImageRef, Json, Problem
+from turnlog.core.log.values import ImageRef, Json, Problem
 
 
 class _Kind(Struct, frozen=True, tag_field="kind"):

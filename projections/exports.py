@@ -1,7 +1,7 @@
 """History for others to read: OpenAI chat messages, and a transcript for people."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -9,7 +9,7 @@ import msgspec
 from turnlog.core import jsontext
 from turnlog.core.calls import parse_arguments
 from turnlog.core.errors import ConfigError
-from turnlog.core.values import Json, Message, PastCall, Said, ToolOutput
+from turnlog.core.log.values import Json, Message, PastCall, Said, ToolOutput
 from turnlog.projections import entries as en
 from turnlog.projections.heard import as_heard
 
@@ -46,6 +46,12 @@ def to_messages(history: Iterable[en.Entry], instructions: str | None = None) ->
 def message_text(message: Message) -> str:
     pieces = [message.text, *["(image)"] * len(message.images)]
     return " ".join(filter(None, pieces)) or "(speech without a transcript)"
+
+
+def words(history: Sequence[en.Entry]) -> dict[str, str]:
+    """What was said in each turn and response, by id."""
+    said = {entry.id: entry.text for entry in history if isinstance(entry, en.UserEntry | en.AssistantEntry)}
+    return said | {entry.turn_id: entry.text for entry in history if isinstance(entry, en.TranscriptEntry)}
 
 
 def chat_call(call_id: str, name: str, arguments: Json) -> Json:
@@ -115,12 +121,13 @@ def to_transcript(history: Iterable[en.Entry]) -> str:
     entries = list(history)
     cuts = {entry.response_id: entry for entry in entries if isinstance(entry, en.CutEntry)}
     late = {entry.turn_id: entry.text for entry in entries if isinstance(entry, en.TranscriptEntry)}
-    lines = []
-    for entry in entries:
-        for who, what in _describe(entry, cuts, late):
-            minutes, seconds = divmod(round(entry.at, 1), 60)
-            lines.append(f"{minutes:3.0f}:{seconds:04.1f}  {who:<9}  " + printable(what).replace("\n", "\n" + " " * 21))
-    return "\n".join(lines)
+    rows = (row(entry.at, who, what) for entry in entries for who, what in _describe(entry, cuts, late))
+    return "\n".join(rows)
+
+
+def row(at: float, who: str, what: str) -> str:
+    minutes, seconds = divmod(round(at, 1), 60)
+    return f"{minutes:3.0f}:{seconds:04.1f}  {who:<9}  " + printable(what).replace("\n", "\n" + " " * 21)
 
 
 def _describe(entry: en.Entry, cuts: dict[str, en.CutEntry], late: dict[str, str]) -> Iterator[tuple[str, str]]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from turnlog.core.rounds import withheld
-from turnlog.core.values import Message, PastCall, Seed, ToolOutput
+from turnlog.core.log.values import Message, PastCall, Seed, ToolOutput
+from turnlog.core.state.rounds import withheld
 from turnlog.projections import entries as en
 
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from turnlog.core import events as ev
-from turnlog.core.log import Fold, on
-from turnlog.core.rounds import withheld
-from turnlog.core.values import Content, Message, PastCall, ToolOutput
+from turnlog.core.log import events as ev
+from turnlog.core.log.records import Fold, on
+from turnlog.core.log.values import CHARS_PER_MS, Message, PastCall, Said, ToolOutput
+from turnlog.core.state.rounds import withheld
 from turnlog.projections import entries as en
 
 _TEXT_PARTS: dict[str, type[en.TextPart | en.ReasoningPart | en.BackendTextPart]] = {
@@ -15,7 +15,6 @@ _TEXT_PARTS: dict[str, type[en.TextPart | en.ReasoningPart | en.BackendTextPart]
     "reasoning": en.ReasoningPart,
     "backend": en.BackendTextPart,
 }
-_CHARS_PER_MS = 0.015  # ordinary speech; used only when the length of the audio is unknown
 
 
 @dataclass(slots=True, eq=False)
@@ -57,7 +56,10 @@ class History(Fold):
         self._entries: list[en.Entry] = []
         self._snapshot: tuple[en.Entry, ...] = ()
         self._pending: list[en.Entry | _Turn | _Response] = []
-        self._inputs: dict[str, tuple[float, Content]] = {}
+        self._inputs: dict[str, tuple[float, Said]] = {}
+        self._sent: dict[
+            str, None
+        ] = {}  # inputs that have no place yet, since the provider has not shown that it has them
         self._turns: dict[str, _Turn] = {}  # open, or ended without a final transcript
         self._open: dict[str, _Response] = {}
         self._calls: dict[str, str] = {}  # the names of calls that await their result
@@ -69,8 +71,13 @@ class History(Fold):
         return self._snapshot
 
     @property
-    def pending(self) -> tuple[en.Entry, ...]:
+    def placed(self) -> tuple[en.Entry, ...]:
+        """Those that are not final, or wait behind one that is not."""
         return tuple(slot.entry() if isinstance(slot, _Turn | _Response) else slot for slot in self._pending)
+
+    @property
+    def pending(self) -> tuple[en.Entry, ...]:
+        return (*self.placed, *(_input_entry(id, *self._inputs[id], False) for id in self._sent if id in self._inputs))
 
     def response(self, id: str) -> en.AssistantEntry | None:
         return self._open[id].entry() if id in self._open else self.responses.get(id)
@@ -108,28 +115,24 @@ class History(Fold):
     def _tool_finished(self, event: ev.ToolFinished) -> None:
         self._inputs[event.call_id] = (self.at, ToolOutput(event.call_id, event.name, event.status, event.output))
 
+    @on(ev.InputSent)
+    def _input_sent(self, event: ev.InputSent) -> None:
+        if event.id in self._inputs:
+            self._sent[event.id] = None
+
     @on(ev.InputJoined, ev.InputRejected, ev.InputDiscarded)
     def _input_settled(self, event: ev.InputJoined | ev.InputRejected | ev.InputDiscarded) -> None:
-        id = event.id
-        at, content = self._inputs.pop(id, (0.0, None))
+        self._sent.pop(event.id, None)
+        at, content = self._inputs.pop(event.id, (0.0, None))
+        confirmed = isinstance(event, ev.InputJoined) and event.confirmed
         if isinstance(content, ToolOutput):
             # A call has its result in history even if the provider never got it.
             if (name := self._calls.pop(content.call_id, None)) is not None:
-                delivered = isinstance(event, ev.InputJoined)
-                self._place(en.ToolResultEntry(content.call_id, at, name, content.status, content.output, delivered))
-        elif not isinstance(event, ev.InputJoined):
-            return
-        elif isinstance(content, PastCall):
-            self._calls[content.call_id] = content.name
-            call = en.ToolCall(content.call_id, content.name, content.arguments)
-            self._place(en.AssistantEntry(id, at, "completed", (call,)))
-        elif isinstance(content, Message) and content.role == "assistant":
-            self._place(en.AssistantEntry(id, at, "completed", (en.TextPart(content.text),)))
-        elif isinstance(content, Message) and content.role == "user":
-            status = "complete" if event.confirmed else "unconfirmed"
-            self._place(en.UserEntry(id, at, content.text, status, images=content.images))
-        elif isinstance(content, Message):
-            self._place(en.ContextEntry(id, at, content.text))
+                self._place(_input_entry(event.id, at, structs.replace(content, name=name), confirmed))
+        elif content and isinstance(event, ev.InputJoined):
+            if isinstance(content, PastCall):
+                self._calls[content.call_id] = content.name
+            self._place(_input_entry(event.id, at, content, confirmed))
 
     # Speech
 
@@ -157,8 +160,9 @@ class History(Fold):
 
     @on(ev.TranscriptRevised)
     def _transcript_revised(self, event: ev.TranscriptRevised) -> None:
-        if turn := self._turns.get(event.turn_id):
-            turn.pieces = [event.text]
+        # If the user goes on with a turn that had seemed over, its whole text comes as a late transcript.
+        reopened = _Turn(event.turn_id, self.at, final=True, placed=True)
+        self._turns.setdefault(event.turn_id, reopened).pieces = [event.text]
 
     @on(ev.TranscriptEnded)
     def _transcript_ended(self, event: ev.TranscriptEnded) -> None:
@@ -231,9 +235,23 @@ class History(Fold):
             self._place(en.BlockedEntry(event.subject_id, self.at, event.error))
 
 
+def _input_entry(id: str, at: float, said: Said, confirmed: bool) -> en.Entry:
+    if isinstance(said, ToolOutput):
+        return en.ToolResultEntry(said.call_id, at, said.name, said.status, said.output, confirmed)
+    if isinstance(said, PastCall):
+        return en.AssistantEntry(id, at, "completed", (en.ToolCall(said.call_id, said.name, said.arguments),))
+    if said.role == "assistant":
+        return en.AssistantEntry(id, at, "completed", (en.TextPart(said.text),))
+    if said.role == "user":
+        return en.UserEntry(id, at, said.text, "complete" if confirmed else "unconfirmed", images=said.images)
+    return en.ContextEntry(id, at, said.text)
+
+
 def _heard(text: str, cut: ev.PlaybackCut) -> str:
     """The share of the text that matches the share of the audio, in whole words where the script has any."""
-    chars = round(len(text) * cut.heard_ms / cut.audio_ms if cut.audio_ms else cut.heard_ms * _CHARS_PER_MS)
+    if cut.heard_chars is not None:
+        return text[: cut.heard_chars]
+    chars = round(len(text) * cut.heard_ms / cut.audio_ms if cut.audio_ms else cut.heard_ms * CHARS_PER_MS)
     if chars >= len(text) or " " not in text.strip():
         return text[:chars] if not text.isascii() or chars >= len(text) else ""
     return text[: chars + 1].rpartition(" ")[0]

@@ -8,21 +8,26 @@ import functools
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal, cast
 
 from msgspec import Struct
 
-from turnlog.core import events as ev
-from turnlog.core.log import Fold, on
-from turnlog.core.values import Problem, Usage
+from turnlog.core.log import events as ev
+from turnlog.core.log.records import Fold, on
+from turnlog.core.log.values import Problem, Usage
 from turnlog.projections.entries import AssistantEntry, ToolCall
 from turnlog.projections.history import History
 from turnlog.projections.usage import NOTHING, Bills
+
+Status = Literal[
+    "answered", "interrupted", "failed", "refused", "blocked", "silent", "lost", "timed_out", "closed", "none"
+]
 
 
 class Reply(Struct, frozen=True, repr_omit_defaults=True):
     """How something that was owed turned out, over all the responses that it took."""
 
-    status: str  # answered, interrupted, failed, refused, blocked, silent, lost, timed_out, closed or none
+    status: Status
     text: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     usage: Usage = NOTHING
@@ -48,6 +53,8 @@ class _Debt:
     status: str = "answered"
     error: Problem | None = None
     inferred: bool = False
+    guessed_in: set[str] = field(default_factory=set)  # responses that may or may not be to it
+    has_words: bool = False
 
 
 @dataclass(slots=True)
@@ -63,6 +70,7 @@ class Obligations(Fold):
         self._bills = bills
         self._debts: dict[str, _Debt] = {}
         self._generations: dict[str, _Generation] = {}
+        self._start_order: dict[str, int] = {}  # not by time, which the frames of one read share
         self._unchecked: set[str] = set()  # held for a guardrail's verdict, which a reply waits for
         self._causes: dict[str, float] | None = None  # a cache; reset it whenever a `waits_on` changes
         self.settled: dict[str, Reply] = {}
@@ -82,6 +90,15 @@ class Obligations(Fold):
         if self._causes is None:
             self._causes = {cause: debt.since for debt in self._debts.values() for cause in debt.waits_on}
         return self._causes
+
+    def latest_texts(self) -> dict[str, str]:
+        """Those of the reply under way, and ahead of them the last reply's if that one has no words yet."""
+
+        def texts(ids: Iterable[str]) -> dict[str, str]:
+            return {id: entry.text for id in ids if (entry := self._history.response(id))}
+
+        under_way = texts([*(id for debt in self._debts.values() for id in debt.responses), *self._generations])
+        return under_way if any(under_way.values()) or not self.latest else texts(self.latest.response_ids) | under_way
 
     def _open(self, id: str, kind: str) -> None:
         self.settled.pop(id, None)
@@ -105,17 +122,29 @@ class Obligations(Fold):
         if event.expects_reply and event.turn_id not in self.settled:
             self._open(event.turn_id, "speech")
 
+    @on(ev.TranscriptExtended, ev.TranscriptRevised, ev.TranscriptEnded)
+    def _transcribed(self, event: ev.TranscriptExtended | ev.TranscriptRevised | ev.TranscriptEnded) -> None:
+        if (debt := self._debts.get(event.turn_id)) and (event.text or "").strip():
+            debt.has_words = True
+
     @on(ev.ResponseStarted)
     def _response_started(self, event: ev.ResponseStarted) -> None:
         self._generations[event.response_id] = _Generation(event.answers)
+        self._start_order[event.response_id] = len(self._start_order)
         if self.causes().keys().isdisjoint(event.answers):
             self._open(event.response_id, "response")
+        for debt in self._waiting_on(event.guessed):
+            debt.guessed_in.add(event.response_id)
 
     @on(ev.CallAssembled, ev.CallRepeated)
     def _called(self, event: ev.CallAssembled | ev.CallRepeated) -> None:
         if generation := self._generations.get(event.response_id):
             generation.calls.append(event.call_id)
             self._open(event.call_id, "tool")
+
+    @on(ev.ReplyWanted)
+    def _wanted(self, event: ev.ReplyWanted) -> None:
+        self._open(event.cause, "tool")
 
     @on(ev.CallRejected)
     def _call_rejected(self, event: ev.CallRejected) -> None:
@@ -129,14 +158,15 @@ class Obligations(Fold):
         id = event.response_id
         generation = self._generations.pop(id, None) or _Generation(())
         calls = [call for call in generation.calls if call in self.causes()]
-        if event.status == "lost" and not calls:
+        if event.status in ("lost", "failed") and not (calls or event.final):
             return  # it is asked for again
         taken = {id, *event.answers}
         status, error = self._outcome(event, generation)
         debts = self._waiting_on(taken)
         for debt in debts:
             debt.responses.append(id)
-            debt.status, debt.inferred = status, event.inferred
+            debt.guessed_in -= set() if event.inferred else {id}
+            debt.status, debt.inferred = status, debt.inferred or (event.inferred and event.status != "lost")
             debt.error = (None if event.status == "lost" else error) or debt.error
             if status == "interrupted" and event.final:
                 debt.waits_on = []
@@ -176,6 +206,8 @@ class Obligations(Fold):
     @on(ev.CallVoided)
     def _voided(self, event: ev.CallVoided) -> None:
         self._withdraw(event.call_id, event.status, event.error)
+        if event.status == "failed":
+            self._owe_what_outlives({event.call_id})
 
     @on(ev.SpeechAbandoned)
     def _abandoned(self, event: ev.SpeechAbandoned) -> None:
@@ -223,7 +255,8 @@ class Obligations(Fold):
     def _give_up(self, debts: list[_Debt], status: str, error: Problem | None, inferred: bool = False) -> None:
         for debt in debts:
             debt.responses += [id for id, open in self._generations.items() if {id, *open.answers} & {*debt.waits_on}]
-            debt.waits_on, debt.status, debt.error, debt.inferred = [], status, error or debt.error, inferred
+            debt.waits_on, debt.status, debt.error = [], status, error or debt.error
+            debt.inferred |= inferred
         self._settle(debts)
 
     def _settle(self, debts: list[_Debt]) -> None:
@@ -236,14 +269,16 @@ class Obligations(Fold):
         for status, batch in batches.items():
             reply = self._reply(status, batch)
             ids = [debt.id for debt in batch]
-            self.settled.update(dict.fromkeys(ids, reply))
+            for debt in batch:  # one that joined late has no share in what was said before
+                shares_all = {*reply.response_ids} <= {*debt.responses}
+                self.settled[debt.id] = reply if shares_all else self._reply(status, [debt])
             # A cough, or a call that the provider took back, is no reply to anyone.
             uneventful = status in ("silent", "interrupted", "closed") and not self._has_content(reply)
-            newsworthy = not uneventful or any(debt.kind == "input" for debt in batch)
-            if newsworthy:
+            was_asked = any(debt.kind == "input" or (debt.has_words and status == "silent") for debt in batch)
+            if is_announced := was_asked or not uneventful:
                 self.latest = reply
             if self.settlements is not None:
-                self.settlements.append((ids, reply, newsworthy))
+                self.settlements.append((ids, reply, is_announced))
 
     def _has_content(self, reply: Reply) -> bool:
         return any(entry.parts or entry.audio_ms for id in reply.response_ids if (entry := self._history.response(id)))
@@ -251,15 +286,15 @@ class Obligations(Fold):
     def _reply(self, status: str, batch: list[_Debt]) -> Reply:
         ids = dict.fromkeys(id for debt in batch for id in debt.responses)
         entries: list[AssistantEntry] = [entry for id in ids if (entry := self._history.response(id))]
-        entries.sort(key=lambda entry: entry.at)
+        entries.sort(key=lambda entry: self._start_order.get(entry.id, 0))
         texts = [] if status == "blocked" else [text for entry in entries if (text := entry.text.strip())]
         bills = [bill for id in ids if (bill := self._bills.by_response.get(id))]
         return Reply(
-            "answered" if status == "silent" and texts else status,
+            "answered" if status == "silent" and texts else cast(Status, status),
             " ".join(texts),
             tuple(call for entry in entries for call in entry.tool_calls),
             functools.reduce(operator.add, bills) if bills else NOTHING,
             next((debt.error for debt in batch if debt.error), None),
-            any(debt.inferred for debt in batch),
+            status not in ("closed", "timed_out") and any(debt.inferred or debt.guessed_in for debt in batch),
             tuple(entry.id for entry in entries),
         )

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from turnlog.core import events as ev
-from turnlog.core.log import Fold, Record, apply, on
-from turnlog.core.values import Message, Seed, Setup
+from turnlog.core.log import events as ev
+from turnlog.core.log.records import Fold, Record, apply, on
+from turnlog.core.log.values import Message, Seed, Setup
 from turnlog.projections.entries import Entry
 from turnlog.projections.heard import as_heard
 from turnlog.projections.history import History
@@ -42,8 +42,11 @@ class Projections:
         return self.obligations.causes()
 
     def seed(self) -> tuple[Seed, list[str]]:
-        heard = as_heard([*self.history.entries, *self.history.pending])
+        heard = as_heard([*self.history.entries, *self.history.placed])
         return heard, [id for id, said in heard if isinstance(said, Message) and not said.text and not said.images]
+
+    def latest_texts(self) -> dict[str, str]:
+        return self.obligations.latest_texts()
 
     def has_blocked_content(self) -> bool:
         return self.history.has_blocked

@@ -5,9 +5,9 @@ from types import MappingProxyType
 
 from msgspec import structs
 
-from turnlog.core import events as ev
-from turnlog.core.log import Fold, on
-from turnlog.core.values import Usage
+from turnlog.core.log import events as ev
+from turnlog.core.log.records import Fold, on
+from turnlog.core.log.values import Usage
 
 NOTHING = Usage()
 

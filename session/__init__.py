@@ -1,13 +1,13 @@
 """Event-sourced realtime voice sessions. Start with `connect`."""
 
-from turnlog._config import Image, Limits, Model, Reconnect
-from turnlog._connect import connect, resume
-from turnlog._guardrails import Check, Guardrail, Verdict
-from turnlog._replay import Replay, replay
-from turnlog._runner import current_call
-from turnlog._session import Session
-from turnlog._tools import Tool, tool
-from turnlog.core import events
+from turnlog import entries, events
+from turnlog._api.connect import connect, resume
+from turnlog._api.replay import Replay, replay
+from turnlog._api.session import Session, current_call
+from turnlog._config.settings import Image, Limits, Model, Reconnect
+from turnlog._config.target import register_provider
+from turnlog._guardrails.guardrail import Check, Guardrail, Verdict
+from turnlog._tools.declaring import Tool, tool
 from turnlog.core.errors import (
     ConfigError,
     ConnectionLostError,
@@ -16,13 +16,13 @@ from turnlog.core.errors import (
     LogError,
     ProviderError,
     SessionClosedError,
+    ToolError,
     TurnlogError,
     UnsupportedError,
     UsageError,
 )
-from turnlog.core.log import Record
-from turnlog.core.values import AudioChunk, AudioFormat, Usage
-from turnlog.projections import entries
+from turnlog.core.log.records import Record
+from turnlog.core.log.values import AudioChunk, AudioFormat, Usage
 from turnlog.projections.exports import to_messages, to_transcript
 from turnlog.projections.obligations import Reply
 
@@ -47,6 +47,7 @@ __all__ = [
     "Session",
     "SessionClosedError",
     "Tool",
+    "ToolError",
     "TurnlogError",
     "UnsupportedError",
     "Usage",
@@ -56,6 +57,7 @@ __all__ = [
     "current_call",
     "entries",
     "events",
+    "register_provider",
     "replay",
     "resume",
     "to_messages",

@@ -1,30 +1,20 @@
 """Turns records into spans and measurements. Every time comes from the log, none from a clock."""
 
-from dataclasses import dataclass, field
-
 from opentelemetry import metrics, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.util.types import AttributeValue
 
-from turnlog.core import events as ev
+from turnlog import adapters
 from turnlog.core import jsontext
-from turnlog.core.log import Fold, Record, apply, on
-from turnlog.core.values import Json, Message, Problem, Setup, Usage
+from turnlog.core.log import events as ev
+from turnlog.core.log.records import Fold, Record, apply, on
+from turnlog.core.log.values import Json, Message, Problem, Usage
 from turnlog.projections import entries as en
+from turnlog.projections import timeline as tl
 from turnlog.projections.history import History
-from turnlog.projections.latency import Stopwatches
 
 Attributes = dict[str, AttributeValue]
 
-_PROVIDERS = {
-    "gpt-live": "openai",
-    "azure": "azure.ai.openai",
-    "azure-gpt-live": "azure.ai.openai",
-    "voice-live": "azure.ai.voice_live",
-    "xai": "x_ai",
-    "gemini": "gcp.gemini",
-    "vertex": "gcp.vertex_ai",
-}
 _USAGE_NAMES = {
     "input_tokens": "gen_ai.usage.input_tokens",
     "output_tokens": "gen_ai.usage.output_tokens",
@@ -32,29 +22,14 @@ _USAGE_NAMES = {
     "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens",
     "reasoning_tokens": "gen_ai.usage.reasoning.output_tokens",
 }
+_NO_BILL: tuple[Usage, Attributes] = (Usage(), {})
 _SECONDS_BUCKETS = [0.01 * 2**n for n in range(14)]
 _TOKEN_BUCKETS = [4**n for n in range(14)]
 
 
-@dataclass(slots=True)
-class _Response:
-    span: Span
-    labels: Attributes
-    began: float
-    first_chunk: float | None = None
-    ended: float | None = None
-    usage: Usage = field(default_factory=Usage)
-
-
-@dataclass(slots=True)
-class _Call:
-    name: str
-    arguments: Json
-    span: Span | None = None
-    began: float = 0
-
-
 class Telemetry(Fold):
+    """Each span of the timeline is reported whole once it is over. Only the call's own span stays open."""
+
     def __init__(
         self,
         started_at: float,
@@ -77,47 +52,39 @@ class Telemetry(Fold):
             "gen_ai.client.token.usage", "{token}", "Tokens billed.", explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS
         )
         self._content = content
-        self._history, self._watches = History(), Stopwatches()
-        self._folds = [self._history, self._watches, self] if content else [self._watches, self]
-        self._setup = Setup(model="")
+        self._history, self._timeline = History(), tl.Timeline()
         self._root: Span | None = None
         self._total = Usage()
-        self._requested: dict[str, float] = {}
-        self._responses: dict[str, _Response] = {}  # open, or ended and waiting for a bill
-        self._calls: dict[str, _Call] = {}
-        self._speech: dict[str, tuple[Span, float | None]] = {}  # and when it stopped
+        self._bills: dict[str, tuple[Usage, Attributes]] = {}  # of responses that are not yet reported
+        self._unbilled: tl.Response | None = None  # it has ended, and its bill may follow
         self._said: dict[str, Json] = {}  # with content: the message that each cause stands for
 
     def add(self, record: Record) -> None:
         self.at = record.at
-        apply(self._folds, record)
-        self._report_stopwatches()
+        self._timeline.add(record)
+        apply([self._history, self] if self._content else [self], record)
+        self._report()
 
     def close(self) -> None:
         """End what is open at the last record's time."""
-        self._watches.finish()
-        self._report_stopwatches()
-        for id in list(self._responses):
-            self._end_response(id)
-        for span, stopped in self._speech.values():
-            span.end(self._ns(stopped))
-        for call in self._calls.values():
-            if call.span:
-                call.span.end(self._ns())
+        self._timeline.finish()
+        self._report()
+        self._report_unbilled()
         if self._root:
             # Under the conventions' names a backend would add these to the responses' own.
             self._root.set_attributes({f"turnlog.usage.{name}": n for name, n in _counts(self._total).items()})
             self._root.end(self._ns())
-        self._root, self._total, self._speech, self._calls = None, Usage(), {}, {}
+        self._root, self._total = None, Usage()
 
     def _ns(self, at: float | None = None) -> int:
         return self._epoch_ns + round((self.at if at is None else at) * 1e6) * 1000
 
-    def _labels(self, operation: str | None = None) -> Attributes:
-        provider = self._setup.model.partition(":")[0]
+    def _labels(self, operation: str | None = None, response: tl.Response | None = None) -> Attributes:
+        setup = (response or self._timeline).setup
+        provider = setup.model.partition(":")[0]
         labels: Attributes = {
-            "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
-            "gen_ai.request.model": self._setup.model_name,
+            "gen_ai.provider.name": adapters.provider_of(setup.model).traced_as or provider,
+            "gen_ai.request.model": setup.model_name,
         }
         return labels | ({"gen_ai.operation.name": operation} if operation else {})
 
@@ -136,23 +103,35 @@ class Telemetry(Fold):
             cause: Attributes = {"error.type": error.code} if error else {}
             self._root.add_event(f"turnlog.{event.type}", attributes | cause, self._ns())
 
-    def _report_stopwatches(self) -> None:
-        watches = self._watches
-        for wait in watches.replies:
-            self._waits.record(wait.seconds, self._labels())
-            attributes: Attributes = {"turnlog.prompt.id": wait.id, "turnlog.inferred": wait.inferred}
-            self._start("turnlog.wait", attributes, wait.start).end(self._ns(wait.start + wait.seconds))
-        for outage in watches.reconnects:
-            reason: Attributes = {"turnlog.drop.reason": outage.id}
-            self._outages.record(outage.seconds, self._labels() | reason)
-            self._start("turnlog.reconnect", reason, outage.start).end(self._ns())
-        watches.replies, watches.reconnects, watches.tools = [], [], []
+    def _report(self) -> None:
+        done, self._timeline.done = self._timeline.done, []
+        for span in done:
+            match span:
+                case tl.Input(content=Message(text=text), respond=True) if self._content:
+                    self._said[span.id] = _user_message(text)
+                case tl.Speech():
+                    self._report_speech(span)
+                case tl.Response():
+                    self._report_unbilled()  # a bill that has not come by now is counted for the call only
+                    self._unbilled = span
+                    if self._measure_response(span) or self._bills.get(span.id, _NO_BILL)[0].responses:
+                        self._report_unbilled()
+                case tl.Call() if span.result or span.runs:
+                    self._report_call(span)
+                case tl.Wait():
+                    self._waits.record(span.seconds, self._labels())
+                    attributes: Attributes = {"turnlog.prompt.id": span.id, "turnlog.inferred": span.inferred}
+                    self._start("turnlog.wait", attributes, span.start).end(self._ns(span.end))
+                case tl.Outage():
+                    reason: Attributes = {"turnlog.drop.reason": span.id}
+                    self._outages.record(span.seconds, self._labels() | reason)
+                    self._start("turnlog.reconnect", reason, span.start).end(self._ns(span.end))
 
     # The call
 
     @on(ev.SessionConfigured)
     def _configured(self, event: ev.SessionConfigured) -> None:
-        self._setup = setup = event.setup
+        setup = event.setup
         self._root = self._root or self._start("invoke_agent", self._labels("invoke_agent"), self.at)
         if self._content and setup.instructions:
             self._root.set_attribute("gen_ai.system_instructions", jsontext.as_text([_text(setup.instructions)]))
@@ -181,136 +160,90 @@ class Telemetry(Fold):
     def _went_wrong(self, event: ev.ProviderComplained | ev.InputRejected | ev.Blocked) -> None:
         self._note(event, {}, event.error)
 
-    # The user
+    # Its parts
 
-    @on(ev.InputQueued)
-    def _queued(self, event: ev.InputQueued) -> None:
-        if self._content and event.respond and isinstance(event.content, Message):
-            self._said[event.id] = {"role": "user", "parts": [_text(event.content.text)]}
-
-    @on(ev.SpeechStarted)
-    def _speech_started(self, event: ev.SpeechStarted) -> None:
-        if event.turn_id not in self._speech:
-            span = self._start("turnlog.speech", {"turnlog.prompt.id": event.turn_id}, self.at)
-            self._speech[event.turn_id] = (span, None)
-
-    @on(ev.SpeechStopped)
-    def _speech_stopped(self, event: ev.SpeechStopped) -> None:
-        if event.turn_id in self._speech:
-            self._speech[event.turn_id] = (self._speech[event.turn_id][0], self.at)
-
-    @on(ev.TranscriptEnded, ev.SpeechAbandoned)
-    def _speech_over(self, event: ev.TranscriptEnded | ev.SpeechAbandoned) -> None:
+    def _report_speech(self, speech: tl.Speech) -> None:
         """The transcript goes on this span, since it can come after the response that answers it."""
-        if event.turn_id not in self._speech:
-            return
-        span, stopped = self._speech.pop(event.turn_id)
-        if self._content:
-            entries = reversed([*self._history.entries, *self._history.pending])
-            if turn := next((e for e in entries if isinstance(e, en.UserEntry) and e.id == event.turn_id), None):
-                message = {"role": "user", "parts": [_text(turn.text)]}
-                span.set_attribute("gen_ai.input.messages", jsontext.as_text([message]))
-        span.end(self._ns(stopped))
+        span = self._start("turnlog.speech", {"turnlog.prompt.id": speech.id}, speech.start)
+        entries = reversed([*self._history.entries, *self._history.pending])
+        turn = next((e for e in entries if isinstance(e, en.UserEntry) and e.id == speech.id), None)
+        if turn and speech.transcribed:
+            span.set_attribute("gen_ai.input.messages", jsontext.as_text([_user_message(turn.text)]))
+        span.end(self._ns(speech.stopped_at))
 
-    # Responses
-
-    @on(ev.ReplyRequested)
-    def _reply_requested(self, event: ev.ReplyRequested) -> None:
-        self._requested.update(dict.fromkeys(event.causes, self.at))
-
-    @on(ev.ResponseStarted)
-    def _response_started(self, event: ev.ResponseStarted) -> None:
-        began = max((self._requested.pop(id) for id in event.answers if id in self._requested), default=self.at)
-        labels = self._labels("chat")
-        attributes = labels | {
-            "gen_ai.response.id": event.response_id,
-            "gen_ai.request.stream": True,
-            "gen_ai.output.type": "speech" if self._setup.output == "audio" and not event.backend else "text",
-        }
-        span = self._start(f"chat {self._setup.model_name}", attributes, began, SpanKind.CLIENT)
-        self._responses[event.response_id] = _Response(span, labels, began)
-
-    @on(ev.AudioBegan, ev.TextGenerated, ev.ArgumentsStreamed)
-    def _chunk(self, event: ev.AudioBegan | ev.TextGenerated | ev.ArgumentsStreamed | ev.CallAssembled) -> None:
-        if (response := self._responses.get(event.response_id)) and response.first_chunk is None:
-            response.first_chunk = seconds = round(self.at - response.began, 4)
-            response.span.set_attribute("gen_ai.response.time_to_first_chunk", float(seconds))
-            self._first_chunks.record(seconds, response.labels)
-
-    @on(ev.ResponseEnded)
-    def _response_ended(self, event: ev.ResponseEnded) -> None:
-        for id in [id for id, earlier in self._responses.items() if earlier.ended is not None]:
-            self._end_response(id)  # a bill that has not come by now is counted for the call only
-        if (response := self._responses.get(event.response_id)) is None:
-            return
-        span, response.ended = response.span, self.at
-        span.set_attribute("gen_ai.response.finish_reasons", [event.status])
-        failure = self._fail(span, event.error or Problem(event.status)) if event.status in ("failed", "lost") else {}
-        self._durations.record(round(self.at - response.began, 4), response.labels | failure)
-        if entry := self._history.response(event.response_id):
-            if asked := [self._said[cause] for cause in event.answers if cause in self._said]:
-                span.set_attribute("gen_ai.input.messages", jsontext.as_text(asked))
-            span.set_attribute("gen_ai.output.messages", jsontext.as_text([_output_message(entry)]))
-        if response.usage.responses or failure:
-            self._end_response(event.response_id)
+    def _measure_response(self, response: tl.Response) -> Problem | None:
+        """Returns its failure."""
+        labels, failure = self._labels("chat", response), _failure(response)
+        if response.first_chunk_at is not None:
+            self._first_chunks.record(round(response.first_chunk_at - response.asked_at, 4), labels)
+        if response.ended:
+            cause: Attributes = {"error.type": failure.code} if failure else {}
+            self._durations.record(round(response.end - response.asked_at, 4), labels | cause)
+        return failure
 
     @on(ev.UsageReported)
     def _billed(self, event: ev.UsageReported) -> None:
         self._total += event.usage
-        response, counts = self._responses.get(event.response_id or ""), _counts(event.usage)
+        late = self._unbilled if self._unbilled and self._unbilled.id == event.response_id else None
+        response, counts = late or self._timeline.responses.get(event.response_id or ""), _counts(event.usage)
         model: Attributes = {"gen_ai.response.model": event.model.split(":", 1)[-1]} if event.model else {}
         if "input_tokens" in counts:
-            labels = (response.labels if response else self._labels("chat")) | model
+            labels = self._labels("chat", response) | model
             for kind in ("input", "output"):
                 self._tokens.record(counts[f"{kind}_tokens"], labels | {"gen_ai.token.type": kind})
-        if response and event.response_id:
-            response.usage += event.usage
-            response.span.set_attributes(model)
-            if response.ended is not None:
-                self._end_response(event.response_id)
+        if response:
+            usage, earlier_model = self._bills.get(response.id, _NO_BILL)
+            self._bills[response.id] = (usage + event.usage, model or earlier_model)
+        if late:
+            self._report_unbilled()
 
-    def _end_response(self, id: str) -> None:
-        response = self._responses.pop(id)
-        for name, count in _counts(response.usage).items():
-            response.span.set_attribute(_USAGE_NAMES.get(name, f"turnlog.usage.{name}"), count)
-        response.span.end(self._ns(response.ended))
-
-    # Tools
-
-    @on(ev.CallAssembled)
-    def _called(self, event: ev.CallAssembled) -> None:
-        self._chunk(event)
-        self._calls[event.call_id] = _Call(event.name, event.arguments)
-
-    @on(ev.ToolStarted)
-    def _tool_started(self, event: ev.ToolStarted) -> None:
-        if (call := self._calls.get(event.call_id)) and not call.span:
-            call.span, call.began = self._tool_span(event.call_id, call.name), self.at
-
-    @on(ev.ToolFinished)
-    def _tool_finished(self, event: ev.ToolFinished) -> None:
-        call = self._calls.pop(event.call_id, None)
-        span = (call and call.span) or self._tool_span(event.call_id, event.name)
-        failure = {} if event.status == "ok" else self._fail(span, Problem(event.status))
-        if call and call.span:
-            labels = self._labels("execute_tool") | {"gen_ai.tool.name": call.name}
-            self._durations.record(round(self.at - call.began, 4), labels | failure)
-        if self._content:
-            result = {"type": "tool_call_response", "id": event.call_id, "response": event.output}
-            self._said[event.call_id] = {"role": "tool", "parts": [result]}
-            span.set_attribute("gen_ai.tool.call.result", jsontext.as_text(event.output))
-            if call:
-                span.set_attribute("gen_ai.tool.call.arguments", jsontext.as_text(call.arguments))
-        span.end(self._ns())
-
-    def _tool_span(self, id: str, name: str) -> Span:
-        attributes: Attributes = {
-            "gen_ai.operation.name": "execute_tool",
-            "gen_ai.tool.name": name,
-            "gen_ai.tool.call.id": id,
-            "gen_ai.tool.type": "function",
+    def _report_unbilled(self) -> None:
+        response, self._unbilled = self._unbilled, None
+        if response is None:
+            return
+        usage, model = self._bills.pop(response.id, _NO_BILL)
+        speaks = response.setup.output == "audio" and not response.started.backend
+        attributes = self._labels("chat", response) | model
+        attributes |= {_USAGE_NAMES.get(name, f"turnlog.usage.{name}"): n for name, n in _counts(usage).items()}
+        attributes |= {
+            "gen_ai.response.id": response.id,
+            "gen_ai.request.stream": True,
+            "gen_ai.output.type": "speech" if speaks else "text",
         }
-        return self._start(f"execute_tool {name}", attributes, self.at)
+        if (first := response.first_chunk_at) is not None:
+            attributes["gen_ai.response.time_to_first_chunk"] = float(round(first - response.asked_at, 4))
+        span = self._start(f"chat {response.setup.model_name}", attributes, response.asked_at, SpanKind.CLIENT)
+        if failure := _failure(response):
+            self._fail(span, failure)
+        if response.ended:
+            span.set_attribute("gen_ai.response.finish_reasons", [response.status])
+            if entry := self._history.response(response.id):
+                if asked := [self._said[cause] for cause in response.ended.answers if cause in self._said]:
+                    span.set_attribute("gen_ai.input.messages", jsontext.as_text(asked))
+                span.set_attribute("gen_ai.output.messages", jsontext.as_text([_output_message(entry)]))
+        span.end(self._ns(response.end))
+
+    def _report_call(self, call: tl.Call) -> None:
+        named: Attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": call.name}
+        began = call.runs[0].start if call.runs else call.end
+        attributes = named | {"gen_ai.tool.call.id": call.id, "gen_ai.tool.type": "function"}
+        span = self._start(f"execute_tool {call.name}", attributes, began)
+        if result := call.result:
+            failure = {} if result.status == "ok" else self._fail(span, Problem(result.status))
+            if call.runs:
+                self._durations.record(round(call.end - began, 4), self._labels() | named | failure)
+            if self._content:
+                part = {"type": "tool_call_response", "id": call.id, "response": result.output}
+                self._said[call.id] = {"role": "tool", "parts": [part]}
+                span.set_attribute("gen_ai.tool.call.result", jsontext.as_text(result.output))
+                if call.arguments is not None:
+                    span.set_attribute("gen_ai.tool.call.arguments", jsontext.as_text(call.arguments))
+        span.end(self._ns(call.end))
+
+
+def _failure(response: tl.Response) -> Problem | None:
+    ended = response.ended
+    return ended.error or Problem(ended.status) if ended and ended.status in ("failed", "lost") else None
 
 
 def _counts(usage: Usage) -> dict[str, float]:
@@ -325,6 +258,10 @@ def _counts(usage: Usage) -> dict[str, float]:
 
 def _text(text: str) -> Json:
     return {"type": "text", "content": text}
+
+
+def _user_message(text: str) -> Json:
+    return {"role": "user", "parts": [_text(text)]}
 
 
 def _output_message(entry: en.AssistantEntry) -> Json:

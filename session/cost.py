@@ -9,12 +9,12 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from turnlog import adapters
-from turnlog._replay import Replay, read_log
-from turnlog._session import Session
-from turnlog.core import events as ev
+from turnlog._api.replay import Replay, read_log
+from turnlog._api.session import Session
 from turnlog.core.errors import ConfigError, UsageError
-from turnlog.core.log import Fold, Record, apply, on
-from turnlog.core.values import Message, Setup, Usage
+from turnlog.core.log import events as ev
+from turnlog.core.log.records import Fold, Record, apply, on
+from turnlog.core.log.values import Message, Setup, Usage
 
 try:
     import genai_prices
@@ -24,16 +24,6 @@ except ImportError:
 
 __all__ = ["Cost", "cost"]
 
-# Voice Live is left out: it has rates of its own, and the list would answer with OpenAI's.
-_SELLERS = {
-    "openai": "openai",
-    "gpt-live": "openai",
-    "azure": "azure",
-    "azure-gpt-live": "azure",
-    "xai": "x-ai",
-    "gemini": "google",
-    "vertex": "google",
-}
 _UNREPORTED_TIME = "time that the provider did not report"
 
 
@@ -173,7 +163,10 @@ class _Purchases(Fold):
 def _transcriber(setup: Setup) -> str:
     name = setup.transcription
     if not isinstance(name, str):
-        name = getattr(adapters.resolve(setup.model, setup.profile)[1], "transcription_model", "transcription")
+        profile = (
+            adapters.resolve(setup.model, setup.profile)[1] if adapters.provider_of(setup.model).protocol else None
+        )
+        name = getattr(profile, "transcription_model", "transcription")
     return f"{setup.model.partition(':')[0]}:{name}"
 
 
@@ -197,10 +190,11 @@ class _PriceList:
             return "a bill whose parts do not fit its totals"
 
     def _calculate(self, model: str, counts: Mapping[str, float]) -> PriceCalculation:
-        provider, _, name = self._aliases.get(model, model).partition(":")
-        return genai_prices.calc_price(
-            genai_prices.Usage(**counts), name, provider_id=_SELLERS[provider], genai_request_timestamp=self._day
-        )
+        model = self._aliases.get(model, model)
+        if (seller := adapters.provider_of(model).seller) is None:
+            raise LookupError(model)
+        usage, name = genai_prices.Usage(**counts), model.partition(":")[2]
+        return genai_prices.calc_price(usage, name, provider_id=seller, genai_request_timestamp=self._day)
 
 
 def _charges(purchases: _Purchases, prices: _PriceList) -> Iterator[_Charge]:

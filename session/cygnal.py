@@ -7,11 +7,11 @@ from typing import Annotated, Any, Self
 
 import msgspec
 
-from turnlog._config import checked
-from turnlog._guardrails import Check, Verdict
+from turnlog._config.settings import checked
+from turnlog._guardrails.guardrail import Check, Verdict
 from turnlog.core import jsontext, limits
 from turnlog.core.errors import ConfigError, TurnlogError
-from turnlog.core.values import Json
+from turnlog.core.log.values import Json
 
 try:
     import httpx

@@ -1,12 +1,12 @@
 """A call as OpenTelemetry spans and metrics, by the GenAI semantic conventions."""
 
-from turnlog._journal import call_store
-from turnlog._network import NETWORK
-from turnlog._replay import read_log
-from turnlog._session import Session
-from turnlog.core import events as ev
+from turnlog._api.replay import read_log
+from turnlog._api.session import Session
+from turnlog._runtime.journal import call_store
+from turnlog._transport.network import NETWORK
 from turnlog.core.errors import ConfigError
-from turnlog.core.log import Record
+from turnlog.core.log import events as ev
+from turnlog.core.log.records import Record
 from turnlog.stores import Location, open_store
 
 try:
@@ -79,9 +79,15 @@ def _read_past(session: Session, length: int) -> tuple[float | None, list[Record
     """What came before the last resumption was another process's to report."""
     reader = read_log(session.log)
     past: list[Record] = []
+    left = False  # a process has let go of the call
     for _, record in zip(range(length), reader, strict=False):
-        if isinstance(record.event, ev.ConnectionDropped) and record.event.reason == "crash":
-            past = [earlier for earlier in past if isinstance(earlier.event, ev.SessionConfigured)][-1:]
+        match record.event:
+            case ev.ConnectionDropped(reason="crash"):
+                past = [earlier for earlier in past if isinstance(earlier.event, ev.SessionConfigured)][-1:]
+            case ev.ConnectionDropped(reason="suspended") | ev.SessionEnded():
+                left = True
+            case ev.SessionConfigured() if left:
+                past, left = [], False
         if not isinstance(record.event, ev.AudioRecorded | ev.FrameRecorded):
             past.append(record)
     return reader.header.started_at, past

@@ -4,21 +4,21 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from turnlog.simulation.apps import explore_app
-    from turnlog.simulation.call import Call
+    from turnlog.simulation.explore.apps import explore_app
     from turnlog.simulation.invariants import Violation
-    from turnlog.simulation.scripted import ScriptedCall
-    from turnlog.simulation.scripted_stage import ScriptError
+    from turnlog.simulation.scripted.call import ScriptedCall
+    from turnlog.simulation.scripted.stage import ScriptError
+    from turnlog.simulation.world.call import Call
 
 __all__ = ["Call", "ScriptError", "ScriptedCall", "Violation", "explore_app"]
 
 # Loaded on first use, because every pytest run imports this package on its way to the plugin.
 _HOMES = {
-    "Call": "call",
-    "ScriptError": "scripted_stage",
-    "ScriptedCall": "scripted",
+    "Call": "world.call",
+    "ScriptError": "scripted.stage",
+    "ScriptedCall": "scripted.call",
     "Violation": "invariants",
-    "explore_app": "apps",
+    "explore_app": "explore.apps",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

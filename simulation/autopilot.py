@@ -87,13 +87,9 @@ class Autopilot:
                 pass
         self._offer_transcript()
 
-    def _can(self, name: str) -> bool:
-        move = self.server.MOVES.get(name)
-        return bool(move and move.when(self.server))
-
     def _try(self, name: str, *arguments: object) -> bool:
         """Make a move, if this provider has it and it is possible now."""
-        if possible := self._can(name):
+        if possible := self.server.can(name):
             getattr(self.server, name)(*arguments)
         return possible
 
@@ -146,9 +142,9 @@ class Autopilot:
             return True
         if response := server.generating:
             return self._generate(response)
-        if self._can("user_stops"):
+        if self.server.can("user_stops"):
             return False  # `proceed` would stop the caller
-        if self._can("delegate") and self._speech_needs_tool():
+        if self.server.can("delegate") and self._speech_needs_tool():
             return self._try("delegate")
         return server.proceed()
 
@@ -161,7 +157,7 @@ class Autopilot:
             self._plan(response)
         if self.server.now < self._speak_at:
             return False
-        if self._can("backend_finish"):
+        if self.server.can("backend_finish"):
             # A backend writes for the voice, all at once.
             text, self._pieces = "".join(self._pieces), deque()
             if not self._calls:
@@ -185,7 +181,7 @@ class Autopilot:
         return [] if latest and any(latest[0] in entry.answers for entry in earlier) else latest
 
     def _plan(self, response: Response) -> None:
-        may_call = self._can("call")
+        may_call = self.server.can("call")
         sentences: list[str] = []
         self._calls = []
         for item in map(_understood, response.answers or self._left_open(response)):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from turnlog.simulation.scripted import ScriptedCall
+    from turnlog.simulation.scripted.call import ScriptedCall
 
 _PROTOCOLS = ("openai", "azure", "xai", "gemini", "gpt-live")
 
@@ -31,7 +31,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.fixture
 def scripted_call(turnlog_provider: str) -> "Iterator[ScriptedCall]":
     """A call on virtual time between your handler and a provider that the test scripts. One test per provider."""
-    from turnlog.simulation.scripted import ScriptedCall
+    from turnlog.simulation.scripted.call import ScriptedCall
 
     call = ScriptedCall(turnlog_provider)
     yield call

@@ -16,7 +16,7 @@ from websockets.http11 import Request, Response
 from turnlog.simulation.autopilot import Autopilot, Script
 from turnlog.simulation.providers import Provider, provider_named
 from turnlog.simulation.servers.base import Server
-from turnlog.simulation.servers.gemini import GeminiServer
+from turnlog.simulation.servers.gemini.server import GeminiServer
 from turnlog.simulation.servers.truth import Close, Json
 
 STEP_SECONDS = 0.02

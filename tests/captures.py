@@ -4,7 +4,7 @@ import json
 from itertools import count
 
 import turnlog
-from turnlog._import import import_capture
+from turnlog._capture.importing import import_capture
 from turnlog.stores import MemoryStore
 
 CLOSE = {"dir": "close", "code": 1011, "reason": "internal error"}
@@ -20,13 +20,13 @@ def recv(type=None, **frame):
     return {"dir": "recv", "frame": ({"type": type} if type else {}) | frame}
 
 
-def _flat(lines):
-    return [line for group in lines for line in ([group] if isinstance(group, dict) else _flat(group))]
+def flat(lines):
+    return [line for group in lines for line in ([group] if isinstance(group, dict) else flat(group))]
 
 
 def imported(model, lines, seconds_apart=None):
     provider, name = model.split(":")
-    timed = [line | ({"at": n * seconds_apart} if seconds_apart else {}) for n, line in enumerate(_flat(lines))]
+    timed = [line | ({"at": n * seconds_apart} if seconds_apart else {}) for n, line in enumerate(flat(lines))]
     capture = MemoryStore()
     capture.create(json.dumps({"provider": provider, "model": name}).encode())
     capture.append(0, [json.dumps(line).encode() for line in timed])

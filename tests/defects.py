@@ -3,30 +3,37 @@
 A defect stands in for one method of the product. It gets the real method first, then that method's arguments.
 """
 
+import dataclasses
 from collections.abc import Callable
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import pytest
 from msgspec.structs import replace
 
-from turnlog._journal import Journal
-from turnlog._runner import Runner
-from turnlog.adapters.gemini.exchanges import Exchanges
+from turnlog._runtime.journal import Journal
+from turnlog._tools.runner import Runner
+from turnlog.adapters.gemini.prompts import Prompts
+from turnlog.adapters.gemini.replies import Replies
 from turnlog.adapters.gemini.speech import Speech as GeminiSpeech
 from turnlog.adapters.live.voice import Voice
 from turnlog.adapters.realtime.adapter import RealtimeAdapter
 from turnlog.adapters.realtime.responses import Responses
-from turnlog.core import events as ev
-from turnlog.core.engine import Engine
-from turnlog.core.ledger import Ledger
-from turnlog.core.outbox import Outbox
-from turnlog.core.values import Message, ToolOutput
+from turnlog.core.adapter import Adapter
+from turnlog.core.audio.playback import Playback
+from turnlog.core.audio.speaker import Speaker
+from turnlog.core.engine import engine
+from turnlog.core.engine.connection import LEAVING
+from turnlog.core.engine.engine import Engine
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Message, ToolOutput
+from turnlog.core.state.ledger import Ledger
+from turnlog.core.state.outbox import Outbox
+from turnlog.projections import state
 from turnlog.projections.history import History
 from turnlog.projections.obligations import Obligations
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Defect:
     code: str
     provider: str
@@ -87,9 +94,9 @@ def a_spoken_turn_goes_ahead_of_the_open_response(real, history, event):
         history._pending.insert(0, history._pending.pop())
 
 
-@defect("history.order", "gemini", GeminiSpeech, "before_generation")
-def no_place_is_kept_for_a_trailing_transcript(real, speech):
-    pass
+@defect("history.order", "gemini", GeminiSpeech, "keep_place")
+def no_place_is_kept_for_a_trailing_transcript(real, speech, unprompted):
+    return False
 
 
 @defect("history.turn_missing", "openai", History, "_transcript_ended")
@@ -124,12 +131,49 @@ def a_result_that_was_never_sent_is_left_out(real, history, event):
         real(history, event)
 
 
-@defect("history.not_restored", "openai gemini gpt-live", Engine, "_seed")
-def a_seed_omits_tool_results(real, engine, adapter):
-    return [(id, said) for id, said in real(engine, adapter) if not isinstance(said, ToolOutput)]
+@defect("history.not_restored", "openai gemini gpt-live", engine, "seed_for")
+def a_seed_omits_tool_results(real, ledger, profile):
+    return [(id, said) for id, said in real(ledger, profile) if not isinstance(said, ToolOutput)]
+
+
+@defect("history.unconfirmed", "openai gemini gpt-live", History, "_input_settled")
+def whatever_was_sent_counts_as_delivered(real, history, event):
+    real(history, ev.InputJoined(event.id) if isinstance(event, ev.InputJoined | ev.InputDiscarded) else event)
+
+
+@defect("history.misrestored", "openai gpt-live", engine, "seed_for")
+def the_models_words_are_seeded_as_the_users(real, ledger, profile):
+    return [
+        (id, replace(said, role="user") if isinstance(said, Message) else said) for id, said in real(ledger, profile)
+    ]
+
+
+@defect("history.misrestored", "openai gemini", engine, "seed_for")
+def a_seed_has_its_messages_newest_first(real, ledger, profile):
+    seed = real(ledger, profile)
+    messages = [pair for pair in seed if isinstance(pair[1], Message)]
+    return [messages.pop() if isinstance(said, Message) else (id, said) for id, said in seed]
+
+
+@defect("history.misrestored", "openai", state, "as_heard")
+def a_seed_has_words_that_were_never_heard(real, history):
+    return real(entry for entry in history if entry.kind != "cut")
+
+
+@defect("history.blocked_sent", "openai", Outbox, "_blocked")
+def a_blocked_input_is_sent_all_the_same(real, outbox, event):
+    outbox.held.discard(event.subject_id)
 
 
 # Responses
+
+
+@defect("response.reordered", "openai gemini gpt-live", History, "_text")
+def words_are_recorded_in_reverse(real, history, event):
+    real(history, event)
+    if response := history._open.get(event.response_id):
+        pieces = response.parts[event.channel, event.part]
+        pieces.insert(0, pieces.pop() + " ")
 
 
 @defect("response.missing", "openai", History, "_is_blank")
@@ -137,10 +181,10 @@ def an_interrupted_response_is_thrown_away(real, history, entry):
     return getattr(entry, "status", None) == "interrupted" or real(history, entry)
 
 
-@defect("response.truncated", "gemini", Exchanges, "text")
-def words_after_a_tool_call_are_ignored(real, exchanges, text, source):
-    if not exchanges.generation().called:
-        real(exchanges, text, source)
+@defect("response.truncated", "gemini", Replies, "text")
+def words_after_a_tool_call_are_ignored(real, replies, text, source):
+    if not replies.generation().calls:
+        real(replies, text, source)
 
 
 @defect("response.duplicated", "openai", Responses, "_whole_text")
@@ -149,12 +193,9 @@ def the_final_text_is_added_to_its_own_pieces(real, responses, response, key, te
     real(responses, response, key, text)
 
 
-@defect("response.mixed", "gemini", Exchanges, "results_complete")
-def the_answer_to_a_result_continues_the_calling_response(real, exchanges, caller, call_ids):
-    if exchanges.current:
-        exchanges.current.answers += call_ids
-    else:
-        real(exchanges, caller, call_ids)
+@defect("response.mixed", "gemini", Replies, "_end_caller")
+def the_answer_to_a_result_continues_the_calling_response(real, replies):
+    pass
 
 
 @defect("lifecycle", "openai", Ledger, "record")
@@ -164,12 +205,95 @@ def an_interrupted_response_is_ended_twice(real, ledger, event):
         ledger.log.append(event)
 
 
+# Replies
+
+
+@defect("reply.text", "openai gemini", Obligations, "_reply")
+def a_reply_has_only_its_last_response(real, obligations, status, batch):
+    return real(obligations, status, [dataclasses.replace(debt, responses=debt.responses[-1:]) for debt in batch])
+
+
+@defect("reply.text", "openai gemini gpt-live", Obligations, "_reply")
+def a_reply_has_its_words_in_reverse(real, obligations, status, batch):
+    reply = real(obligations, status, batch)
+    return replace(reply, text=" ".join(reversed(reply.text.split())))
+
+
+@defect("reply.text", "openai gemini gpt-live", Obligations, "_reply")
+def a_reply_has_all_that_was_ever_said(real, obligations, status, batch):
+    said = [*obligations._history.responses]
+    return real(obligations, status, [dataclasses.replace(debt, responses=said) for debt in batch])
+
+
+@defect("reply.status", "openai gemini", Obligations, "_outcome")
+def a_reply_that_was_cut_off_counts_as_answered(real, obligations, event, generation):
+    status, error = real(obligations, event, generation)
+    return "answered" if status == "interrupted" else status, error
+
+
+@defect("reply.status", "openai gemini gpt-live", Obligations, "_reply")
+def an_answer_is_reported_as_failed(real, obligations, status, batch):
+    return real(obligations, "failed" if status == "answered" else status, batch)
+
+
+@defect("reply.inferred", "gpt-live", Obligations, "_reply")
+def a_guess_is_passed_off_as_certain(real, obligations, status, batch):
+    return replace(real(obligations, status, batch), inferred=False)
+
+
+@defect("reply.lost", "openai gemini", Ledger, "drop")
+def speech_is_lost_with_its_connection_though_it_has_words(real, ledger, dropped):
+    if turns := tuple(cause for cause in ledger.conversation.causes() if cause.startswith("turn_")):
+        ledger.record(ev.ReplyGivenUp(turns, "lost"))
+    real(ledger, dropped)
+
+
+# Audio
+
+
+@defect("audio.missing", "openai gemini gpt-live", Speaker, "add")
+def the_first_chunk_of_a_response_is_dropped(real, speaker, id, data):
+    is_first = id not in speaker._ledger.audio_ms
+    real(speaker, id, data)
+    del speaker.chunks[len(speaker.chunks) - is_first :]
+
+
+@defect("audio.extra", "openai gemini gpt-live", Speaker, "add")
+def audio_goes_on_after_a_cut(real, speaker, id, data):
+    real(speaker, id, data)
+    if (response := speaker._ledger.lifecycle.responses.get(id)) and response.cut:
+        speaker._play(id, data)
+
+
+@defect("audio.clear", "openai gpt-live", Speaker, "cut")
+def the_listener_is_not_told_of_a_cut(real, speaker, played_ms):
+    cuts = real(speaker, played_ms)
+    speaker.chunks[:] = [chunk for chunk in speaker.chunks if not chunk.clear]
+    return cuts
+
+
+@defect("audio.cut", "openai gemini gpt-live", Playback, "_heard")
+def audio_is_taken_to_play_at_half_speed(real, playback, track):
+    heard = real(playback, track)
+    return heard // 2 if heard < int(track.received_ms) else heard
+
+
+@defect("audio.context", "xai", RealtimeAdapter, "truncate")
+def the_provider_is_not_told_what_was_heard(real, adapter, id, heard_ms):
+    pass
+
+
+@defect("audio.uncancelled", "openai xai", RealtimeAdapter, "cancel")
+def a_response_is_never_cancelled(real, adapter, id):
+    pass
+
+
 # Usage
 
 
 @defect("usage.total", "gpt-live", Engine, "receive")
 def frames_are_dropped_once_closing_has_begun(real, engine, frame):
-    if not engine.closing:
+    if engine.connection.phase is not LEAVING:
         real(engine, frame)
 
 
@@ -181,7 +305,7 @@ def a_repeated_end_is_billed_again(real, responses, id, bill):
 
 @defect("usage.attribution", "openai", Responses, "_bill")
 def usage_goes_to_the_latest_response(real, responses, id, bill):
-    events = responses._adapter.events
+    events = responses._port.events
     before = len(events)
     real(responses, id, bill)
     events[before:] = [replace(event, response_id=[*responses._recent][-1]) for event in events[before:]]
@@ -223,32 +347,33 @@ def a_wait_ends_at_a_tool_call(real, obligations, event):
     obligations._open(event.call_id, "tool")
 
 
-@defect("wait.early", "gemini", Exchanges, "turn_complete")
-def every_turn_complete_settles_all_that_is_due(real, exchanges, content, bill):
-    if exchanges.current:
-        exchanges.current.answers += [cause for prompt in exchanges.due for cause in prompt.causes]
-    real(exchanges, content, bill)
+@defect("wait.early", "gemini", Replies, "turn_complete")
+def every_turn_complete_settles_all_that_is_due(real, replies, content, bill):
+    if replies.current:
+        replies.current.answers += [cause for prompt in replies._prompts.due for cause in prompt.causes]
+    real(replies, content, bill)
 
 
-@defect("wait.early", "gemini", Exchanges, "_start")
-def a_generation_takes_up_all_prompts(real, exchanges, prompt, answers):
-    return real(exchanges, prompt, answers + [cause for other in exchanges.due for cause in other.causes])
+@defect("reply.inferred", "gemini", Prompts, "take")
+def a_generation_takes_up_all_prompts(real, prompts, **how):
+    prompt, answers = real(prompts, **how)
+    return prompt, answers + [cause for other in prompts.due for cause in other.causes]
 
 
-@defect("wait.early", "gemini", Exchanges, "await_output")
-def a_prompt_is_given_up_after_half_a_second_of_silence(real, exchanges):
-    exchanges._adapter.after("output", 0.5, exchanges._no_output)
+@defect("wait.early", "gemini", Prompts, "patience")
+def a_prompt_is_given_up_after_half_a_second_of_silence(real, prompts):
+    return 0.5
 
 
-@defect("wait.early", "gemini", Exchanges, "_finish")
-def filler_is_taken_for_the_answer(real, exchanges, generation, content, cut):
-    real(exchanges, generation, replace(content, interaction_status=None), cut)
+@defect("wait.early", "gemini", Replies, "_finish")
+def filler_is_taken_for_the_answer(real, replies, generation, content):
+    real(replies, generation, replace(content, interaction_status=None))
 
 
 @defect("wait.early", "gpt-live", Voice, "_sound")
-def speech_settles_work_that_the_backend_has_in_hand(real, voice):
-    speech = real(voice)
-    speech.answers += voice._adapter.backend.in_hand()
+def speech_settles_work_that_the_backend_has_in_hand(real, voice, **how):
+    speech = real(voice, **how)
+    speech.answers += voice._in_hand()
     return speech
 
 
@@ -258,10 +383,9 @@ def a_backends_end_settles_the_wait_before_it_is_spoken(real, ledger, event):
     real(ledger, replace(event, final=True) if by_backend else event)
 
 
-@defect("wait.early", "gpt-live", Voice, "__init__")
-def a_breath_ends_the_speech(real, voice, adapter):
-    real(voice, adapter)
-    voice._quiet = 0.5
+@defect("wait.early", "gpt-live", Voice, "_count_silence")
+def a_breath_ends_the_speech(real, voice):
+    voice._port.after("quiet", 0.5, voice.end_speech)
 
 
 @defect("wait.hang", "openai gemini gpt-live", Outbox, "_dropped")
@@ -271,14 +395,19 @@ def a_reply_lost_with_its_connection_is_not_asked_for_again(real, outbox, event)
     outbox.asked = asked
 
 
-@defect("wait.hang", "gemini", Exchanges, "_no_output")
-def every_prompt_is_expected_to_get_a_turn_of_its_own(real, exchanges):
+@defect("wait.hang", "gemini", Replies, "_stayed_silent")
+def every_prompt_is_expected_to_get_a_turn_of_its_own(real, replies):
     pass
 
 
 @defect("wait.hang", "gpt-live", Voice, "_stayed_silent")
 def the_voice_is_expected_always_to_speak(real, voice):
     pass
+
+
+@defect("wait.late", "gemini gpt-live", Adapter, "after")
+def every_silence_is_waited_out_three_times(real, adapter, name, seconds, *action):
+    real(adapter, name, seconds * 3, *action)
 
 
 # The wire
@@ -290,10 +419,22 @@ def unacknowledged_sends_are_put_back_in_reverse(real, outbox, event):
     real(outbox, event)
 
 
-@defect("wire.duplicate", "openai", Engine, "_seed")
-def unacknowledged_sends_are_both_seeded_and_sent_again(real, engine, adapter):
-    waiting = engine.ledger.outbox.waiting
-    return real(engine, adapter) + [(id, said) for id, said in waiting.items() if isinstance(said, Message)]
+@defect("wire.duplicate", "openai", engine, "seed_for")
+def unacknowledged_sends_are_both_seeded_and_sent_again(real, ledger, profile):
+    waiting = ledger.outbox.waiting
+    return real(ledger, profile) + [(id, said) for id, said in waiting.items() if isinstance(said, Message)]
+
+
+@defect("wire.setup", "openai gemini", Adapter, "reconfigure")
+def an_update_never_leaves(real, adapter, setup):
+    pass
+
+
+@defect("audio.length", "openai", Speaker, "_accept")
+def only_the_last_piece_of_audio_counts(real, speaker, response_id, data):
+    if response_id in speaker._ledger.audio_ms:
+        speaker._ledger.audio_ms[response_id] = 0.001
+    real(speaker, response_id, data)
 
 
 @defect("wire.lost", "openai", Outbox, "_dropped")
@@ -317,10 +458,22 @@ def a_resumed_call_runs_its_unfinished_tools_again(real, runner):
     real(runner)
 
 
+@defect("tool.approval", "openai gemini gpt-live", Runner, "_await_approval")
+async def approval_is_skipped(real, runner, call, seconds):
+    pass
+
+
 @defect("api.unexpected_error", "openai", Engine, "interrupt")
-def interrupt_assumes_that_a_response_is_open(real, engine, played_ms=None):
-    engine.adapter.cancel([*engine.ledger.lifecycle.responses][-1])
-    real(engine, played_ms)
+def interrupt_assumes_that_a_response_is_open(real, engine, *position):
+    engine.connection.adapter.cancel([*engine.ledger.lifecycle.responses][-1])
+    real(engine, *position)
+
+
+@defect("fold.differs", "openai", Engine, "interrupt")
+def an_interruption_is_noted_beside_the_log(real, engine, *position):
+    real(engine, *position)
+    for response in engine.ledger.lifecycle.responses.values():
+        response.answers = ()
 
 
 @defect("replay.differs", "openai", Journal, "add")

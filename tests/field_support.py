@@ -19,5 +19,10 @@ def kind_of(frame):
     return frame.get("type") or next(iter(frame))
 
 
+def is_receipt(frame):
+    """The empty update with which a session finds out that GPT-Live has its last send."""
+    return frame.get("session") == {}
+
+
 def drops(call):
     return [event.reason for event in logged(call, ev.ConnectionDropped)]

@@ -92,10 +92,10 @@ class Scripted:
             await socket.step(socket)
 
     @asynccontextmanager
-    async def serving(self):
+    async def serving(self, host="127.0.0.1", tls=None):
         settings = {"process_request": self._upgrade, "max_size": None, "logger": _QUIET, "compression": None}
-        async with serve(self._converse, "127.0.0.1", 0, **settings) as server:
-            self.url = f"ws://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        async with serve(self._converse, host, 0, ssl=tls, **settings) as server:
+            self.url = f"{'wss' if tls else 'ws'}://{host}:{server.sockets[0].getsockname()[1]}"
             self._loop = asyncio.get_running_loop()
             yield self
             for task, socket in self._tasks.items():

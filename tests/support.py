@@ -15,3 +15,12 @@ def needs(program):
         return path
     (pytest.fail if os.environ.get("TURNLOG_NO_SKIPS") else pytest.skip)(f"{program} is not installed")
     return None
+
+
+def includes(actual, stored):
+    """Later releases may add keys."""
+    if isinstance(stored, dict):
+        return all(key in actual and includes(actual[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(actual) == len(stored) and all(map(includes, actual, stored))
+    return actual == stored

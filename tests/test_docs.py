@@ -12,11 +12,11 @@ from support import ROOT
 
 import turnlog
 from turnlog import adapters, cli
-from turnlog.core.events import Event
+from turnlog.core.log.events import Event
 from turnlog.simulation.autopilot import Autopilot
 from turnlog.simulation.invariants import CODES, EXEMPTIONS
 from turnlog.simulation.providers import PROVIDERS
-from turnlog.simulation.world import World
+from turnlog.simulation.world.world import World
 
 PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = [
@@ -99,6 +99,7 @@ async def make_a_log(log="call.jsonl", **settings):
 
 @pytest.mark.parametrize("code", SNIPPETS)
 def test_a_snippet_runs(code, tmp_path, monkeypatch, pytester):
+    monkeypatch.setattr(adapters, "PROVIDERS", adapters.PROVIDERS.copy())
     monkeypatch.chdir(tmp_path)
     if "def test_" in code:
         (tmp_path / "test_snippet.py").write_text(code)
@@ -123,6 +124,7 @@ def test_a_command_line_works(line, tmp_path, monkeypatch):
     name, *arguments = shlex.split(line)
     (tmp_path / "captures").mkdir()
     (tmp_path / "question.wav").touch()
+    (tmp_path / "events.json").write_text('[{"type": "session.updated", "session": {"model": "gpt-realtime"}}]')
     run_against_autopilots(make_a_log("capture.jsonl", record="frames") if name == "import" else make_a_log())
     if name in ("import", "replay", "view") and "://" not in line:
         assert cli_support.run(name, *arguments).status == 0
@@ -157,9 +159,17 @@ def test_the_reference_names_all_that_is_public():
 
 
 def test_the_log_format_lists_every_event_and_field():
-    rows = re.findall(r"^\| `([\w.]+)` \|([^|]*)\|", (ROOT / "docs/log-format.md").read_text(), re.M)[1:]
-    documented = {kind: tuple(re.findall(r"\w+", fields)) for kind, fields in rows}
-    assert documented == {kind.__struct_config__.tag: kind.__struct_fields__ for kind in Event.__subclasses__()}
+    rows = re.findall(r"^\| `([\w.]+)` \| `(\w+)` \|([^|]*)\|", (ROOT / "docs/log-format.md").read_text(), re.M)
+    documented = {tag: (getattr(turnlog.events, name), tuple(re.findall(r"\w+", fields))) for tag, name, fields in rows}
+    assert documented == {kind.__struct_config__.tag: (kind, kind.__struct_fields__) for kind in Event.__subclasses__()}
+
+
+def test_the_architecture_names_only_files_that_exist():
+    paths = re.findall(
+        r"`((?:core|projections|adapters|session|simulation|cli|tests|docs)/[\w./-]*)`",
+        (ROOT / "ARCHITECTURE.md").read_text(),
+    )
+    assert len(paths) > 30 and [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_every_invariant_is_described():

@@ -8,10 +8,10 @@ import anyio
 import pytest
 
 import turnlog
-from turnlog._network import Network
-from turnlog.simulation.call import Call
+from turnlog._transport.network import Network
 from turnlog.simulation.servers.truth import Response
-from turnlog.simulation.world import World
+from turnlog.simulation.world.call import Call
+from turnlog.simulation.world.world import World
 
 everywhere = pytest.mark.parametrize("provider", ["openai", "xai", "gemini", "gpt-live"])
 

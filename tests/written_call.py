@@ -4,11 +4,11 @@ import itertools
 import math
 import struct
 
-from turnlog.core import events as ev
 from turnlog.core import jsontext
-from turnlog.core.ledger import Ledger
-from turnlog.core.log import header_line
-from turnlog.core.values import Clock, Message, Problem, Setup, Usage
+from turnlog.core.log import events as ev
+from turnlog.core.log.records import header_line
+from turnlog.core.log.values import Clock, Message, Problem, Setup, Usage
+from turnlog.core.state.ledger import Ledger
 from turnlog.projections.state import Projections
 from turnlog.stores import MemoryStore
 
@@ -50,7 +50,7 @@ class WrittenCall:
         self.add(after / 2, ev.ResponseStarted(id, (cause,)), after / 2)
         if text:
             self.add(ev.AudioBegan(id))
-            self.ledger.lifecycle.responses[id].audio_ms = len(text.split()) * MS_PER_WORD
+            self.ledger.audio_ms[id] = len(text.split()) * MS_PER_WORD
         for n, word in enumerate(text.split(" ") if text else ()):
             self.add(ev.TextGenerated(id, f" {word}" if n else word), 0.1)
         return id

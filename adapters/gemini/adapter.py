@@ -1,4 +1,4 @@
-"""One connection: the handshake, resumption, closes, and what goes out."""
+"""One connection: the handshake, resumption, and the routing of frames to the parts."""
 
 import math
 import re
@@ -6,19 +6,21 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import pybase64
-from msgspec import structs
 
 from turnlog.adapters import common
-from turnlog.adapters.gemini import config, following, wire
-from turnlog.adapters.gemini.calls import Calls
-from turnlog.adapters.gemini.exchanges import Exchanges, Prompt
+from turnlog.adapters.gemini import closes, config, following, wire
+from turnlog.adapters.gemini.calls import Call, Calls
 from turnlog.adapters.gemini.models import GeminiProfile
+from turnlog.adapters.gemini.port import Port
+from turnlog.adapters.gemini.prompts import Prompt, Prompts
+from turnlog.adapters.gemini.receipts import Receipts
+from turnlog.adapters.gemini.replies import Replies
 from turnlog.adapters.gemini.speech import Speech
-from turnlog.core import events as ev
 from turnlog.core import jsontext
-from turnlog.core.adapter import Adapter, AudioReceived, Ending, Endpoint, Expiring, Failed, Followed, Link
-from turnlog.core.errors import ConfigError
-from turnlog.core.values import Commit, Content, Json, Message, Problem, Said, Seed, Setup, ToolOutput, Update
+from turnlog.core.adapter import Ending, Endpoint, Expiring, Failed, Followed, Link
+from turnlog.core.errors import ConfigError, UnsupportedError
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Commit, Content, Json, Message, Problem, Said, Seed, Setup, ToolOutput, Update
 
 _MIC_PAUSE_SECONDS = 1
 _RESUME_ATTEMPTS = 2
@@ -31,22 +33,28 @@ class _Resumption:
     failures: int = 0
 
 
-class GeminiAdapter(Adapter[GeminiProfile]):
+class GeminiAdapter(Port):
+    """Sends `setup`, is ready at `setupComplete`, and then gives the server the conversation unless it has resumed.
+
+    A resumed session never goes on with a reply that was owed, and ignores or is stuck on a call that was open. So a
+    handle is used only if the call was at rest, and on older models only if nothing happened after it was issued.
+    """
+
     def __init__(self, setup: Setup, profile: GeminiProfile, link: Link) -> None:
         super().__init__(setup, profile, link)
-        self.exchanges = Exchanges(self)
-        self.speech = Speech(self)
-        self.calls = Calls(self)
+        self.receipts, self.calls = Receipts(self), Calls(self)
+        self.prompts = Prompts(self, self.calls)
+        self.speech = Speech(self, self.prompts, self.receipts)
+        self.replies = Replies(self, self.prompts, self.receipts, self.speech, self.calls)
         if not (isinstance(link.resumption, _Resumption) and link.resumption.setup == setup):
             link.resumption = None
         self._resumption = link.resumption
         self._handle_is_current = self.resumed = self._resumption is not None
-        self.unconfirmed = False  # something was sent that no reply has shown to have arrived
-        self.taking_history = False
         self._model = setup.model_name
-        self._seed: Seed = []
-        self._seed_in_doubt = False
-        self._turns: list[Json] = []  # kept until `flush`, so that a request can ride on them
+        self._seed: list[Json] = []  # until the server shows that it took them
+        self._seed_is_open = False  # no `turnComplete` has followed it
+        self._unwritten: dict[str, Said] = {}  # kept until `flush`, so that a request can ride on them
+        self._just_asked: Prompt | None = None  # likewise: the model takes up all that precedes it
         self._last_sent = "setup"
         self._last_audio_at = -math.inf
         self._audio_frame = b'{"realtimeInput":{"audio":{"mimeType":"audio/pcm;rate=%d","data":"%%b"}}}' % (
@@ -56,68 +64,56 @@ class GeminiAdapter(Adapter[GeminiProfile]):
     # Connecting
 
     def check(self, setup: Setup) -> None:
+        if setup.output == "audio" and not self.profile.audio_output:
+            raise UnsupportedError(f"{setup.model} does not support audio output. Pass output='text'.")
         try:
             config.configuration(self.profile, setup)
         except (TypeError, AttributeError) as error:
             raise ConfigError(f"options= does not have the shape of Gemini's setup: {error}.") from None
 
     def endpoint(self, key: str, url: str | None, environ: Mapping[str, str]) -> Endpoint:
-        endpoint, self._model = config.locate(self.profile, self.setup, key, environ)
+        endpoint, self._model = config.locate(self.profile, self.setup, key, url, environ)
         return endpoint._replace(url=url) if url else endpoint
 
     def open(self, seed: Seed) -> None:
         body: Json = {"model": self._model} | config.configuration(self.profile, self.setup)
-        realtime = body.get("realtimeInputConfig", {})
-        self.speech.interrupts = realtime.get("activityHandling") != "NO_INTERRUPTION"
-        if realtime.get("automaticActivityDetection", {}).get("disabled") and self.setup.turn_detection:
-            self.setup = structs.replace(self.setup, turn_detection=None)
-        self._declare_tools()
+        self.adopt_turn_taking(body.get("realtimeInputConfig", {}))
         if self._resumption:
             body["sessionResumption"] = body["sessionResumption"] | {"handle": self._resumption.handle}
         elif seed:
-            self._seed = seed
-            self.taking_history = self.profile.history_config and "plain seed" not in self.link.memory
+            turns = [self._turn(said) for _, said in seed]
+            self._seed = [_as_one_turn(turns)] if self.profile.quoted_history else turns
+            self.taking_history = self.profile.history_config and not self.profile.quoted_history
             body |= {"historyConfig": {"initialHistoryInClientContent": True}} if self.taking_history else {}
         self.write({"setup": body})
-
-    def _declare_tools(self) -> None:
-        # Extended thinking's calls are non-blocking in name, but it holds its turn open for their results.
-        holds_turn = config.thinks_at_length(self.profile, self.setup)
-        self.calls.blocking = {
-            t.name: holds_turn or config.blocks(self.profile, self.setup, t) for t in self.setup.tools
-        }
 
     def _become_ready(self) -> None:
         self.ready = True
         self.emit(ev.ConnectionOpened(self.resumed))
         if self._seed:
-            turns = [self._turn(said) for _, said in self._seed]
-            if "plain seed" in self.link.memory:
-                turns = [_as_one_turn(turns)]
-            self.write({"clientContent": {"turns": turns, "turnComplete": self.taking_history}})
-            self._seed = []
-            self._seed_in_doubt = self.unconfirmed = True
+            self.write({"clientContent": {"turns": self._seed, "turnComplete": self.taking_history}})
+            self._seed_is_open, self.receipts.in_doubt = not self.profile.history_config, True
 
     def diagnose(self, code: int, reason: str) -> Ending:
-        last_sent = "the conversation so far, as clientContent" if self._seed_in_doubt else self._last_sent
+        seeding, refused = self.ready and bool(self._seed), closes.is_refusal(code, reason)
+        last_sent = "the conversation so far, as clientContent" if seeding else self._last_sent
         error = Problem(f"close_{code}", f"{reason or 'the connection was closed'} (last sent: {last_sent})")
-        redial, lower = Ending("read_failed" if code == 1006 else "closed", error, "redial", code), reason.lower()
-        if code in (1007, 1008) and "aborted" not in lower and self.resumed and not self.ready:
-            self._resumption = None
-            return redial
-        if code == 1007 and self._seed_in_doubt and "plain seed" not in self.link.memory and "api key" not in lower:
-            self.link.memory["plain seed"] = True
-            return redial
-        if code == 1008 and self.calls.blocked:  # some models refuse realtime input while they wait for a result
-            self.link.memory["gate input"] = True
-            return redial
-        passing = "aborted" in lower or "session not found" in lower
-        out_of_quota = "quota" in lower and "concurren" not in lower
-        if (code in (1007, 1008) and not passing) or out_of_quota:
+        if self.resumed and (refused or "session not found" in reason.lower()):
+            self._resumption, refused = None, False
+        elif refused and code == 1007 and seeding and not self.profile.quoted_history:
+            self.adjust_profile(quoted_history=True)
+            refused = False
+        elif refused and code == 1008 and self.calls.blocked:  # some models refuse realtime input during a call
+            self.adjust_profile(gate_input_during_call=True)
+        if code == 1007 and self.receipts.awaited:  # one may be too large. As part of a seed it is shortened
+            self.receipts.release(confirmed=False)
+        worked = self.link.past.proven or (self.ready and code == 1008)
+        if (refused and not worked) or closes.is_about_the_account(reason):
             return Ending("provider_error", error, "give_up", code)
-        return redial
+        return Ending("read_failed" if code == 1006 else "closed", error, "redial", code)
 
     def close(self) -> None:
+        self.replies.close()
         self.speech.close()
 
     def resumption(self) -> object:
@@ -131,38 +127,34 @@ class GeminiAdapter(Adapter[GeminiProfile]):
 
     @property
     def _at_rest(self) -> bool:
-        return self.exchanges.idle and self.speech.idle and not self.calls.open and not self.unconfirmed
-
-    def note_activity(self) -> None:
-        self._handle_is_current = False
+        unsettled = self.calls.open or self.receipts.awaited or self.receipts.in_doubt
+        return self.replies.idle and self.speech.idle and not unsettled
 
     # Receiving
 
     def receive(self, data: bytes) -> None:
-        frame = jsontext.decode(wire.DECODER, data)
-        content, exchanges = frame.server_content, self.exchanges
+        frame, self._just_asked = jsontext.decode(wire.DECODER, data), None
+        content, replies = frame.server_content, self.replies
         parts = (content.model_turn.parts if content and content.model_turn else None) or ()
-        audio = [
-            common.from_base64(part.inline_data.data)
-            for part in parts
-            if part.inline_data and _is_audio(part.inline_data)
-        ]
+        audio = [common.from_base64(blob.data) for part in parts if (blob := part.inline_data) and blob.is_audio]
         if frame.setup_complete is not None and not self.ready:
             self._become_ready()
-        if frame.voice_activity:
-            self.speech.activity(frame.voice_activity.type)
+        if frame.voice_activity and self.detects_voice:
+            self.speech.activity(frame.voice_activity.type, mid_reply=replies.current is not None)
         if content:
             self._content(content, parts, audio)
         if frame.tool_call:
-            self.calls.made(frame.tool_call.function_calls or [])
-        if frame.tool_call_cancellation:
-            self.calls.cancelled(frame.tool_call_cancellation.ids)
+            replies.calls(frame.tool_call.function_calls or [])
+        for id in frame.tool_call_cancellation.ids if frame.tool_call_cancellation else ():
+            self.receipts.discard(id, "the provider voided the call")
+            self.prompts.carried += self.calls.cancel(id)
         if content and content.turn_complete:
-            self.note_activity()
-            self._seed_in_doubt = False
-            exchanges.turn_complete(content, frame.usage_metadata)
+            replies.turn_complete(content, frame.usage_metadata)
         else:
-            exchanges.bill(frame.usage_metadata)
+            replies.bill(frame.usage_metadata)
+        if replies.current or frame.voice_activity or (content and content != wire.NO_CONTENT):
+            self._seed, self._handle_is_current = [], False
+            replies.watch_silence()
         if (update := frame.session_resumption_update) and update.new_handle and update.resumable is not False:
             self._resumption, self._handle_is_current = _Resumption(update.new_handle, self.setup), self._at_rest
             self.emit(ev.ResumptionPointSaved())
@@ -173,34 +165,31 @@ class GeminiAdapter(Adapter[GeminiProfile]):
             self._error(Problem(frame.error.status, frame.error.message))
 
     def _content(self, content: wire.ServerContent, parts: Iterable[wire.Part], audio: list[bytes]) -> None:
-        exchanges = self.exchanges
+        replies = self.replies
         if content.input_transcription and content.input_transcription.text:
-            self.speech.transcript(content.input_transcription.text)
+            replies.transcript(content.input_transcription.text)
         for part in parts:
             if part.text:
-                exchanges.text(part.text, "thought" if part.thought else "written")
+                replies.text(part.text, "thought" if part.thought else "written")
             if part.function_call:
-                self.calls.made([part.function_call])
+                replies.calls([part.function_call])
         if content.output_transcription and content.output_transcription.text:
-            exchanges.text(content.output_transcription.text, "spoken")
+            replies.text(content.output_transcription.text, "spoken")
         for data in audio:
-            generation = exchanges.generation()
-            generation.spoke, self._seed_in_doubt = True, False
-            self.events.append(AudioReceived(generation.id, data))
-        if content.generation_complete and exchanges.current:
-            # With extended thinking it may have been only filler, which the turn's end would have shown.
-            exchanges.current.generated = not config.thinks_at_length(self.profile, self.setup)
-        if content.waiting_for_input:
-            exchanges.await_output()
+            replies.audio(data)
+        if content.generation_complete:
+            replies.generation_complete()
         if content.interrupted:
-            exchanges.interrupted()
+            replies.interrupted()
 
     def _error(self, error: Problem) -> None:
         self.emit(ev.ProviderComplained(error))
         if not self.ready:
-            self.emit(Failed(Ending("provider_error", error, "give_up")))
-        elif self.exchanges.current is None and self.exchanges.due:
-            self.emit(ev.ReplyGivenUp(tuple(self.exchanges.due.pop(0).causes), "failed", error))
+            self.emit(Failed(Ending("provider_error", error, "redial" if closes.is_passing(str(error)) else "give_up")))
+        elif self.replies.current is None and (owed := self.prompts.owed):
+            self.prompts.due.remove(owed[0])
+            self.receipts.release()
+            self.emit(ev.ReplyGivenUp(tuple(owed[0].causes), "failed", error))
 
     # Sending
 
@@ -210,32 +199,64 @@ class GeminiAdapter(Adapter[GeminiProfile]):
 
     @property
     def _gated(self) -> bool:
-        return (self.profile.gate_input_during_call or "gate input" in self.link.memory) and self.calls.blocked
+        return self.profile.gate_input_during_call and self.calls.blocked
+
+    def _holds_back(self, batch: str | None = None) -> bool:
+        """Speech that is under way takes up all that is due, and with push-to-talk its commit may be queued behind."""
+        return not self.speech.speaking and self.prompts.hold_back(mid_reply=self.replies.generating, batch=batch)
 
     def takes(self, content: Content) -> bool:
+        if isinstance(content, ToolOutput) and (call := self.calls.open.get(content.call_id)):
+            return self._takes_result(call)
+        if isinstance(content, ToolOutput) and self.replies.generating:
+            return False  # another connection's: it goes as a typed turn, which would cut the reply
+        if isinstance(content, Said):
+            return not self._holds_back()
         return not (isinstance(content, Commit) and self._gated)
+
+    def _takes_result(self, call: Call) -> bool:
+        """One that would queue behind another reply waits here, or the server would merge it with what comes next.
+
+        So does one that was held for that reply to begin, or it would cut it at its first word.
+        """
+        current = self.replies.current
+        if current and current.id == call.caller and call.blocking and self.profile.queues_typed_turns:
+            return True  # all else is queued behind it
+        cuts = not (call.blocking or call.held) and self.profile.scheduling == "INTERRUPT"
+        would_queue = current is not None and current.id != call.caller and not cuts
+        call.held = would_queue or bool(self._unwritten) or self._holds_back(call.caller)
+        return not call.held
+
+    def takes_request(self) -> bool:
+        return bool(self._unwritten or self._just_asked) or not self._holds_back()
 
     def can_update(self, setup: Setup) -> bool:
         return self.profile.context_update
 
+    def reconfigure(self, setup: Setup) -> None:
+        self.calls.former_tools |= {tool.name: tool for tool in self.setup.tools}
+        super().reconfigure(setup)
+
     def send(self, id: str, content: Content) -> None:
-        self.note_activity()
-        if isinstance(content, Commit):
-            self.flush()
-            self.speech.commit(id)
-            return
-        self.emit(ev.InputJoined(id))
-        if isinstance(content, ToolOutput) and (response := self.calls.answer(content)):
-            self.flush()
-            self.write({"toolResponse": {"functionResponses": [response]}})
-        elif isinstance(content, Update):
-            self.flush()
-            self._declare_tools()
+        self._handle_is_current = False
+        if isinstance(content, ToolOutput) and (call := self.calls.open.get(content.call_id)):
+            self.write({"toolResponse": {"functionResponses": [self.calls.answer(call, content)]}})
+            self.emit(ev.ReplyRequested((call.id,)))
+            self.receipts.expect(ev.InputJoined(id))
+            self.replies.result_sent(call)
+        elif isinstance(content, Said):  # the result of another connection's call too: this one would ignore it
+            self._unwritten[id] = content
+        elif isinstance(content, Commit):
+            self._write_context()
+            self._just_asked = self.speech.commit(id) or self._just_asked
+        else:
+            self.emit(ev.InputJoined(id))
+        if isinstance(content, Update):
+            self._write_context()
             update = config.changeable(self.profile, self.setup)
             self.write({"contextUpdate": update | {"tools": {"tools": update["tools"]}}})
-        elif isinstance(content, Said):
-            self.unconfirmed = True
-            self._turns.append(self._turn(content))
+        else:
+            self.replies.watch_silence()
 
     def _turn(self, said: Said) -> Json:
         # Tool rounds go as text: only some models take function parts in history, and only in a seed.
@@ -246,30 +267,46 @@ class GeminiAdapter(Adapter[GeminiProfile]):
         return {"role": "model" if said.role == "assistant" else "user", "parts": parts}
 
     def request(self, causes: ev.Causes) -> None:
-        self.note_activity()
+        if self._just_asked and not self._unwritten:
+            self._just_asked.causes += causes
+            return
+        self._handle_is_current = self._seed_is_open = False
+        self._just_asked = Prompt("typed", list(causes), cuts=not self.profile.queues_typed_turns)
+        self.prompts.add(self._just_asked)
         self._write_turns(complete=True)
-        self.unconfirmed = False  # from here on the prompt stands for all that was sent before it
-        self.exchanges.ask(Prompt("typed", list(causes)))
 
     def flush(self) -> None:
-        if self._turns:
+        self._just_asked = None
+        self._write_context()
+
+    def _write_context(self) -> None:
+        if self._unwritten:
+            self._just_asked = None
             self._write_turns(complete=False)
+            self.after("hold", 0, lambda: None)  # a result may have waited in case a request followed
 
     def _write_turns(self, *, complete: bool) -> None:
-        turns, self._turns = self._turns, []
+        turns = [self._turn(said) for said in self._unwritten.values()]
+        if not turns and self.profile.needs_user_turn:
+            turns = [{"role": "user", "parts": [{"text": wire.PLACEHOLDER}]}]
         self.write({"clientContent": {"turns": turns, "turnComplete": complete}})
+        self.receipts.expect(*map(ev.InputJoined, self._unwritten))
+        self._unwritten = {}
+        self.replies.watch_silence()
 
     def takes_audio(self, ms: float) -> bool:
-        return not (self.calls.open and self._gated)
+        return not self._gated
 
     def send_audio(self, data: bytes) -> None:
+        if self._seed_is_open:  # 2.5 misses it if speech comes next: github.com/pipecat-ai/pipecat/pull/4355
+            self.request(())
         if self.setup.turn_detection is None and not self.speech.speaking:
-            self.flush()
+            self._write_context()
             self.write({"realtimeInput": {"activityStart": {}}})
-            self.speech.start(expects_reply=False)
+            self.speech.start()
         elif self.setup.turn_detection is not None and self._last_audio_at == -math.inf:
             self.after("microphone", _MIC_PAUSE_SECONDS, self._end_stream_if_paused)
-        self._last_audio_at, self.speech.fresh_audio, self._last_sent = self.clock.now, True, "realtimeInput"
+        self._last_audio_at, self.microphone_used, self._last_sent = self.clock.now, True, "realtimeInput"
         self.frames.append(self._audio_frame % pybase64.b64encode(data))
 
     def _end_stream_if_paused(self) -> None:
@@ -286,17 +323,13 @@ class GeminiAdapter(Adapter[GeminiProfile]):
             self.write({"realtimeInput": {"video": _blob(data, media_type)}})
 
     def abandon(self, error: Problem) -> None:
-        self.exchanges.abandon(error)
+        self.replies.abandon(error)
 
     def holds_input(self) -> bool:
-        return not self.exchanges.idle
+        return not self.replies.idle
 
     def follow(self, frame: Json) -> Iterable[Followed]:
-        return following.follow(self, frame)
-
-
-def _is_audio(blob: wire.Blob) -> bool:
-    return not blob.mime_type or blob.mime_type.startswith("audio/")
+        return following.follow(self, self.speech, self.calls, frame)
 
 
 def _blob(data: bytes, media_type: str) -> Json:

@@ -8,11 +8,12 @@ from turnlog.adapters.gemini import schema
 from turnlog.adapters.gemini.models import GeminiProfile
 from turnlog.core import jsontext
 from turnlog.core.adapter import Endpoint
-from turnlog.core.errors import UnsupportedError
-from turnlog.core.values import Json, Setup, ToolSpec
+from turnlog.core.errors import ConfigError, UnsupportedError
+from turnlog.core.log.values import Json, Setup, ToolSpec
 
 _GEMINI_API = "wss://generativelanguage.googleapis.com/ws/google.ai.generativelanguage.{}.GenerativeService.{}"
 _VERTEX_PATH = "/ws/google.cloud.aiplatform.v1beta1.LlmBidiService/BidiGenerateContent"
+_VERTEX_HOSTS = {"global": "aiplatform", "us": "aiplatform.us.rep", "eu": "aiplatform.eu.rep"}
 _DETECTION = ("silence_duration_ms", "prefix_padding_ms", "start_of_speech_sensitivity", "end_of_speech_sensitivity")
 _USERS_OWN_KEYS = ("args", "response", "parameters", "parametersJsonSchema")
 
@@ -28,7 +29,9 @@ def camel_keys(value: Any) -> Any:
     return [camel_keys(member) for member in value] if isinstance(value, list) else value
 
 
-def locate(profile: GeminiProfile, setup: Setup, key: str, environ: Mapping[str, str]) -> tuple[Endpoint, str]:
+def locate(
+    profile: GeminiProfile, setup: Setup, key: str, url: str | None, environ: Mapping[str, str]
+) -> tuple[Endpoint, str]:
     """The endpoint, and the name that the model has there."""
     name, by_key = setup.model_name, {"x-goog-api-key": key}
     if not profile.vertex:
@@ -39,14 +42,19 @@ def locate(profile: GeminiProfile, setup: Setup, key: str, environ: Mapping[str,
         version = "v1alpha" if "proactivity" in setup.options else "v1beta"
         return Endpoint(_GEMINI_API.format(version, "BidiGenerateContent"), by_key), model
     model = name if "/" in name else f"publishers/google/models/{name}"
-    project, location = environ.get("GOOGLE_CLOUD_PROJECT"), environ.get("GOOGLE_CLOUD_LOCATION") or "global"
-    if not key.startswith("ya29.") and (not project or key.startswith(("AIza", "AQ."))):
-        return Endpoint(f"wss://aiplatform.googleapis.com{_VERTEX_PATH}", by_key), model
-    hosts = {"global": "aiplatform", "us": "aiplatform.us.rep", "eu": "aiplatform.eu.rep"}
-    url = f"wss://{hosts.get(location, f'{location}-aiplatform')}.googleapis.com{_VERTEX_PATH}"
-    if project and not model.startswith("projects/"):
-        model = f"projects/{project}/locations/{location}/{model}"
-    return Endpoint(url, {"Authorization": f"Bearer {key}"}), model
+    named = re.match("projects/([^/]+)/locations/([^/]+)/", model)
+    project, location = named.groups() if named else map(environ.get, ("GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION"))
+    is_token = key.startswith("ya29.") or bool(project and not key.startswith(("AIza", "AQ.")))
+    if is_token and not (project or url):
+        raise ConfigError(f"{setup.model} needs a project to go with an OAuth token. Set GOOGLE_CLOUD_PROJECT.")
+    # As in Google's SDK, a key that is passed in ignores the environment's location, and one from there does not.
+    if not (is_token or named or (location and key in (environ.get(v, "").strip() for v in profile.key_variables))):
+        project, location = None, "global"
+    location = location or "us-central1"  # Google says that `global` does not serve the Live models
+    host = _VERTEX_HOSTS.get(location, f"{location}-aiplatform")
+    model = f"projects/{project}/locations/{location}/{model}" if project and not named else model
+    headers = {"Authorization": f"Bearer {key}"} if is_token else by_key
+    return Endpoint(f"wss://{host}.googleapis.com{_VERTEX_PATH}", headers), model
 
 
 def thinks_at_length(profile: GeminiProfile, setup: Setup) -> bool:

@@ -10,6 +10,7 @@ from turnlog.core.adapter import Profile
 
 class GeminiProfile(Profile, frozen=True, kw_only=True):
     vertex: bool = False
+    audio_output: bool = True
     blocking_calls: bool = True  # whether the model has them
     background_calls: bool = True
     background_by_default: bool = True
@@ -17,7 +18,9 @@ class GeminiProfile(Profile, frozen=True, kw_only=True):
     closes_calling_turn: bool = False  # a blocking call gets a turnComplete of its own
     queues_typed_turns: bool = False  # typed text waits for the reply under way, and does not cut it
     activity_events: bool = True
+    needs_user_turn: bool = False  # a `turnComplete` with no turns draws no reply
     history_config: bool = True
+    quoted_history: bool = False  # it refuses model turns in a seed
     context_update: bool = True
     resumes_past_handle: bool = True  # a handle restores the latest state, not the state when it was issued
     gate_input_during_call: bool = False
@@ -35,7 +38,9 @@ _LATEST = GeminiProfile(
     video=True,
 )
 _OLDER = structs.replace(_LATEST, background_by_default=False, context_update=False, resumes_past_handle=False)
-_V2_5 = structs.replace(_OLDER, queues_typed_turns=True, activity_events=False, history_config=False)
+_V2_5 = structs.replace(
+    _OLDER, queues_typed_turns=True, activity_events=False, needs_user_turn=True, history_config=False
+)
 _THINKING = structs.replace(_LATEST, blocking_calls=False, scheduling=None, thinking_level="LOW")
 
 # The first match wins. A name that matches nothing is taken for a newer model.
@@ -46,7 +51,7 @@ MODELS = {
         _V2_5, queues_typed_turns=False, background_calls=False, closes_calling_turn=True, text_output=True
     ),
     r"3\.1": structs.replace(_OLDER, background_calls=False),
-    "robotics-er": structs.replace(_LATEST, text_output=True),
+    "robotics-er": structs.replace(_LATEST, text_output=True, audio_output=False),
 }
 
 

@@ -1,7 +1,7 @@
 """JSON Schema, turned into the subset of OpenAPI that Gemini reads."""
 
 from turnlog.core.errors import UnsupportedError
-from turnlog.core.values import Json, ToolSpec
+from turnlog.core.log.values import Json, ToolSpec
 
 _KEPT = (
     *("description", "title", "required", "format", "pattern", "default"),

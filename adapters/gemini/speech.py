@@ -1,150 +1,178 @@
-"""Spoken turns. Newer models say when speech starts and stops; older ones show it only by its transcript."""
+"""Spoken turns, and which of them a piece of transcript belongs to.
+
+    speaking ── it stops ──► transcribing ── its reply's turn completes ──► ended
+                                  └── with no text yet ──► lingering ── a pause ──► ended
+
+With push-to-talk we mark the turns, and from 3.1 on `voiceActivity` does. Older models show speech only by its
+transcript, which names no turn, never says that it is finished (recorded), and has no order against the reply
+(Google's SDK). So where a reply may be to speech that has not shown, a *presumed* turn keeps a place ahead of it in
+history, and is given up if no text comes.
+
+Text that finds no open turn is the last turn's where turns are marked. Elsewhere it is new speech. But a server that
+has stalled is reported to send the unanswered transcript again before it answers, and that is dropped.
+"""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from turnlog.adapters.gemini.exchanges import Prompt
-from turnlog.core import events as ev
+from turnlog.adapters.gemini.port import ROUND_TRIP_SECONDS, Port
+from turnlog.adapters.gemini.prompts import Prompt, Prompts
+from turnlog.adapters.gemini.receipts import Receipts
 from turnlog.core.adapter import BargedIn
-from turnlog.core.values import Problem
-
-if TYPE_CHECKING:
-    from turnlog.adapters.gemini.adapter import GeminiAdapter
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Problem
 
 
 @dataclass(slots=True, eq=False)
 class _Turn:
     id: str
-    cause: str
+    cause: str  # with push-to-talk, its commit
+    text: str = ""
     joined: bool = False
-    has_text: bool = False
     followed: bool = False  # it had text when the next turn ended, so further text is more likely that one's
-    presumed: bool = False  # a place kept in history, in case a transcript trails the reply
+    presumed: bool = False
+    lingering: bool = False
+    repeated: str | None = None  # once it has been given up unanswered: how much of its text has come again
 
 
 class Speech:
-    def __init__(self, adapter: "GeminiAdapter") -> None:
-        self._adapter = adapter
+    def __init__(self, port: Port, prompts: Prompts, receipts: Receipts) -> None:
+        self._port, self._prompts, self._receipts = port, prompts, receipts
         self.speaking: _Turn | None = None
-        self._transcribing: list[_Turn] = []  # over, and their reply's turn is not; more text may come
-        self._overdue: _Turn | None = None  # the last turn that the app committed, if it was closed without text
-        self._announced = adapter.profile.activity_events
-        self.fresh_audio = False  # some was sent since the last turn
-        self.interrupts = True
+        self._transcribing: list[_Turn] = []
+        self._last: _Turn | None = None  # of those that have ended, unless another has begun since
+        self._marked = False  # this connection has marked a turn
 
     @property
     def idle(self) -> bool:
         return not (self.speaking or self._transcribing)
 
-    def activity(self, kind: str | None) -> None:
-        if self._adapter.setup.turn_detection is None:
-            return  # the app marks the turns itself
-        self._announced = True
+    @property
+    def may_be_unseen(self) -> bool:
+        port = self._port
+        return port.detects_voice and port.microphone_used and not (port.profile.activity_events or self._marked)
+
+    def activity(self, kind: str | None, *, mid_reply: bool) -> None:
         if kind == "ACTIVITY_START" and not self.speaking:
-            self.close()  # a transcript from here on is this speech's, so no place is kept for an earlier one
-            self.start(expects_reply=True)
-            if self.interrupts:
-                self._adapter.emit(BargedIn())
+            self._end([turn for turn in self._transcribing if turn.presumed or (turn.text and not mid_reply)])
+            self.start()
+            if self._port.speech_interrupts:
+                self._port.emit(BargedIn())
         elif kind == "ACTIVITY_END" and (turn := self.speaking):
             self._stop(turn)
-            self._adapter.exchanges.ask(Prompt("speech", [turn.id]), first=True)
-
-    def start(self, *, expects_reply: bool) -> None:
-        if self._adapter.exchanges.current is None and self._adapter.setup.turn_detection:
-            self._finalize([turn for turn in self._transcribing if turn.has_text])
-        self.speaking = self._new_turn(expects_reply)
-
-    def commit(self, id: str) -> None:
-        adapter = self._adapter
-        if adapter.setup.turn_detection is not None:
-            adapter.write({"realtimeInput": {"audioStreamEnd": True}})
-            adapter.emit(ev.InputRejected(id, Problem("commit_ignored", "voice detection commits by itself")))
-        elif turn := self.speaking:
-            adapter.write({"realtimeInput": {"activityEnd": {}}})
-            turn.cause = id
-            self._stop(turn)
-            adapter.emit(ev.InputJoined(id, turn_id=turn.id), ev.ReplyRequested((id,)))
-            adapter.exchanges.ask(Prompt("speech", [id]))
-        else:
-            adapter.emit(ev.InputRejected(id, Problem("input_audio_buffer_commit_empty", "there was no speech")))
-
-    def transcript(self, text: str) -> None:
-        adapter, exchanges = self._adapter, self._adapter.exchanges
-        # A piece that begins with a space or a mark goes on from the last; any other may begin the next turn's text.
-        begun = [turn for turn in self._transcribing if turn.has_text and not turn.followed][-1:]
-        blank = [turn for turn in self._transcribing if not turn.has_text]
-        waiting = (blank + begun if text[0].isalnum() else begun + blank) or self._transcribing[-1:]
-        if text[0].isalnum() and exchanges.cut_by_speech:  # the words that cut the reply, not those it answered
-            waiting = [turn for turn in blank if not turn.presumed]
-        turn = waiting[0] if waiting else self.speaking
-        if turn is None and (turn := self._overdue):  # only the app makes turns, so this is no new one
-            self._reopen(turn)
-        if turn is None:
-            turn = self._new_turn(expects_reply=adapter.setup.turn_detection is not None)
-            self._transcribing.append(turn)
-            exchanges.ask(Prompt("speech", [turn.id]), first=True)
-            if self.interrupts and exchanges.current is None:
-                adapter.emit(BargedIn())  # the last reply may still be playing
-        if turn.presumed:
-            turn.presumed = False
-            exchanges.reassign_to_speech(turn.id)
-        self._join(turn)
-        turn.has_text = True
-        adapter.emit(ev.TranscriptExtended(turn.id, text))
-        exchanges.await_output()
-
-    def before_generation(self) -> None:
-        adapter = self._adapter
-        unheralded = self.fresh_audio and not self._announced
-        unprompted = adapter.exchanges.idle and adapter.setup.transcription  # only speech would explain it
-        if (unheralded or unprompted) and self.idle and adapter.setup.turn_detection is not None:
-            id = adapter.new_id("turn")
-            self._transcribing.append(turn := _Turn(id, id, presumed=True))
             self._join(turn)
 
-    def turn_closed(self, causes: list[str]) -> None:
-        """The transcripts of the speech that a turn answered come before its end."""
-        closed = [turn for turn in self._transcribing if turn.presumed or turn.cause in causes]
-        # A committed turn that is passed on to the next reply may get its transcript only with that one.
-        passed_on = self._adapter.exchanges.carried if self._adapter.setup.turn_detection is None else ()
-        self._finalize([turn for turn in closed if turn.has_text or turn.cause not in passed_on])
+    def start(self) -> None:
+        self._end([turn for turn in self._transcribing if turn.lingering])
+        self.speaking, self._marked = self._new_turn(), True
+
+    def commit(self, id: str) -> Prompt | None:
+        port = self._port
+        if port.detects_voice:
+            port.write({"realtimeInput": {"audioStreamEnd": True}})
+            port.emit(ev.InputRejected(id, Problem("commit_ignored", "voice detection commits by itself")))
+        elif turn := self.speaking:
+            port.write({"realtimeInput": {"activityEnd": {}}})
+            turn.cause = id
+            prompt = self._stop(turn)
+            port.emit(ev.InputJoined(id, turn_id=turn.id), ev.ReplyRequested((id,)))
+            if not turn.joined:
+                self._receipts.expect(ev.SpeechJoined(turn.id))
+            return prompt
+        else:
+            port.emit(ev.InputRejected(id, Problem("input_audio_buffer_commit_empty", "there was no speech")))
+        return None
+
+    def keep_place(self, *, unprompted: bool) -> bool:
+        """Whether the generation that begins now may be to speech that has not shown."""
+        port = self._port
+        only_explanation = unprompted and port.detects_voice and port.setup.transcription and not self._marked
+        presumed = bool(self.may_be_unseen or only_explanation) and all(turn.lingering for turn in self._transcribing)
+        if presumed:
+            id = port.new_id("turn")
+            self._transcribing.append(turn := _Turn(id, id, presumed=True))
+            self._join(turn)
+        return presumed
+
+    def transcript(self, text: str, *, mid_reply: bool, cut_a_reply: bool) -> str | None:
+        """Returns the turn's id if this shows that the reply under way is to it."""
+        port, last = self._port, self._last
+        # A piece that begins with a space or a mark goes on from the last; any other may begin the next turn's text.
+        begun = [turn for turn in self._transcribing if turn.text and not turn.followed][-1:]
+        blank = [turn for turn in self._transcribing if not turn.text]
+        waiting = (blank + begun if text[0].isalnum() else begun + blank) or self._transcribing[-1:]
+        if text[0].isalnum() and cut_a_reply:  # the words that cut the reply, not those it answered
+            waiting = [turn for turn in blank if not turn.presumed]
+        turn = waiting[0] if waiting else self.speaking
+        if last and last.repeated is not None and (turn is None or turn.presumed):
+            text = last.repeated = last.repeated + text
+            if last.text.strip().startswith(text.strip()):
+                return None
+            last.repeated = None
+        if turn is None and last and self._marked:
+            last.text += text
+            port.emit(ev.TranscriptRevised(last.id, last.text), ev.TranscriptEnded(last.id, "final"))
+            return None
+        if turn is None:
+            self._transcribing.append(turn := self._new_turn())
+            self._prompts.add(Prompt("speech", [turn.id], port.speech_interrupts), first=True)
+            if port.speech_interrupts and not mid_reply:
+                port.emit(BargedIn())  # the last reply may still be playing
+        self._join(turn)
+        was_presumed, turn.presumed = turn.presumed, False
+        turn.text += text
+        port.emit(ev.TranscriptExtended(turn.id, text))
+        if turn.lingering:
+            self._linger(turn, ROUND_TRIP_SECONDS)
+        return turn.id if was_presumed and not turn.lingering else None
+
+    def end_turns(self, causes: list[str], *, explained: bool = True, unanswered: bool = False) -> None:
+        """The reply to `causes` is over or given up. One that no prompt has `explained` was to speech."""
+        port = self._port
+        for turn in [turn for turn in self._transcribing if turn.presumed or turn.cause in causes]:
+            if turn.lingering or (not turn.text and turn.cause in self._prompts.carried):
+                continue
+            if turn.text or unanswered or (turn.presumed and explained) or not port.setup.transcription:
+                turn.presumed &= explained
+                turn.repeated = "" if unanswered and turn.text else None
+                self._end([turn])
+            else:
+                self._linger(turn, port.profile.merged_seconds)
 
     def close(self) -> None:
-        self._finalize([turn for turn in self._transcribing if turn.presumed])
+        self._end([turn for turn in self._transcribing if turn.presumed or turn.lingering])
 
-    def _new_turn(self, expects_reply: bool) -> _Turn:
-        id = self._adapter.new_id("turn")
-        self._adapter.emit(ev.SpeechStarted(id, expects_reply))
-        self._adapter.note_activity()
+    def _new_turn(self) -> _Turn:
+        id, self._last = self._port.new_id("turn"), None
+        self._port.emit(ev.SpeechStarted(id, expects_reply=self._port.detects_voice))
         return _Turn(id, id)
 
-    def _reopen(self, turn: _Turn) -> None:
-        """Its reply is over, so no frame will show the end of its text."""
-        adapter, self._overdue = self._adapter, None
-        self._transcribing.append(turn)
-        adapter.after(turn, adapter.profile.silent_seconds, lambda: self.turn_closed([turn.cause]))
-
-    def _stop(self, turn: _Turn) -> None:
-        self.speaking = self._overdue = None
+    def _stop(self, turn: _Turn) -> Prompt:
+        port, self.speaking = self._port, None
         for earlier in self._transcribing:
-            earlier.followed = earlier.has_text
+            earlier.followed = bool(earlier.text)
         self._transcribing.append(turn)
-        self._adapter.emit(ev.SpeechStopped(turn.id))
-        self._join(turn)
+        port.emit(ev.SpeechStopped(turn.id))
+        self._prompts.add(prompt := Prompt("speech", [turn.cause], port.speech_interrupts), first=port.detects_voice)
+        return prompt
 
     def _join(self, turn: _Turn) -> None:
         if not turn.joined:
             turn.joined = True
-            self._adapter.emit(ev.SpeechJoined(turn.id))
+            self._receipts.release_in_doubt(proven=ev.SpeechJoined(turn.id))
+            if turn.cause == turn.id:  # a commit has awaited a receipt itself
+                self._port.emit(ev.SpeechJoined(turn.id))
 
-    def _finalize(self, turns: list[_Turn]) -> None:
-        adapter = self._adapter
-        generation = adapter.exchanges.current
-        unexplained = generation is not None and not generation.answers and not adapter.setup.transcription
+    def _linger(self, turn: _Turn, seconds: float) -> None:
+        """Its reply is over, so no frame will show the end of its text."""
+        turn.lingering = True
+        self._port.after(turn, seconds, lambda: self._end([turn]))
+
+    def _end(self, turns: list[_Turn]) -> None:
         for turn in turns:
             self._transcribing.remove(turn)
-            if turn.presumed and not unexplained:
-                adapter.emit(ev.SpeechAbandoned(turn.id))
+            self._port.stop_timer(turn)
+            if turn.presumed:
+                self._port.emit(ev.SpeechAbandoned(turn.id))
             else:
-                adapter.emit(ev.TranscriptEnded(turn.id, "final" if turn.has_text else "given_up"))
-                self._overdue = None if turn.has_text or adapter.setup.turn_detection else turn
+                self._last = turn
+                self._port.emit(ev.TranscriptEnded(turn.id, "final" if turn.text else "given_up"))

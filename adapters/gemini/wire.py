@@ -5,7 +5,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from turnlog.core.values import Json, Usage
+from turnlog.core.log.values import Json, Usage
+
+PLACEHOLDER = "."  # the user turn that stands for a bare request, where one is needed; LiveKit sends the same
 
 
 class _Camel(Struct, rename="camel"):
@@ -15,6 +17,10 @@ class _Camel(Struct, rename="camel"):
 class Blob(_Camel):
     data: str = ""
     mime_type: str = ""
+
+    @property
+    def is_audio(self) -> bool:
+        return not self.mime_type or self.mime_type.startswith("audio/")
 
 
 class FunctionCall(_Camel):
@@ -81,6 +87,8 @@ class Bill(_Camel):
     candidates_token_count: int = 0  # how Vertex spells it
     thoughts_token_count: int = 0
     cached_content_token_count: int = 0
+    tool_use_prompt_token_count: int = 0  # input that the prompt's count leaves out
+    tool_use_prompt_tokens_details: list[Count] = []
     prompt_tokens_details: list[Count] = []
     response_tokens_details: list[Count] = []
     candidates_tokens_details: list[Count] = []
@@ -90,10 +98,10 @@ class Bill(_Camel):
         def share(counts: list[Count], *modalities: str) -> int:
             return sum(count.token_count for count in counts if count.modality in modalities)
 
-        read, cached = self.prompt_tokens_details, self.cache_tokens_details
+        read, cached = self.prompt_tokens_details + self.tool_use_prompt_tokens_details, self.cache_tokens_details
         written = self.response_tokens_details or self.candidates_tokens_details
         return Usage(
-            input_tokens=self.prompt_token_count,
+            input_tokens=self.prompt_token_count + self.tool_use_prompt_token_count,
             output_tokens=self.response_token_count or self.candidates_token_count,
             input_text_tokens=share(read, "TEXT"),
             input_audio_tokens=share(read, "AUDIO"),
@@ -138,3 +146,4 @@ class Frame(_Camel):
 
 
 DECODER = msgspec.json.Decoder(Frame)
+NO_CONTENT = ServerContent()  # the newer models send it often, and it shows nothing

@@ -1,25 +1,24 @@
-"""One connection: the handshake, the audio clock, billing, errors, and what goes out."""
+"""One connection to GPT-Live: its handshake, its end, and what goes out when."""
 
 from collections.abc import Iterator, Mapping
 
-import pybase64
-from msgspec import structs
-
 from turnlog.adapters import common
-from turnlog.adapters.live import config, loudness, wire
+from turnlog.adapters.live import capture, config, wire
+from turnlog.adapters.live.audio import AudioClock
 from turnlog.adapters.live.backend import Backend
+from turnlog.adapters.live.port import Port
+from turnlog.adapters.live.receipts import NO_INPUT, Receipts
 from turnlog.adapters.live.voice import Voice
-from turnlog.core import events as ev
 from turnlog.core import jsontext
-from turnlog.core.adapter import Adapter, Ending, Endpoint, Expiring, Failed, Followed, Link
+from turnlog.core.adapter import Ending, Endpoint, Expiring, Failed, Followed, Link
 from turnlog.core.errors import ConfigError, UnsupportedError
-from turnlog.core.values import (
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import (
     AudioFormat,
     Content,
     Json,
     Message,
     Problem,
-    Request,
     Said,
     Seed,
     Setup,
@@ -28,32 +27,41 @@ from turnlog.core.values import (
     Usage,
 )
 
-# The provider drops audio beyond 1.2 times real time plus a burst of 5 s.
-_CATCH_UP = 1.15
-_BURST_SECONDS = 1
-_TICK_MS = 100
-_LATE_SECONDS = 0.15  # a microphone may be this late before silence fills in for it
-_REMEMBERED_EVENTS = 1000
+_ITEM_ROOM = 16_384  # half of the reported cap on a session's items, which counts their JSON
 _NOT_THE_BACKEND = ("input_audio", "unknown_parameter", "immutable_field", "invalid_value", "call_output")
 _TASK_FAILED = "That could not be completed."  # it is said aloud, so the error itself stays in the log
 _ANSWER_NOW = "Reply to the user's latest message now."
+_STOP = "What you were just saying was cut off. Leave the rest unsaid, without remark, and carry on at the next turn."
 
 
-class LiveAdapter(Adapter[config.LiveProfile]):
+class LiveAdapter(Port):
+    """A connection begins a session with a seed, forks a stored one, or attaches to a call that outlives it.
+
+    The session has two actors. The voice listens and speaks on a timeline that input audio drives, and hands work to
+    the backend, which calls the tools. Neither sees what the other is given, so a message goes to both.
+
+    Nothing ties speech to its cause, and text sent during speech may be answered within it (reported). So the backend
+    gets a typed message at once, but the voice's copy and the request for a reply wait until the last prompt's reply
+    is over. Only the request that continues a tool round never waits.
+
+    On attaching, the provider sends the last few seconds' frames again under their old ids, its running total of
+    seconds goes on, and its calls are still open. All three are taken from the log, so the process may be a new one.
+    """
+
     def __init__(self, setup: Setup, profile: config.LiveProfile, link: Link) -> None:
         super().__init__(setup, profile, link)
-        self.voice = Voice(self)
-        self.backend = Backend(self)
+        self._voice = Voice(self, lambda: self._backend.in_hand())
+        self._receipts = Receipts(self, self._voice.make_due)
+        self._backend: Backend = Backend(self, self._voice, self._receipts)
+        self._audio = AudioClock(self)
         self._fork = link.resumption if isinstance(link.resumption, str) and not setup.call_id else None
         self._session_id: str | None = None
         self._ending: Ending | None = None
-        self._ours = False  # until `open`; it stays false when we follow the capture of another client
         self._has_backend = not setup.delegate
-        self._seed_size = 0
-        self._audio_until = 0.0  # when the audio sent so far is used up
-        self._unconfirmed = 0  # appends; nothing else is acknowledged
-        self._followed_name: str | None = None
-        self._inputs: dict[str, str] = {}  # by event id, until their request is made
+        self._billed_seconds = link.past.metered_seconds if setup.call_id else 0
+        self._for_voice: dict[str, str] = {}  # texts by input, until the voice takes a prompt
+        self._pending_appends = 0
+        self._tools_forbidden = False
 
     # Connecting
 
@@ -66,7 +74,7 @@ class LiveAdapter(Adapter[config.LiveProfile]):
             raise ConfigError("With delegate= the model calls no tools. Give one or the other.")
         try:
             config.configuration(self.profile, setup)
-        except (TypeError, AttributeError) as error:
+        except (TypeError, AttributeError, ValueError) as error:
             raise ConfigError(f"options= does not have the shape of GPT-Live's session: {error}.") from None
 
     def endpoint(self, key: str, url: str | None, environ: Mapping[str, str]) -> Endpoint:
@@ -75,30 +83,26 @@ class LiveAdapter(Adapter[config.LiveProfile]):
         return config.endpoint(self.profile, key, url, environ, action)
 
     def open(self, seed: Seed) -> None:
-        self._ours, session = True, config.configuration(self.profile, self.setup)
+        self.following, session = False, config.configuration(self.profile, self.setup)
         if self.setup.call_id:
-            self.write({"type": "session.update", "session": self._tools_update() if self.setup.tools else {}})
+            changes = config.backend_update(tools=config.tools(self.setup)) if self.setup.tools else {}
+            self.write({"type": "session.update", "event_id": self.new_id("attach"), "session": changes})
         elif self._fork:
             forked = {"store": True, "audio": {"format": session["audio"]["format"]}}
             self.write({"type": "session.start", "session": forked})
         else:
-            messages, left_out = config.seed_input(seed, self.link.memory.get("seed tokens", config.SEED_TOKENS))
-            self._seed_size = len(messages)
+            messages, left_out = config.seed_input(seed, self.profile.seed_tokens)
             if left_out:
                 self.emit(ev.SeedTrimmed(tuple(left_out), "the provider takes only text, and only so much"))
             self.write({"type": "session.start", "session": session | ({"input": messages} if messages else {})})
 
-    def _tools_update(self) -> Json:
-        return {"delegation": {"type": "responses", "responses": {"tools": config.tools(self.setup)}}}
-
     def _started(self, session: wire.Session) -> None:
         self.ready, self._session_id = True, session.id
+        self.emit(ev.ConnectionOpened(self.link.resumption is not None or bool(self.link.past.frames_read)))
         if self.setup.call_id:
             self._has_backend = (session.delegation or {}).get("type") == "responses"
-        self.emit(ev.ConnectionOpened(self.link.resumption is not None))
-        if self._ours and not self.setup.call_id:
-            self._audio_until = self.clock.now - _LATE_SECONDS
-            self.after("clock", _TICK_MS / 1000, self._keep_clock_running)
+        elif not self.following:
+            self._audio.start()
             if session.expires_at and (at := session.expires_at - self.link.epoch) > self.clock.now:
                 self.emit(Expiring(at))
 
@@ -115,50 +119,56 @@ class LiveAdapter(Adapter[config.LiveProfile]):
     def diagnose_status(self, status: int, error: Problem) -> Ending:
         if self._fork:
             return Ending("dial_failed", error)  # the next attempt seeds
-        if status == 404 and self.link.resumption:
-            return Ending("closed", None, "hang_up")
+        if status == 404 and self.setup.call_id and self.link.past.frames_read:
+            return Ending("closed", None, "hang_up")  # the call ended while we were away
         return super().diagnose_status(status, error)
 
     def say_goodbye(self) -> bool:
         """Only `session.closed` has the last billed seconds. An attached call is not ours to end."""
         if not self.setup.call_id:
-            self.stop_timer("clock")
+            self._audio.stop()
             self.write({"type": "session.close"})
         return not self.setup.call_id
 
     def close(self) -> None:
-        self.backend.close()
+        self._backend.close()
+        if self.setup.call_id:
+            self._voice.end_if_paused()
         if self._ending and self._ending.next == "hang_up":
-            self.voice.end_turn()
+            self._voice.caller.end_turn()
 
     def resumption(self) -> object:
         if self.setup.call_id:
             return self.setup.call_id if self.ready or self.link.resumption else None
-        at_rest = self.voice.idle and self.backend.ready and not self.backend.in_hand() and not self._unconfirmed
-        return self._session_id if self.profile.fork and at_rest else None
+        unsure = self._pending_appends or self._for_voice or self._receipts.awaited
+        busy = self._voice.speech or self._voice.due or self._backend.in_hand() or not self._takes_prompt
+        return self._session_id if self.profile.fork and not (unsure or busy) else None
 
     # Receiving
 
     def receive(self, data: bytes) -> None:
         frame = jsontext.decode(wire.DECODER, data)
         if frame.type == "session.output_audio.delta":
-            self.voice.audio(common.from_base64(frame.delta or ""))
+            self._voice.audio(common.from_base64(frame.delta or ""))
             return
-        if self.setup.call_id and self._is_repeat(frame):
+        if self.setup.call_id and frame.event_id in self.link.past.frames_read:
             return
+        start_ms = frame.start_ms or 0
         match frame.type:
             case "session.output_transcript.delta":
-                self.voice.output_fragment(frame)
+                self._voice.output_fragment(frame.delta or "", start_ms, frame.end_ms or start_ms)
             case "session.input_transcript.delta":
-                self.voice.input_fragment(frame)
-            case "response.event":
-                self.backend.event(frame)
-            case "session.delegation.created":
-                self.backend.delegated(frame)
+                self._voice.input_fragment(frame.delta or "", start_ms, frame.end_ms or start_ms)
+            case "response.event" if frame.event:
+                self._backend.event(frame.event, frame.delegation_id)
+            case "session.delegation.created" if frame.delegation:
+                self._backend.delegated(frame.delegation, frame.client_event_id, frame.offset_ms or 0)
+            case "session.updated" if self.ready or self._receipts.input_of(frame.client_event_id):
+                self._receipt(frame.client_event_id)
             case "session.started" | "session.updated" if not self.ready:
                 self._started(frame.session or wire.Session())
             case "session.thinking.appended" | "session.commentary.appended" | "session.instructions.appended":
-                self._unconfirmed = max(0, self._unconfirmed - 1)
+                self._pending_appends = max(0, self._pending_appends - 1)
             case "session.usage.updated":
                 self._bill(frame.usage)
             case "session.closed":
@@ -166,25 +176,26 @@ class LiveAdapter(Adapter[config.LiveProfile]):
                 self._closed(frame.reason or "closed")
             case "error":
                 self._error(frame.error or common.WireError(), frame.client_event_id)
+        if self.setup.call_id and frame.event_id:
+            self.emit(ev.FramesRead((frame.event_id,)))
 
     def note_gap(self) -> None:
-        self.backend.note_gap()
+        self._backend.note_gap()
 
-    def _is_repeat(self, frame: wire.Frame) -> bool:
-        """Attaching replays the last few seconds under their original ids."""
-        seen: dict[str, None] = self.link.memory.setdefault("events", {})
-        if frame.event_id is None or frame.event_id in seen:
-            return frame.event_id is not None
-        seen[frame.event_id] = None
-        if len(seen) > _REMEMBERED_EVENTS:
-            del seen[next(iter(seen))]
-        return False
+    def _receipt(self, echo: str | None) -> None:
+        id = self._receipts.input_of(echo) if echo else next(iter(self._receipts.awaited), "")  # a gateway may strip it
+        if self._ending:
+            return  # what ended the connection may have been this send's refusal
+        if self.ready:
+            self._receipts.arrived(id)
+        elif id != NO_INPUT:  # it was for our last connection, so that send need not be repeated
+            self._backend.open_calls.discard(id)
+            self.emit(ev.InputJoined(id))
 
     def _bill(self, bill: wire.Bill | None) -> None:
-        memory, key = self.link.memory, f"seconds {self.setup.call_id or self.link.serial}"
-        if bill and bill.seconds and (seconds := bill.seconds - memory.get(key, 0)) > 0:  # a running total
-            memory[key] = bill.seconds
-            self.emit(ev.UsageReported(Usage(billed_seconds=seconds)))
+        if bill and bill.seconds and bill.seconds > self._billed_seconds:  # a running total
+            self.emit(ev.UsageReported(Usage(billed_seconds=bill.seconds - self._billed_seconds)))
+            self._billed_seconds = bill.seconds
 
     def _closed(self, reason: str) -> None:
         error = Problem(reason, "the provider ended the session")
@@ -197,136 +208,169 @@ class LiveAdapter(Adapter[config.LiveProfile]):
         self._ending = self._ending or ending
         self.emit(Failed(self._ending))
 
-    def _error(self, error: common.WireError, name: str | None) -> None:
-        problem, name = error.problem, error.client_event_id or name
+    def _error(self, error: common.WireError, echo: str | None) -> None:
+        problem, echo = error.problem, error.client_event_id or echo
+        id = self._receipts.input_of(echo)
         self.emit(ev.ProviderComplained(problem))
         if error.fatal or problem.code == "responses_validation_failed":
             self._fail(Ending("provider_error", problem, "give_up"))
-        elif not self.ready:
-            seed_too_long = self._seed_size > 0 and (error.param or "").endswith("input")
-            if seed_too_long:
-                self.link.memory["seed tokens"] = self.link.memory.get("seed tokens", config.SEED_TOKENS) // 2
-            passing = error.passing or self._fork or seed_too_long
-            self._fail(Ending("provider_error", problem, "redial" if passing else "give_up"))
-        elif problem.code == "response_input_buffer_full":  # the cap is per session, and a refused result blocks all
-            self._fail(Ending("provider_error", problem))
+        elif self._ending:
+            return  # it follows from the error that ended this connection
+        elif not self.ready and (not self.setup.call_id or "attach" in str(echo) or "session" in str(error.param)):
+            self._start_refused(error)  # on an attached call, other errors ahead of the start are replayed ones
+        elif problem.code == "response_input_buffer_full":
+            self._out_of_room(problem)
         elif "moderation" in f"{problem.code} {problem.message}".lower() or "content" in problem.code:
-            self.voice.end_speech("failed", problem)
-        elif self.backend.refused(name, problem):
+            self._voice.end_speech(problem)
+        elif self._backend.refused(echo, problem):
             return
-        elif name in self._inputs:
-            self.emit(ev.ReplyGivenUp((self._inputs[name],), "refused", problem))
-        elif not name and not error.param and not any(sign in problem.code for sign in _NOT_THE_BACKEND):
-            self.backend.suspect(problem)
+        elif id and str(echo).startswith("item"):
+            self._reject(id, problem)
+        elif id and str(echo).startswith("receipt"):
+            self._receipts.arrived(id)  # a refusal of the empty update is as good a receipt
+        elif not echo and not error.param and not any(sign in problem.code for sign in _NOT_THE_BACKEND):
+            self._backend.suspect(problem)
+
+    def _start_refused(self, error: common.WireError) -> None:
+        if seed_too_long := (error.param or "").endswith("input"):
+            tokens, entry_bytes = self.profile.seed_tokens, self.profile.seed_entry_bytes
+            self.adjust_profile(seed_tokens=tokens // 2, seed_entry_bytes=entry_bytes // 2)  # ours is an estimate
+        passing = error.passing or self._fork or seed_too_long
+        self._fail(Ending("provider_error", error.problem, "redial" if passing else "give_up"))
+
+    def _reject(self, id: str, problem: Problem) -> None:
+        self._receipts.awaited.pop(id, None)
+        self._for_voice.pop(id, None)
+        self.emit(ev.InputRejected(id, problem))
+
+    def _out_of_room(self, problem: Problem) -> None:
+        """The cap on items is per session, and a refused result blocks all later work (reported). It may have been
+        lifted, so nothing is shortened before it is met. The next connection is sent what has no receipt, shortened.
+        """
+        awaited, attached = self._receipts.awaited, bool(self.setup.call_id)
+        item_bytes = _ITEM_ROOM // max(1, len(awaited))
+        if attached and awaited and 0 < self.profile.item_bytes <= item_bytes:
+            self._reject(next(iter(awaited)), problem)  # it cannot be shorter, and this call has no other session
+            return
+        self._ending = ending = Ending("provider_error", problem)
+        self.adjust_profile(item_bytes=item_bytes)
+        # An attached call would replay the refused item's receipt, unless we stay to read it.
+        self.after("leave", 1 if attached else 0, lambda: self._fail(ending))
 
     # Sending
+
+    @property
+    def _takes_prompt(self) -> bool:
+        return self._voice.takes_prompt and not self._backend.busy and not any(self._receipts.awaited.values())
+
+    def takes(self, content: Content) -> bool:
+        """With no backend, the voice's copy of a message is the only one."""
+        return self._has_backend or not (isinstance(content, Message) and content.role == "user") or self._takes_prompt
 
     def can_update(self, setup: Setup) -> bool:
         return setup.instructions == self.setup.instructions
 
     def send(self, id: str, content: Content) -> None:
-        self.emit(ev.InputJoined(id))
-        if isinstance(content, Update):
-            self.write({"type": "session.update", "session": self._tools_update()})
-        elif isinstance(content, ToolOutput) and id in self.backend.open_calls:
-            self.backend.open_calls.remove(id)
-            output = {"type": "function_call_output", "call_id": id, "output": jsontext.as_text(content.output)}
-            self.write({"type": "response.item.create", "event_id": self.new_id("result"), "item": output})
-        elif isinstance(content, ToolOutput) and id in self.backend.client_work:
-            self.backend.client_work.remove(id)
-            result = jsontext.as_text(content.output) if content.status == "ok" else _TASK_FAILED
-            self._append("commentary", id, result, delegation_id=id)
-            self.emit(ev.ReplyRequested((id,)))
-            self.voice.owe([id])
+        if isinstance(content, ToolOutput) and id in self._backend.open_calls:
+            self._backend.open_calls.remove(id)
+            if not self._has_backend:
+                result = jsontext.as_text(content.output) if content.status == "ok" else _TASK_FAILED
+                self._append("commentary", id, result, delegation_id=id)
+                self.emit(ev.ReplyRequested((id,)))
+                self._receipts.ask(id, prompts=(id,))
+                return
+            output = self._fitted(id, jsontext.as_text(content.output))
+            self._create_item("result", id, {"type": "function_call_output", "call_id": id, "output": output})
         elif isinstance(content, Said):
-            self._tell(id, content)
+            self._tell(id, content if isinstance(content, Message) else Message("context", common.tool_note(content)))
+        self._receipts.ask(
+            id, changes=config.backend_update(tools=config.tools(self.setup)) if isinstance(content, Update) else None
+        )
 
-    def _tell(self, id: str, said: Said) -> None:
-        """The voice and the backend each need telling: neither sees what the other is given."""
-        message = said if isinstance(said, Message) else Message("context", common.tool_note(said))
+    def _tell(self, id: str, message: Message) -> None:
         if message.text:
-            self._append("thinking", id, f"The user typed: {message.text}" if message.role == "user" else message.text)
-        if not self._has_backend:
-            if message.images:
-                self.emit(ev.SeedTrimmed((id,), "only a Responses backend can see an image"))
-            return
-        content: list[Json] = [{"type": "input_text", "text": message.text}] if message.text else []
-        content += [{"type": "input_image", "image_url": common.data_url(i, self.link.images)} for i in message.images]
-        self._inputs = dict(list(self._inputs.items())[-16:]) | {(name := self.new_id("item")): id}
-        item = {"type": "message", "role": "user", "content": content}
-        self.write({"type": "response.item.create", "event_id": name, "item": item})
+            self._for_voice[id] = f"The user typed: {message.text}" if message.role == "user" else message.text
+        self._backend.has_message |= message.role == "user"
+        if self._takes_prompt or message.role != "user":
+            self._tell_voice()
+        urls = [common.data_url(image, self.link.images) for image in message.images]
+        if urls and (not self._has_backend or sum(map(len, urls)) > (self.profile.item_bytes or float("inf"))):
+            self.emit(ev.SeedTrimmed((id,), "only a Responses backend that has room for it can see an image"))
+            urls = []
+        if self._has_backend:
+            text = self._fitted(id, message.text or ("" if urls else "[an image that was too large]"))
+            content: list[Json] = [{"type": "input_text", "text": text}] if text else []
+            content += [{"type": "input_image", "image_url": url} for url in urls]
+            self._create_item("item", id, {"type": "message", "role": "user", "content": content})
+
+    def _tell_voice(self) -> None:
+        for id in list(self._for_voice):
+            self._append("thinking", id, self._for_voice.pop(id))
+
+    def _fitted(self, id: str, text: str) -> str:
+        fitted = jsontext.shortened(text, self.profile.item_bytes) if self.profile.item_bytes else text
+        if fitted is not text:
+            self.emit(ev.SeedTrimmed((id,), "the backend has room for only the beginning of this text"))
+        return fitted
+
+    def _create_item(self, kind: str, id: str, item: Json) -> None:
+        self.write({"type": "response.item.create", "event_id": self.event_id(kind, id), "item": item})
 
     def _append(self, kind: str, id: str, text: str, delegation_id: str | None = None) -> None:
         pieces = config.append_pieces(text)
         for piece in pieces[: config.MOST_APPENDS]:
-            self._unconfirmed += 1
+            self._pending_appends += 1
             frame = {"event_id": self.new_id("append"), "content": piece, "delegation_id": delegation_id}
             self.write({"type": f"session.{kind}.append", **frame})
-        if len(pieces) > config.MOST_APPENDS and self._ours:
+        if len(pieces) > config.MOST_APPENDS and not self.following:
             self.emit(ev.SeedTrimmed((id,), "the voice model was given only the beginning of this text"))
 
     def takes_request(self) -> bool:
-        return self.backend.ready
+        if self._ending or (self._has_backend and self._backend.open_calls):
+            return False
+        return self._backend.can_continue or self._takes_prompt
 
     def request(self, causes: ev.Causes) -> None:
-        if self.setup.call_id and all(cause.startswith(("turn_", "speech_")) for cause in causes) and causes:
-            self.voice.owe(list(causes))  # the call went on while we were away, and the voice is answering these
-        elif not self._has_backend:
-            self._append("instructions", "", _ANSWER_NOW)
-            self.voice.owe(list(causes))
+        if causes and not (causes := self._backend.take_over(causes)):
+            return
+        self._tell_voice()
+        if self._has_backend:
+            self._forbid_tools(self.link.rounds.must_answer())
+            self._backend.request(causes, self.followed_id if self.following else self.event_id("ask", "reply"))
         else:
-            self.backend.request(causes, self.new_id(f"ask{self.link.tag}") if self._ours else self._followed_name)
+            self._append("instructions", "", _ANSWER_NOW)
+            self._receipts.ask(NO_INPUT, prompts=causes)
+
+    def _forbid_tools(self, forbid: bool) -> None:
+        """A request has no settings of its own, so the session's are changed for as long as it takes."""
+        if forbid != self._tools_forbidden:
+            self._tools_forbidden = forbid
+            choice = "none" if forbid else config.backend_options(self.setup).get("tool_choice", "auto")
+            changes = config.backend_update(tool_choice=choice)
+            self.write({"type": "session.update", "event_id": self.new_id("choice"), "session": changes})
 
     def flush(self) -> None:
-        if self._ours and self.backend.needs_continuation:  # nobody awaits these results, but they block all else
-            self.request(())
+        if self._tools_forbidden and not self._backend.busy:
+            self._forbid_tools(False)
+        if self._backend.can_continue and not (self.following or self._ending):
+            self.request(())  # nobody awaits these results, but they block all other work
+        if self._for_voice and self._takes_prompt:
+            self._tell_voice()
 
     def takes_audio(self, ms: float) -> bool:
-        return self._audio_until - self.clock.now <= _BURST_SECONDS
+        return self._audio.has_room
 
     def send_audio(self, data: bytes) -> None:
-        seconds = len(data) / self.setup.input_format.bytes_per_ms / 1000
-        self._audio_until = max(self._audio_until, self.clock.now) + seconds / _CATCH_UP
-        self._write_audio(data)
-
-    def _write_audio(self, data: bytes) -> None:
-        self.frames.append(b'{"type":"session.input_audio.append","audio":"%b"}' % pybase64.b64encode(data))
-
-    def _keep_clock_running(self) -> None:
-        """Input audio is the model's clock: without it, it never speaks."""
-        if self.clock.now >= self._audio_until + _LATE_SECONDS:
-            self._write_audio(loudness.silence(self.setup.input_format, _TICK_MS))
-        self.after("clock", _TICK_MS / 1000, self._keep_clock_running)
+        self._audio.send(data)
 
     def truncate(self, response_id: str, heard_ms: int) -> None:
-        if self.voice.speech and self.voice.speech.id == response_id:
-            self.voice.speech.silenced = True
+        if self._voice.silence(response_id):
+            self._append("instructions", "", _STOP)  # the only frame that may interrupt speech (vendor's guide)
 
     def abandon(self, error: Problem) -> None:
-        self.backend.abandon(error)
-
-    # Following
+        self._backend.abandon(error)
 
     def follow(self, frame: Json) -> Iterator[Followed]:
         sent = common.shaped(frame, wire.Frame)
-        self._followed_name = sent.event_id
-        if sent.type == "session.start" and (session := sent.session):
-            format = common.format_from_json((session.audio or {}).get("format"), AudioFormat())
-            self.setup = structs.replace(
-                self.setup, instructions=session.instructions, input_format=format, output_format=format
-            )
-            yield from (Followed(said, seed=True) for item in session.input or () if (said := self._read(item)))
-        elif sent.type == "response.item.create" and sent.item and (said := self._read(sent.item)):
-            yield Followed(said)
-        elif sent.type.endswith(".append") and sent.content:
-            yield Followed(Message("context", sent.content))
-        elif sent.type == "response.create":
-            yield Followed(Request(), respond=True)
-
-    def _read(self, item: wire.Item) -> Said | None:
-        if item.type == "function_call_output" and item.call_id:
-            return ToolOutput(item.call_id, "", "ok", item.output)
-        text = "\n".join(part.text for part in item.parts if part.text)
-        images = common.stored_images([part.image_url for part in item.parts], self.link)
-        role = item.role if item.role in ("user", "assistant") and not common.is_tool_note(text) else "context"
-        return Message(role, text, images) if item.parts else None
+        self.followed_id = sent.event_id
+        return capture.read(self, sent)

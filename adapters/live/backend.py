@@ -1,18 +1,30 @@
-"""Delegated work: the backend's responses, their calls, and the barrier that all open calls make."""
+"""Delegated work: the backend's responses, their calls, and our requests for them.
+
+The backend is one chain, and works on one delegation at a time. A delegation goes through these states:
+
+    requested  We sent `response.create`. Its id comes back on `session.delegation.created`, except on Azure
+               (reported). Work that the voice hands on by itself begins at the next state.
+    working    A response is being generated. If it completes with no calls, its causes are due to be spoken.
+    paused     It completed with calls. Once no call in the whole session is open, one `response.create` continues it,
+               and only a nested `response.created` shows that (recording typed-delegated-tool-round).
+
+The races: a call can cross our request, which is then refused and has to be made again. A failed response voids its
+calls, even if their results are on the way. Some failures have no terminal event, only an error that names nothing
+(reported). And an attached call may be in any of these states when we come to it.
+"""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from turnlog.adapters.live import wire
-from turnlog.core import events as ev
+from turnlog.adapters.live.port import Port
+from turnlog.adapters.live.receipts import Receipts
+from turnlog.adapters.live.voice import Voice
 from turnlog.core.adapter import DELEGATE
 from turnlog.core.calls import CallAssembler, Ref
-from turnlog.core.values import Problem
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Problem
 
-if TYPE_CHECKING:
-    from turnlog.adapters.live.adapter import LiveAdapter
-
-_TERMINALS = {"response.completed": "completed", "response.failed": "failed", "response.incomplete": "failed"}
+_TERMINALS = ("response.completed", "response.failed", "response.incomplete")
 _LAST_WORD_SECONDS = 0.3
 _TERMINAL_SECONDS = 2  # after an error; some failures get no terminal at all
 
@@ -25,6 +37,7 @@ class _Work:
     answers: list[str]
     assembler: CallAssembler
     calls: list[str] = field(default_factory=list)
+    guessed: bool = False  # to be what we asked for, though no frame says so
 
 
 @dataclass(slots=True, eq=False)
@@ -32,40 +45,65 @@ class _Request:
     name: str | None
     causes: ev.Causes
     continues: bool
+    prompts: bool  # it is for more than the results of calls
     crossed: bool = False  # a call was made after it was sent
 
 
 class Backend:
-    def __init__(self, adapter: "LiveAdapter") -> None:
-        self._adapter = adapter
+    def __init__(self, port: Port, voice: Voice, receipts: Receipts) -> None:
+        self._port, self._voice, self._receipts = port, voice, receipts
         self._working: list[_Work] = []
-        self._ids: dict[str, str] = {}
+        self._ids: dict[str, str] = {}  # ours, by the wire's
         self._billed: set[str] = set()
         self._requests: list[_Request] = []
         self._echoed = False  # this server returns our event ids, so work without one is not from our request
-        # An attached call keeps its open calls when we reconnect.
-        self.open_calls: set[str] = adapter.link.memory.setdefault("calls", set()) if adapter.setup.call_id else set()
-        self.client_work: set[str] = set()
-        self._paused: dict[str | None, list[str]] = {}  # the calls of delegations that await a continuation
+        self.has_message = False  # one that no request has followed
+        self._begun_earlier, self._came_back = set(port.link.past.worked_on), bool(port.link.past.frames_read)
+        awaited = list(port.link.awaited_calls()) if port.setup.call_id else []
+        self.open_calls = set(awaited)  # with `delegate=`, the delegations that the app has
+        for id, response in port.link.lifecycle.responses.items():
+            self._adopt(id, response.answers)
+        awaited = [call for call in awaited if not any(call in work.calls for work in self._working)]
+        # The calls of each delegation that awaits a continuation.
+        self._paused: dict[str | None, list[str]] = {None: awaited} if awaited and not port.setup.delegate else {}
+
+    def _adopt(self, id: str, answers: ev.Causes) -> None:
+        """It was under way when we last left this attached call. Its end may be too long ago to be sent again."""
+        calls = [call.id for call in self._port.link.rounds.calls.values() if call.response_id == id]
+        self._working.append(work := _Work(id, id, None, [*answers], CallAssembler(id), calls))
+        self._port.after(work, self._port.profile.silent_ms / 1000, lambda: self._end(work, None))
 
     @property
-    def ready(self) -> bool:
-        # New work that we asked for may be queued behind a delegation that awaits its continuation.
-        return not (self._working or self.open_calls) and (bool(self._paused) or not self._requests)
+    def busy(self) -> bool:
+        return bool(self._working or self._requests)
 
     @property
-    def needs_continuation(self) -> bool:
-        return bool(self._paused) and self.ready
+    def can_continue(self) -> bool:
+        """It does not wait for a request for new work, which may be queued behind it."""
+        return bool(self._paused) and not (self._working or self.open_calls)
 
     def in_hand(self) -> list[str]:
+        """The causes of the work that has visibly begun."""
         working = [cause for work in self._working for cause in (*work.answers, work.id)]
         paused = [call for calls in self._paused.values() for call in calls]
-        return [*working, *paused, *self.client_work, *(cause for r in self._requests for cause in r.causes)]
+        return [*working, *paused, *self.open_calls, *(c for r in self._requests if r.continues for c in r.causes)]
+
+    def take_over(self, causes: ev.Causes) -> ev.Causes:
+        """An attached call has gone on with what it had begun before we reconnected. Returns the other causes."""
+        if not self._port.setup.call_id:
+            return causes
+        begun = [c for c in causes if c in self._begun_earlier or c.startswith(("turn_", "speech_"))]
+        if self._working:
+            self._working[0].answers += begun
+        else:
+            self._voice.make_due(begun, may_be_delegated=True)
+        return tuple(cause for cause in causes if cause not in begun)
 
     def request(self, causes: ev.Causes, name: str | None) -> None:
-        self._requests.append(_Request(name, causes, continues=bool(self._paused)))
+        self._requests.append(_Request(name, causes, bool(self._paused), self.has_message or not self._paused))
+        self.has_message = False
         self._paused.clear()
-        self._adapter.write({"type": "response.create", "event_id": name})
+        self._port.write({"type": "response.create", "event_id": name})
 
     def refused(self, name: str | None, error: Problem) -> bool:
         barrier = error.code.endswith("outputs_required")
@@ -73,86 +111,95 @@ class Backend:
         crossed = barrier and request is not None and request.crossed
         if request is None or (barrier and not name and not crossed):
             return barrier  # it is about an earlier request, which a further response was taken to answer
+        if self._came_back and not (barrier or self._ids):
+            request.continues = True  # our last connection had asked already, and that work is still to begin
+            return True
         self._requests.remove(request)
         if crossed:
-            self._adapter.emit(ev.RequestLapsed(request.causes, error.code))  # a call crossed it on the wire
+            self._port.emit(ev.RequestLapsed(request.causes, error.code))  # a call crossed it on the wire
         else:
-            self._adapter.emit(ev.ReplyGivenUp(request.causes, "refused", error))
+            self._port.emit(ev.ReplyGivenUp(request.causes, "refused", error))
         return True
 
-    def delegated(self, frame: wire.Frame) -> None:
-        adapter = self._adapter
-        if (delegation := frame.delegation) is None:
-            return
+    def delegated(self, delegation: wire.Delegation, echo: str | None, offset_ms: float) -> None:
         if delegation.target == "client":
-            self._hand_to_app(delegation.id, frame.offset_ms or 0)
+            self._hand_to_app(delegation.id, offset_ms)
             return
-        request = next((r for r in self._requests if r.name and r.name == frame.client_event_id), None)
-        if not frame.client_event_id:  # Azure echoes no id, and another client may have given none
-            request = next((r for r in self._requests if adapter.profile.azure or not r.name), None)
-        self._echoed |= bool(frame.client_event_id)
-        causes = list(request.causes) if request else adapter.voice.delegated(frame.offset_ms or 0)
-        if not (request or causes or self._echoed):  # some gateways strip the id
+        # Azure echoes no id, and another client may have given none.
+        ours = (r for r in self._requests if (r.name == echo if echo else self._port.profile.azure or not r.name))
+        request = next(ours, None)
+        self._echoed |= bool(echo)
+        spoken = [] if request else self._voice.delegated(offset_ms)
+        if not (request or spoken or self._echoed):  # some gateways strip the id
             request = next((r for r in self._requests if not r.continues), None)
-            causes = list(request.causes) if request else []
-        if request:
-            self._requests.remove(request)
-        self._start(delegation.response_id, delegation.id, causes)
+        causes = self._grant(request) if request else spoken
+        self._confirm(causes if echo else [])
+        self._start(delegation.response_id, delegation.id, causes).guessed = bool(request and not echo)
+
+    def _grant(self, request: _Request) -> list[str]:
+        self._requests.remove(request)
+        if request.prompts and self._voice.speech:
+            self._voice.speech.predates_prompt = True
+        return list(request.causes)
+
+    def _confirm(self, causes: list[str]) -> None:
+        if not self._port.profile.azure:  # there it is only a guess that the work is for these
+            for cause in causes:
+                self._receipts.arrived(cause)
 
     def _hand_to_app(self, id: str, offset_ms: float) -> None:
         """The app's handler runs as a tool would: once, under a timeout, with its result in the log."""
-        if self._adapter.setup.delegate:
-            work = self._start(None, id, self._adapter.voice.delegated(offset_ms))
+        if self._port.setup.delegate:
+            work = self._start(None, id, self._voice.delegated(offset_ms))
             # A delegation has no task text, and the user's last word can trail it.
-            self._adapter.after(work, _LAST_WORD_SECONDS, lambda: self._call_app(work, id))
+            self._port.after(work, _LAST_WORD_SECONDS, lambda: self._call_app(work, id))
 
     def _call_app(self, work: _Work, id: str) -> None:
         self._working.remove(work)
-        self.client_work.add(id)
-        self._adapter.emit(ev.CallAssembled(work.id, id, DELEGATE, {}))
-        self._adapter.emit(ev.ResponseEnded(work.id, "completed", tuple(work.answers)))
+        self.open_calls.add(id)
+        self._port.emit(ev.CallAssembled(work.id, id, DELEGATE, {}))
+        self._port.emit(ev.ResponseEnded(work.id, "completed", tuple(work.answers)))
 
     def _start(self, wire_id: str | None, delegation: str | None, answers: list[str]) -> _Work:
-        id = self._adapter.fresh_id(wire_id or self._adapter.new_id("work"))
+        id = self._port.fresh_id(wire_id or self._port.new_id("work"))
         self._working.append(work := _Work(id, wire_id, delegation, answers, CallAssembler(id)))
         if wire_id:
             self._ids[wire_id] = id
-        self._adapter.emit(ev.ResponseStarted(id, tuple(answers), backend=True))
+        self._port.emit(ev.ResponseStarted(id, tuple(answers), backend=True))
         return work
 
-    def event(self, frame: wire.Frame) -> None:
-        if (event := frame.event) is None:
-            return
+    def event(self, event: wire.BackendEvent, delegation: str | None) -> None:
         wire_id = event.response.id if event.response else None
         # Item events name no response: they belong to their delegation's latest one.
-        owned = [work for work in self._working if frame.delegation_id in (None, work.delegation)]
+        owned = [work for work in self._working if delegation in (None, work.delegation or delegation)]
         named = next((work for work in self._working if wire_id and work.wire_id == wire_id), None)
-        work = named or (owned[-1 if frame.delegation_id else 0] if owned else None)
+        work = named or (owned[-1 if delegation else 0] if owned else None)
+        if not work and self._port.setup.call_id and not self._ids and event.type != "response.created":
+            work = self._start(None, delegation, self._voice.delegated(0))  # it began before we attached
         if event.type == "response.created" and wire_id and wire_id not in self._ids:
-            self._created(wire_id, frame.delegation_id, work)
+            self._created(wire_id, delegation, work)
         elif event.type in _TERMINALS and event.response:
-            self._terminal(named if wire_id in self._ids else work, event.response, _TERMINALS[event.type])
+            self._terminal(named if wire_id in self._ids else work, event.response, event.type == "response.completed")
         elif event.type == "error":
             self.suspect(Problem(event.code or "backend_error", event.message or ""))
         elif work:
             self._content(work, event)
 
     def _created(self, wire_id: str, delegation: str | None, announced: _Work | None) -> None:
-        if announced and announced.wire_id is None:
+        if announced and announced.wire_id in (None, wire_id):
             announced.wire_id, self._ids[wire_id] = wire_id, announced.id
             return
-        causes: list[str] = []
-        if not self.open_calls and self._requests:
-            request = next((request for request in self._requests if request.continues), self._requests[0])
-            self._requests.remove(request)
-            causes = list(request.causes)
-        self._start(wire_id, delegation, causes)
+        delegation = delegation or next(reversed(self._paused), None)
+        asked = [] if self.open_calls else [r for r in self._requests if r.continues] or self._requests
+        self._start(wire_id, delegation, self._grant(asked[0]) if asked else []).guessed = bool(asked)
 
     def _content(self, work: _Work, event: wire.BackendEvent) -> None:
+        if work.delegation is None:
+            self._port.stop_timer(work)  # it was adopted, and is still going
         item, calls, events = event.item or wire.Item(), work.assembler, []
         ref = Ref(item.call_id, item.id or event.item_id, event.output_index)
         if event.type == "response.output_text.delta" and event.delta:
-            self._adapter.emit(ev.TextGenerated(work.id, event.delta, channel="backend"))
+            self._port.emit(ev.TextGenerated(work.id, event.delta, channel="backend"))
         elif event.type == "response.output_item.added" and item.type != "function_call":
             calls.note_other_item(ref)
         elif event.type == "response.output_item.added":
@@ -176,50 +223,50 @@ class Backend:
                 self.open_calls.add(event.call_id)
                 for request in self._requests:
                     request.crossed = True
-        self._adapter.emit(*events)
+        self._port.emit(*events)
 
-    def _terminal(self, work: _Work | None, response: wire.Response, status: str) -> None:
+    def _terminal(self, work: _Work | None, response: wire.Response, completed: bool) -> None:
         id = work.id if work else self._ids.get(response.id or "")
         if id and response.usage and id not in self._billed:
             self._billed.add(id)
-            model = (
-                f"{'azure' if self._adapter.profile.azure else 'openai'}:{response.model}" if response.model else None
-            )
-            self._adapter.emit(ev.UsageReported(response.usage.usage(), id, model))
-        if work and status == "completed":
-            self._end(work, None)
-        elif work:
-            reason = response.incomplete_details.reason if response.incomplete_details else None
-            self._end(work, response.error.problem if response.error else Problem(reason or "backend_failed"))
+            model = response.model and f"{'azure' if self._port.profile.azure else 'openai'}:{response.model}"
+            self._port.emit(ev.UsageReported(response.usage.usage(), id, model))
+        if work:
+            reason = (response.incomplete_details and response.incomplete_details.reason) or "backend_failed"
+            self._end(work, None if completed else response.error.problem if response.error else Problem(reason))
 
     def _end(self, work: _Work, error: Problem | None) -> None:
-        adapter = self._adapter
         self._working.remove(work)
-        adapter.stop_timer(work)
+        self._port.stop_timer(work)
         self._note_calls(work, work.assembler.finish(f"the response ended as {error.code if error else 'completed'}"))
-        to_be_spoken = not error and not len(work.assembler)
+        to_be_spoken = not (error or work.calls or len(work.assembler))
         status = "failed" if error else "completed"
-        adapter.emit(ev.ResponseEnded(work.id, status, tuple(work.answers), final=not to_be_spoken, error=error))
+        inferred = work.guessed and not to_be_spoken  # speech is inferred anyway
+        self._port.emit(ev.ResponseEnded(work.id, status, tuple(work.answers), not to_be_spoken, inferred, error))
         if error:
-            if adapter.voice.turn and adapter.voice.turn.id in work.answers:
-                adapter.voice.end_turn()  # that turn is settled, so further words need a reply of their own
+            if (caller := self._voice.caller).turn and caller.turn.id in work.answers:
+                caller.end_turn()  # that turn is settled, so further words need a reply of their own
             self.open_calls.difference_update(work.calls)
             self._paused.pop(work.delegation, None)  # it has failed, so a request for its earlier calls is new work
-            adapter.emit(*(ev.CallVoided(call, "failed", error) for call in work.calls))
+            for call in work.calls:
+                self._port.emit(ev.CallVoided(call, "failed", error))
+                if self._receipts.awaited.pop(call, None) is not None:  # its result will come too late
+                    self._port.emit(ev.InputDiscarded(call, "the provider voided the call"))
         elif work.calls:
             self._paused.setdefault(work.delegation, []).extend(work.calls)
         elif to_be_spoken:
-            adapter.voice.owe([*work.answers, work.id])
+            self._confirm(work.answers)
+            self._voice.make_due([*work.answers, work.id])
 
     def suspect(self, error: Problem) -> None:
         """An error that names no delegation. If the running response gets no terminal, it was that one's end."""
         if self._working:
             work = self._working[0]
             seconds = 0 if "handoff incomplete" in error.message.lower() else _TERMINAL_SECONDS
-            self._adapter.after(work, seconds, lambda: self._end(work, error))
+            self._port.after(work, seconds, lambda: self._end(work, error))
         elif self._requests:
             request = self._requests[0]
-            self._adapter.after(request, _TERMINAL_SECONDS, lambda: self.refused(request.name, error))
+            self._port.after(request, _TERMINAL_SECONDS, lambda: self.refused(request.name, error))
 
     def abandon(self, error: Problem) -> None:
         self._requests.clear()
@@ -228,5 +275,5 @@ class Backend:
             self._end(work, error)
 
     def close(self) -> None:
-        for work in self._working:
-            self._adapter.emit(*work.assembler.finish("the connection ended"))
+        for work in () if self._port.setup.call_id else self._working:
+            self._port.emit(*work.assembler.finish("the connection ended"))

@@ -9,10 +9,9 @@ from msgspec import Meta, structs
 from turnlog.adapters import common
 from turnlog.core import jsontext
 from turnlog.core.adapter import Endpoint, Profile
-from turnlog.core.values import Json, Message, Seed, Setup
+from turnlog.core.log.values import Json, Message, Seed, Setup
 
 _SEED_MESSAGES = 128
-SEED_TOKENS = 8192
 _TOKENS_PER_MESSAGE = 8
 _APPEND_BYTES = 500  # the limit is 500 tokens, and no token is shorter than a byte
 MOST_APPENDS = 8  # for one text; the model invents user speech after very long ones
@@ -24,6 +23,8 @@ class LiveProfile(Profile, frozen=True, kw_only=True):
     quiet_ms: Annotated[int, Meta(gt=0)] = 2000  # silence that ends the model's speech, or the user's
     silent_ms: Annotated[int, Meta(gt=0)] = 6000  # silence after which something is taken to go unanswered
     fork: bool = False  # have the provider store the session, and reconnect by forking it
+    seed_tokens: int = 8192
+    item_bytes: int = 0  # a longer message or result is shortened for the backend; 0 until it has refused one
 
 
 _FORMATS = (*common.pcm(24000, 16000), *common.G711)
@@ -34,6 +35,7 @@ _OPENAI = LiveProfile(
     images=True,
     attach=True,
     delegate=True,
+    seed_entry_bytes=8000,  # a third of a seed
 )
 
 
@@ -55,9 +57,18 @@ def endpoint(
     return Endpoint(common.socket_url(url, path), headers)
 
 
+def backend_update(**changes: object) -> Json:
+    return {"delegation": {"type": "responses", "responses": changes}}
+
+
+def backend_options(setup: Setup) -> Json:
+    return dict(setup.options.get("delegation", {}).get("responses", {}))
+
+
 def tools(setup: Setup) -> list[Json]:
-    hosted: list[Json] = setup.options.get("delegation", {}).get("responses", {}).get("tools", [])
-    return [common.function_tool(tool) for tool in setup.tools] + hosted
+    hosted: list[Json] = backend_options(setup).get("tools", [])
+    # Left to itself, Responses tries strict mode, which makes optional arguments required (vendor's guide).
+    return [common.function_tool(tool) | {"strict": False} for tool in setup.tools] + hosted
 
 
 def configuration(profile: LiveProfile, setup: Setup) -> Json:

@@ -1,170 +1,228 @@
-"""Infers the model's stretches of speech and the user's turns from the timeline.
+"""Infers the model's stretches of speech, and what each answers. No frame marks either.
 
-Nothing on the wire ties speech to its cause. Something becomes *unspoken* when it could be answered aloud (the user
-said it, or the backend finished with it), and the first sound after that is taken to answer it.
+A stretch begins with a voiced frame or a transcript fragment. It ends after `quiet_ms` with neither, or twice that in
+mid-sentence, or when the caller has spoken in between. A cause is *due* once it could be answered aloud: the caller
+said it, or the backend has finished with it. A stretch that begins takes up all that is due. One under way is:
+
+    filler     It began during delegated work, and has answered nothing. Its next sentence takes up what is due. The
+               backend ends in the middle of the filler in both recordings of typed questions.
+    answering  It takes up only what the caller says. It may run on past the end of other work, and not be about it.
+    silenced   The app interrupted it, which the voice may ignore. It takes up nothing, and a short pause ends it.
+
+If no speech takes a cause up within `silent_ms`, the last stretch since its work began is its reply; with none, it is
+`silent`. All this is a guess, so the adapter avoids needing it: a new prompt waits until `takes_prompt`. Should work
+on a prompt begin during a stretch all the same, the stretch goes on as a new response from its next sentence, and so
+keeps its earlier words out of that prompt's reply.
 """
 
 import math
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from turnlog.adapters.live import loudness, wire
-from turnlog.core import events as ev
+from turnlog.adapters.live.audio import is_voiced
+from turnlog.adapters.live.caller import Caller
+from turnlog.adapters.live.port import Port
 from turnlog.core.adapter import AudioReceived
-from turnlog.core.values import Problem
-
-if TYPE_CHECKING:
-    from turnlog.adapters.live.adapter import LiveAdapter
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Problem
 
 _GRID_MS = 200
-_GAP_MS = 600  # a pause that, around the other speaker's words, parts two utterances
-_GIVES_WAY_MS = 1500  # speech that goes on longer than this after the user began was not stopped by them
+_PAUSE_MS = 600  # parts two utterances; within one, the recordings have at most 300 ms without voice
+_GIVES_WAY_MS = 1500  # speech that goes on longer than this after the caller began was not stopped by them
+_PLAIN_WORD = re.compile(r"\b[^\W\d]+\b")
+_SENTENCE_END = re.compile(r"[.!?…。！？؟।]\W*$")  # noqa: RUF001
 
 
 @dataclass(slots=True, eq=False)
 class _Speech:
     id: str
+    about_work: bool
     answers: list[str] = field(default_factory=list)
     start_ms: float = math.inf  # of its first fragment
-    end_ms: float = -math.inf
-    silenced: bool = False  # the app interrupted it, which the voice does not know
-    user_began_ms: float | None = None  # a turn that began during it
+    end_ms: float = -math.inf  # of its last
+    voiced_until_ms: float = -math.inf  # the voice can go on for a second after a fragment
+    quiet_ms: float = 0  # of audio, since its last sound
+    quiet_since: float = 0  # on the clock, since the audio stops when ours does
+    mid_sentence: bool = False  # numbers and codes alone make no sentence
+    silenced: bool = False
+    predates_prompt: bool = False
+    earlier_ids: list[str] = field(default_factory=list)  # the responses that it went by before
+    caller_began_ms: float | None = None  # a turn that began during it
 
     @property
-    def talked_over(self) -> bool:
-        return self.user_began_ms is not None and -_GRID_MS <= self.end_ms - self.user_began_ms <= _GIVES_WAY_MS
+    def is_filler(self) -> bool:
+        return self.about_work and not self.answers
 
-
-@dataclass(slots=True, eq=False)
-class _Turn:
-    id: str
-    end_ms: float
-    reply_began_ms: float | None = None
+    @property
+    def past_caller_ms(self) -> float:
+        """How long it went on after the caller began."""
+        return math.inf if self.caller_began_ms is None else self.end_ms - self.caller_began_ms
 
 
 class Voice:
-    def __init__(self, adapter: "LiveAdapter") -> None:
-        self._adapter = adapter
-        self._quiet = adapter.profile.quiet_ms / 1000
+    def __init__(self, port: Port, in_hand: Callable[[], list[str]]) -> None:
+        """`in_hand` gives the causes that the backend is working on."""
+        self._port = port
+        self._in_hand = in_hand
+        self.caller = Caller(port)
         self.speech: _Speech | None = None
-        self.turn: _Turn | None = None
-        self.unspoken: list[str] = []
+        self.due: list[str] = []
         self._undelegated: list[str] = []  # spoken turns that a delegation could be about
-        self._spoken_since: dict[str, str] = {}  # for work in hand, the speech that has come since it was asked for
+        self._last_speech: dict[str, _Speech] = {}  # for what is in hand or due
 
     @property
-    def idle(self) -> bool:
-        return not (self.speech or self.turn or self.unspoken)
+    def takes_prompt(self) -> bool:
+        """Nothing is being said or about to be. A caller who answers at once leaves no such moment, so that counts."""
+        if self.speech:
+            return self.speech.caller_began_ms is not None
+        return not self.caller.turn and all(cause in self._undelegated for cause in self.due)
 
-    # The model
+    # Frames
 
     def audio(self, data: bytes) -> None:
-        if loudness.is_voiced(data, self._adapter.setup.output_format.encoding):
-            self._sound()
-        if self.speech:  # a pause inside speech is part of it; the silence between stretches is dropped
-            self._adapter.events.append(AudioReceived(self.speech.id, data))
+        format = self._port.setup.output_format
+        if is_voiced(data, format.encoding):
+            self._sound(new_sentence=False).voiced_until_ms += len(data) / format.bytes_per_ms
+        elif speech := self.speech:
+            speech.quiet_ms += len(data) / format.bytes_per_ms
+            if speech.silenced and speech.quiet_ms >= _PAUSE_MS:
+                self.end_speech()
+        # A short pause is part of the speech. More would count as audio that the caller has still to hear.
+        if self.speech and self.speech.quiet_ms < _PAUSE_MS:
+            self._port.events.append(AudioReceived(self.speech.id, data))
 
-    def output_fragment(self, frame: wire.Frame) -> None:
-        text, speech, start = frame.delta or "", self.speech, frame.start_ms or 0
-        if not text.strip() and speech is None:
+    def output_fragment(self, text: str, start_ms: float, end_ms: float) -> None:
+        trails = not text.strip() or _SENTENCE_END.fullmatch(text.strip())  # a closing mark can, by any time
+        if self.speech is None and trails:
             return
-        opens_segment = text[:1].isupper()  # a segment's first fragment can lack its leading space
-        if speech and (began := speech.user_began_ms) is not None and start > began:
-            user_is_done = self.turn is None or start >= self.turn.end_ms
-            if start - speech.end_ms >= (_GRID_MS if user_is_done else _GAP_MS) or (user_is_done and opens_segment):
-                self.end_speech()  # the user spoke in between, so this is a new reply
+        if self.speech and not trails and self._is_over(self.speech, text, start_ms):
+            self.end_speech()
+        new_sentence = any(character.isalnum() for character in text)
         if speech := self.speech:
-            after_pause = speech.start_ms < start and start - speech.end_ms >= _GAP_MS
-            text = f" {text}" if after_pause and opens_segment else text
-            speech.end_ms = max(speech.end_ms, frame.end_ms or start)
-        speech = self._sound()
-        speech.start_ms, speech.end_ms = min(speech.start_ms, start), max(speech.end_ms, frame.end_ms or start)
-        if self.turn and self.turn.reply_began_ms is None and speech.user_began_ms is None:
-            self.turn.reply_began_ms = start
-        self._adapter.emit(ev.TextGenerated(speech.id, text))
+            if text[:1].isupper() and speech.start_ms < start_ms and start_ms - speech.end_ms >= _PAUSE_MS:
+                text = f" {text}"  # a segment's first fragment can lack its space
+            new_sentence &= not speech.mid_sentence
+            if new_sentence and speech.predates_prompt and not speech.silenced:
+                self._go_on_as_new_response(speech)
+            speech.end_ms = max(speech.end_ms, end_ms)
+        speech = self._sound(new_sentence=new_sentence)
+        speech.start_ms, speech.end_ms = min(speech.start_ms, start_ms), max(speech.end_ms, end_ms)
+        speech.voiced_until_ms = start_ms
+        speech.mid_sentence = bool(speech.mid_sentence or _PLAIN_WORD.search(text)) and not _SENTENCE_END.search(text)
+        self._count_silence()
+        if speech.caller_began_ms is None:
+            self.caller.model_took_turn(start_ms)
+        self._port.emit(ev.TextGenerated(speech.id, text))
 
-    def _sound(self) -> _Speech:
-        if self.speech and self.speech.silenced and self.unspoken:
-            self.end_speech("interrupted")  # the voice runs on, but what it says to something new must be heard
-        adapter, speech = self._adapter, self.speech
-        in_hand = adapter.backend.in_hand()
+    def _is_over(self, speech: _Speech, text: str, start_ms: float) -> bool:
+        """Whether a fragment belongs to a new stretch."""
+        turn, gap_ms = self.caller.turn, start_ms - speech.end_ms
+        if speech.silenced and speech.end_ms > -math.inf:
+            answer_begins = speech.is_filler and self.due and not speech.mid_sentence and text.lstrip()[:1].isupper()
+            if answer_begins or min(gap_ms, start_ms - speech.voiced_until_ms) >= _PAUSE_MS:
+                return True
+        if speech.caller_began_ms is None or start_ms <= speech.caller_began_ms:
+            return False
+        caller_is_done = turn is None or start_ms >= turn.end_ms
+        return (gap_ms >= _GRID_MS or text[:1].isupper()) if caller_is_done else gap_ms >= _PAUSE_MS
+
+    def input_fragment(self, text: str, start_ms: float, end_ms: float) -> None:
+        if turn := self.caller.fragment(text, start_ms, end_ms):
+            self._undelegated.append(turn)
+            self.due.append(turn)
+            if self.speech and start_ms > min(self.speech.start_ms, self.speech.end_ms):
+                self.speech.caller_began_ms = start_ms
+                self._count_silence()
+        self._await_speech()
+
+    # Speech
+
+    def _sound(self, *, new_sentence: bool) -> _Speech:
+        speech, in_hand = self.speech, self._in_hand()
         if speech is None:
-            self.speech = speech = _Speech(adapter.new_id("speech"))
-            adapter.emit(ev.ResponseStarted(speech.id, tuple(dict.fromkeys([*self.unspoken, *in_hand]))))
-        # The tail of an utterance that the user is talking over is no answer to them, nor to anything else.
-        overlaps = speech.user_began_ms is not None and speech.end_ms - speech.user_began_ms <= _GIVES_WAY_MS
-        if not overlaps:
-            speech.answers += self.unspoken
-            self.unspoken = []
-        self._spoken_since = dict.fromkeys([*in_hand, *self.unspoken], speech.id)
-        adapter.after("quiet", self._quiet, self.end_speech)
+            self.speech = speech = _Speech(self._port.new_id("speech"), bool(in_hand), self.due)
+            self._announce(speech, ())
+            self.due = []
+        # The tail of an utterance that the caller is talking over is no answer to them, nor to anything else.
+        elif self.due and not speech.silenced and speech.past_caller_ms > _GIVES_WAY_MS:
+            speech.answers += [c for c in self.due if c in self._undelegated or (speech.is_filler and new_sentence)]
+            self.due = [cause for cause in self.due if cause not in speech.answers]
+        speech.quiet_ms, speech.quiet_since = 0, self._port.clock.now
+        self._last_speech = dict.fromkeys([*in_hand, *self.due], speech)
+        self._count_silence()
+        self._await_speech()
         return speech
 
-    def end_speech(self, status: str = "completed", error: Problem | None = None) -> None:
+    def _go_on_as_new_response(self, speech: _Speech) -> None:
+        owed = (*speech.answers, *speech.earlier_ids, speech.id)
+        self._port.emit(ev.ResponseEnded(speech.id, "completed", owed, final=False, inferred=True))
+        speech.earlier_ids.append(speech.id)
+        speech.id, speech.predates_prompt = self._port.new_id("speech"), False
+        self._announce(speech, owed)
+
+    def _announce(self, speech: _Speech, owed: ev.Causes) -> None:
+        causes = tuple(dict.fromkeys([*owed, *self.due, *self._in_hand()]))
+        self._port.emit(ev.ResponseStarted(speech.id, causes, guessed=causes))
+
+    def _count_silence(self) -> None:
+        if speech := self.speech:
+            will_go_on = speech.mid_sentence and not speech.silenced and speech.past_caller_ms > _GIVES_WAY_MS
+            seconds = self._port.profile.quiet_ms / 1000 * (2 if will_go_on else 1)
+            self._port.after("quiet", speech.quiet_since + seconds - self._port.clock.now, self.end_speech)
+
+    def silence(self, response_id: str) -> bool:
+        """The app has cut this response. True if the voice may still be saying it."""
+        if (speech := self.speech) is None or speech.id != response_id:
+            return False
+        speech.silenced = True
+        return speech.quiet_ms < _PAUSE_MS
+
+    def end_speech(self, error: Problem | None = None) -> None:
         if speech := self.speech:
             self.speech = None
-            self._adapter.stop_timer("quiet")
             self._undelegated = [cause for cause in self._undelegated if cause not in speech.answers]
-            status = "interrupted" if speech.talked_over and not error else status
-            self._adapter.emit(ev.ResponseEnded(speech.id, status, tuple(speech.answers), inferred=True, error=error))
-            self._await_speech()
+            cut = speech.silenced or -_GRID_MS <= speech.past_caller_ms <= _GIVES_WAY_MS
+            status = "failed" if error else "interrupted" if cut else "completed"
+            answers = (*speech.answers, *speech.earlier_ids)
+            self._port.emit(ev.ResponseEnded(speech.id, status, answers, inferred=True, error=error))
 
-    def owe(self, causes: list[str]) -> None:
-        """The answer may still come within the speech that is under way, so its count of silence starts again."""
-        self.unspoken += [cause for cause in causes if cause not in self.unspoken]
-        if self.speech:
-            self._adapter.after("quiet", self._quiet, self.end_speech)
+    def end_if_paused(self) -> None:
+        """We are leaving a call that goes on, and will not see the rest of this silence."""
+        if self.speech and self.speech.quiet_ms >= _PAUSE_MS and not self.speech.mid_sentence:
+            self.end_speech()
+
+    # What is due
+
+    def make_due(self, causes: Iterable[str], *, may_be_delegated: bool = False) -> None:
+        self.due = list(dict.fromkeys([*self.due, *causes]))
+        self._undelegated += causes if may_be_delegated else ()
+        if self.speech and self.speech.is_filler and not self.speech.silenced:
+            self.speech.quiet_since = self._port.clock.now  # the answer may follow within this stretch
+            self._count_silence()
         self._await_speech()
 
     def delegated(self, offset_ms: float) -> list[str]:
-        """The spoken turns that a delegation takes over. Speech until it finishes is only filler."""
+        """The spoken turns that a delegation takes over. What is being said about them is only filler."""
         causes, self._undelegated = self._undelegated, []
-        if self.turn and self.turn.reply_began_ms is None:
-            self.turn.reply_began_ms = offset_ms
-        self.unspoken = [cause for cause in self.unspoken if cause not in causes]
-        if self.speech:
-            self.speech.answers = [cause for cause in self.speech.answers if cause not in causes]
+        self.caller.model_took_turn(offset_ms)
+        self.due = [cause for cause in self.due if cause not in causes]
+        if speech := self.speech:
+            speech.about_work |= any(cause in causes for cause in speech.answers)
+            speech.answers = [cause for cause in speech.answers if cause not in causes]
         return causes
 
     def _await_speech(self) -> None:
-        if self.unspoken:
-            self._adapter.after("silent", self._adapter.profile.silent_ms / 1000, self._stayed_silent)
+        if self.due:
+            self._port.after("silent", self._port.profile.silent_ms / 1000, self._stayed_silent)
 
     def _stayed_silent(self) -> None:
-        if self.speech is None:
-            for cause in self.unspoken:
-                said = self._spoken_since.get(cause)
-                self._adapter.emit(ev.ReplyGivenUp((cause,), "silent", inferred=True, response_id=said))
-            self._undelegated = [cause for cause in self._undelegated if cause not in self.unspoken]
-            self.unspoken = []
-
-    # The user
-
-    def input_fragment(self, frame: wire.Frame) -> None:
-        adapter, turn, text, start = self._adapter, self.turn, frame.delta or "", frame.start_ms or 0
-        if turn and any(character.isalnum() for character in text):  # a closing mark can trail by any time
-            after_reply = turn.reply_began_ms is not None and start > max(turn.reply_began_ms, turn.end_ms)
-            if after_reply or start - turn.end_ms >= adapter.profile.quiet_ms:
-                self.end_turn()
-        if self.turn is None and not text.strip():
+        if self.speech:
+            self._await_speech()
             return
-        turn = self.turn or self._begin_turn(start)
-        turn.end_ms = max(turn.end_ms, frame.end_ms or start)
-        adapter.emit(ev.TranscriptExtended(turn.id, text))
-        adapter.after("user quiet", self._quiet, self.end_turn)
-        self._await_speech()
-
-    def _begin_turn(self, start: float) -> _Turn:
-        self.turn = turn = _Turn(self._adapter.new_id("turn"), start)
-        self._adapter.emit(ev.SpeechStarted(turn.id, expects_reply=True), ev.SpeechJoined(turn.id))
-        self._undelegated.append(turn.id)
-        self.unspoken.append(turn.id)
-        if self.speech and start > min(self.speech.start_ms, self.speech.end_ms):
-            self.speech.user_began_ms = start
-        return turn
-
-    def end_turn(self) -> None:
-        if turn := self.turn:
-            self.turn = None
-            self._adapter.stop_timer("user quiet")
-            self._adapter.emit(ev.TranscriptEnded(turn.id, "final"))
+        for cause in self.due:
+            said = self._last_speech.get(cause)
+            status = "interrupted" if said and said.silenced else "silent"
+            self._port.emit(ev.ReplyGivenUp((cause,), status, inferred=True, response_id=said.id if said else None))
+        self._undelegated = [cause for cause in self._undelegated if cause not in self.due]
+        self.due = []

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from turnlog.adapters.common import WireError
-from turnlog.core.values import Json, Usage
+from turnlog.core.log.values import Json, Usage
 
 
 class Part(Struct):

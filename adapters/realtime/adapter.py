@@ -1,36 +1,59 @@
-"""One connection: the handshake, errors, and which part of the adapter each frame goes to."""
+"""One connection: the handshake, errors, and which part of the adapter each frame goes to.
+
+    session.update sent ─► ready, at session.updated ─► over, at a close or an error that ends the session
+
+The seed goes out on becoming ready. None of these servers can resume, but an attached call lives on without us.
+Each part builds on those before it: `Items`, `Requests`, `HostedCalls`, `Responses`, `Speech`. Only `Speech`
+knows which replies the provider starts by itself, so two of the others are handed callbacks into it.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import msgspec
 import pybase64
 
 from turnlog.adapters import common
-from turnlog.adapters.realtime import dialects, wire
+from turnlog.adapters.realtime import config, dialects, errors, wire
+from turnlog.adapters.realtime.hosted import HostedCalls
 from turnlog.adapters.realtime.items import Items
+from turnlog.adapters.realtime.port import Port
 from turnlog.adapters.realtime.requests import Requests
-from turnlog.adapters.realtime.responses import Responses
+from turnlog.adapters.realtime.responses import Responses, SpeechHooks
 from turnlog.adapters.realtime.speech import Speech
-from turnlog.core import events as ev
 from turnlog.core import jsontext
-from turnlog.core.adapter import Adapter, Ending, Endpoint, Expiring, Failed, Followed, Link
+from turnlog.core.adapter import Ending, Endpoint, Expiring, Failed, Followed, Link
 from turnlog.core.errors import ConfigError
-from turnlog.core.values import Clear, Commit, Content, Json, Problem, Request, Said, Seed, Setup, Update
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import (
+    Clear,
+    Commit,
+    Content,
+    Json,
+    Problem,
+    Request,
+    Said,
+    Seed,
+    Setup,
+    ToolOutput,
+    Update,
+)
 
-_SESSION_OVER = ("session_expired", "max_duration", "timeout", "session_output_overflow")
-_TOO_LATE = ("response_cancel", "no active response", "truncat", "audio_end_ms", "unsupported_content_type", "shorter")
 
-
-class RealtimeAdapter(Adapter[dialects.Dialect]):
+class RealtimeAdapter(Port):
     def __init__(self, setup: Setup, profile: dialects.Dialect, link: Link) -> None:
         super().__init__(setup, profile, link)
+        self.issued_calls = set()
         self.items = Items(self)
-        self.requests = Requests(self)
-        self.speech = Speech(self)
-        self.responses = Responses(self)
-        self.following = True  # until `open` shows that the connection is ours
+        self.requests = Requests(self, self.items)
+        self.hosted = HostedCalls(self, self.items, lambda causes: self.speech.expect_reply(causes))
+        hooks = SpeechHooks(lambda: self.speech.take_expected_reply(), lambda: self.speech.response_ended())
+        self.responses = Responses(self, self.requests, self.hosted, hooks)
+        self.speech: Speech = Speech(self, self.items, self.requests, self.responses)
         self._seed: Seed = []
         self._restored = link.resumption is not None
+        self._expires_at = 0.0  # by the wall clock
+        self._asked_for_transcription = False
         self._last_error: Ending | None = None
         self._bytes_per_ms = setup.input_format.bytes_per_ms
 
@@ -45,24 +68,35 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
 
     def open(self, seed: Seed) -> None:
         self.following, self._seed = False, [] if self._restored else seed
-        session = dialects.configuration(self.profile, self.setup)
-        self.setup = dialects.adopted(self.setup, session)  # `options=` can change turn detection too
+        session = config.configuration(self.profile, self.setup)
+        self.setup = config.adopted(self.setup, session)  # `options=` can change turn detection too
         self.write({"type": "session.update", "session": session})
 
     def _configured(self, frame: wire.Frame) -> None:
-        if frame.session and frame.session.expires_at:
-            self.link.memory["expires_at"] = frame.session.expires_at
-        if frame.type == "session.updated" and self.ready:
+        session = frame.session or wire.Session()
+        self._expires_at = session.expires_at or self._expires_at
+        if frame.type == "session.created":
+            return
+        if self.ready:
             self.items.updated()
-        elif frame.type == "session.updated":
+        elif not (self.setup.call_id and self._learn_from_call(msgspec.to_builtins(session))):
             self._become_ready()
+
+    def _learn_from_call(self, echo: Json) -> bool:
+        """The echo has what whoever set the call up chose. True if the handshake takes one more update."""
+        further = config.missing_transcription(self.profile, self.setup, echo)
+        self.setup = config.adopted(self.setup, echo)
+        if further is None or self._asked_for_transcription:
+            return False
+        self._asked_for_transcription = True
+        self.write({"type": "session.update", "session": further})
+        return True
 
     def _become_ready(self) -> None:
         self.ready = True
         self.emit(ev.ConnectionOpened(self._restored))
-        expires_at = self.link.memory.pop("expires_at", 0) - self.link.epoch
         if not self.setup.call_id:  # an attached call cannot move
-            if expires_at > self.clock.now:
+            if (expires_at := self._expires_at - self.link.epoch) > self.clock.now:
                 self.emit(Expiring(expires_at))
             elif self.profile.lifetime_seconds:
                 self.emit(Expiring(self.clock.now + self.profile.lifetime_seconds))
@@ -70,18 +104,11 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
             self.send_seed(id, said)
         self._seed = []
 
-    def _conversation_created(self, frame: wire.Frame) -> None:
-        self.responses.conversation_id = frame.conversation.id if frame.conversation else None
-
     def diagnose(self, code: int, reason: str) -> Ending:
-        error = Problem(f"close_{code}", reason or "the provider closed the connection")
         if self._last_error:
             return self._last_error._replace(close_code=code)
-        if common.names_fatal_error(reason) or code in (3000, 4000, 4004) or (code in (1007, 1008) and not self.ready):
-            return Ending("provider_error", error, "give_up", code)
-        if code in (1000, 1001) and self.setup.call_id:
-            return Ending("closed", None, "hang_up", code)
-        return Ending("read_failed" if code == 1006 else "closed", error, "redial", code)
+        accepted = self.ready or self.link.past.proven
+        return errors.ending_of_close(code, reason, setup_accepted=accepted, attached=bool(self.setup.call_id))
 
     def diagnose_status(self, status: int, error: Problem) -> Ending:
         if status == 404 and self._restored:
@@ -91,10 +118,9 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
         return super().diagnose_status(status, error)
 
     def close(self) -> None:
-        self.items.blame()
+        self.items.settle_unnamed_errors()
         self.responses.close()
-        if not self.speech.detecting and (ms := round(self.speech.buffered_ms)):
-            self.emit(ev.AudioDiscarded(ms, "it was not committed when the connection ended"))
+        self.speech.close()
 
     def resumption(self) -> object:
         """An attached call lives on without us. xAI's own resumption loses user text and calls, so it is not used."""
@@ -116,48 +142,51 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
             self._restored |= self.following and not self.ready  # xAI replays a resumed conversation first
             if frame.item.is_speech:
                 self.speech.item_added(frame.item)
-            else:
+            elif not frame.item.is_hosted:
                 self.items.added(frame.item)
+            elif frame.type.endswith(".done") or frame.item.type == "mcp_approval_request":
+                self.hosted.item(frame.item, None)
+
+    def _rate_limits(self, frame: wire.Frame) -> None:
+        self.emit(ev.RateLimitsReported(tuple(each.read() for each in frame.rate_limits or ())))
 
     def _error(self, frame: wire.Frame) -> None:
         error = frame.error or common.WireError()
-        problem, message = error.problem, (error.message or "").lower()
+        problem, requests = error.problem, self.requests
         self.emit(ev.ProviderComplained(problem))
-        if error.fatal or not self.ready or error.code in _SESSION_OVER or error.type in _SESSION_OVER:
-            fatal = error.fatal or not (self.ready or error.passing)
-            self._last_error = Ending("provider_error", problem, "give_up" if fatal else "redial")
-            self.emit(Failed(self._last_error))
-        elif error.code == "conversation_already_has_active_response" or "already has an active response" in message:
-            oldest = next(iter(self.requests.outstanding), None)
-            disown = self.responses.disown
-            if request := self.requests.named(error.event_id) or oldest or disown(error.event_id) or disown(None):
-                self.requests.busy(request, problem)
-        elif error.code == "input_audio_buffer_commit_empty":
+        if problem.code == "function_call_output_pending" and not self.profile.results_before_requests:
+            self.adjust_profile(results_before_requests=True)  # Hugging Face's speech-to-speech
+        if ending := errors.ending_of_error(error, ready=self.ready):
+            self._last_error = ending
+            self.emit(Failed(ending))
+        elif errors.is_busy(problem):
+            retract, oldest = self.responses.retract_guess, next(iter(requests.outstanding), None)
+            if request := requests.named(error.event_id) or oldest or retract(error.event_id) or retract(None):
+                requests.busy(request, problem, explained=bool(self.speech.open or self.responses.overdue))
+        elif problem.code == "input_audio_buffer_commit_empty":
             self.speech.commit_refused(problem)
-        elif request := self.requests.named(error.event_id):
-            self.requests.refuse(request, problem)
-        elif (
-            # With no name, `commit_refused` would blame the oldest commit; "?" matches none.
-            self.items.refused(error) or self.speech.commit_refused(problem, error.event_id or "?") or _harmless(error)
-        ):
-            return
-        else:
-            self._suspect(error)
+        elif error.event_id in self.speech.commits:
+            self.speech.commit_refused(problem, error.event_id)
+        elif request := requests.named(error.event_id):
+            requests.refuse(request, problem)
+        elif not (self.items.refused(error) or errors.is_too_late(error)):
+            self._note_unnamed_error(error)
 
-    def _suspect(self, error: common.WireError) -> None:
-        """The error names no frame. Until a server has acknowledged an item, its silence about one shows nothing."""
+    def _note_unnamed_error(self, error: common.WireError) -> None:
+        """Until a server has acknowledged an item, its silence about one shows nothing."""
         subject = error.param or str(error.code)
-        blames_item = not subject.startswith("response") and self.items.suspect(error.problem)
-        if not subject.startswith(("item", "invalid_tool_call_id")) and not (blames_item and self.items.echoed):
-            self.requests.suspect(error.problem)
+        may_be_item = not subject.startswith("response") and self.items.note_unnamed_error(error.problem)
+        if not subject.startswith(("item", "invalid_tool_call_id")) and not (may_be_item and self.items.acknowledges):
+            self.requests.note_unnamed_error(error.problem)
 
     # Sending
 
     def _replying(self) -> bool:
-        return bool(self.responses.active or self.requests.outstanding or self.speech.reply_expected)
+        expected = self.speech.reply_expected or (self.profile.answers_hosted_calls and self.hosted.running)
+        return bool(self.responses.active or self.requests.outstanding or expected)
 
     def takes(self, content: Content) -> bool:
-        return not (isinstance(content, Commit | Clear) and self.speech.fragile and self._replying())
+        return not (isinstance(content, Commit | Clear) and self.speech.commit_starts_reply and self._replying())
 
     def send(self, id: str, content: Content) -> None:
         if isinstance(content, Commit):
@@ -166,15 +195,19 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
             self.speech.clear()
             self.emit(ev.InputJoined(id))
         elif isinstance(content, Update):
-            self.items.update(id, dialects.changeable(self.profile, self.setup))
+            self.items.update(id, config.changeable(self.profile, self.setup))
+        elif isinstance(content, ToolOutput) and (
+            id in self.hosted or (self._restored and self.link.rounds.is_hosted(id))
+        ):
+            self.hosted.deliver(content)
         elif isinstance(content, Said):
-            self.items.send(id, content, seed=False)
+            self.items.send(id, content)
 
     def send_seed(self, id: str, said: Said) -> None:
         self.items.send(id, said, seed=True)
 
     def takes_audio(self, ms: float) -> bool:
-        return not (self.profile.commit_replies and self.speech.fragile and self._replying())
+        return not (self.speech.commit_starts_reply and self._replying())
 
     def send_audio(self, data: bytes) -> None:
         self.speech.buffered_ms += len(data) / self._bytes_per_ms
@@ -183,11 +216,15 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
 
     def takes_request(self) -> bool:
         busy = self.responses.active or self.requests.outstanding or self.requests.paused
-        return not (busy or self.speech.holds_requests())
+        lacks_result = self.profile.results_before_requests and any(self.link.awaited_calls())
+        return not (busy or lacks_result or self.speech.holds_requests())
 
     def request(self, causes: ev.Causes) -> None:
         self.speech.before_request()
         self.requests.send(causes)
+
+    def decide(self, call_id: str, approved: bool, reason: str | None) -> None:
+        self.hosted.decide(call_id, approved, reason)
 
     def cancel(self, response_id: str) -> None:
         self.responses.cancel(response_id)
@@ -209,16 +246,16 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
 
     def follow(self, frame: Json) -> Iterator[Followed]:
         if frame.get("type") == "session.update":
-            self.setup = dialects.adopted(self.setup, common.shaped(frame.get("session"), Json))
+            self.setup = config.adopted(self.setup, common.shaped(frame.get("session"), Json))
             return
         if not self.ready:
             self._become_ready()
         sent = common.shaped({key: value for key, value in frame.items() if key != "response"}, wire.Frame)
-        self.items.followed_names = (sent.event_id, sent.item.id if sent.item else None)
+        self.followed_names = (sent.event_id, sent.item.id if sent.item else None)
         if sent.type == "conversation.item.create" and sent.item and (said := self.items.read(sent.item)):
             yield Followed(said)
         elif sent.type == "input_audio_buffer.commit":
-            yield Followed(Commit(), respond=self.speech.fragile)
+            yield Followed(Commit(), respond=self.speech.commit_starts_reply)
         elif sent.type == "input_audio_buffer.clear":
             yield Followed(Clear())
         elif sent.type == "response.create":
@@ -227,18 +264,12 @@ class RealtimeAdapter(Adapter[dialects.Dialect]):
             self.responses.truncated(sent)
 
 
-def _harmless(error: common.WireError) -> bool:
-    """A cancel or a truncate that came too late."""
-    about = f"{error.code} {error.param} {error.message}".lower()
-    return any(sign in about for sign in _TOO_LATE)
-
-
 _Handler = Callable[[Any, wire.Frame], None]
-_TRANSCRIPTION = "conversation.item.input_audio_transcription."
+_TRANSCRIPT = "conversation.item.input_audio_transcription"
 # The older names in a row are the beta protocol's, which Voice Live still uses.
 _TABLE: list[tuple[str, _Handler, str]] = [
     ("", RealtimeAdapter._configured, "session.created session.updated"),
-    ("", RealtimeAdapter._conversation_created, "conversation.created"),
+    ("", RealtimeAdapter._rate_limits, "rate_limits.updated"),
     ("", RealtimeAdapter._item_added, "conversation.item.added conversation.item.done conversation.item.created"),
     ("", RealtimeAdapter._error, "error"),
     ("speech", Speech.started, "input_audio_buffer.speech_started"),
@@ -246,11 +277,8 @@ _TABLE: list[tuple[str, _Handler, str]] = [
     ("speech", Speech.timed_out, "input_audio_buffer.timeout_triggered"),
     ("speech", Speech.committed, "input_audio_buffer.committed"),
     ("speech", Speech.cleared, "input_audio_buffer.cleared"),
-    (
-        "speech",
-        Speech.transcript,
-        " ".join(_TRANSCRIPTION + end for end in ("delta", "updated", "completed", "failed")),
-    ),
+    ("speech", Speech.transcript, f"{_TRANSCRIPT}.delta {_TRANSCRIPT}.updated"),
+    ("speech", Speech.transcript, f"{_TRANSCRIPT}.completed {_TRANSCRIPT}.failed"),
     ("responses", Responses.created, "response.created"),
     ("responses", Responses.done, "response.done"),
     ("responses", Responses.audio, "response.output_audio.delta response.audio.delta"),
@@ -261,6 +289,9 @@ _TABLE: list[tuple[str, _Handler, str]] = [
     ("responses", Responses.item_added, "response.output_item.added"),
     ("responses", Responses.item_done, "response.output_item.done"),
     ("responses", Responses.arguments, "response.function_call_arguments.delta response.function_call_arguments.done"),
+    ("responses", Responses.hosted_arguments, "response.mcp_call_arguments.done"),
+    ("hosted", HostedCalls.progressed, "response.mcp_call.in_progress response.mcp_call.completed"),
+    ("hosted", HostedCalls.progressed, "response.mcp_call.failed"),
     ("responses", Responses.truncated, "conversation.item.truncated"),
     ("responses", Responses.remote_playback, "output_audio_buffer.started output_audio_buffer.stopped"),
     ("responses", Responses.remote_playback, "output_audio_buffer.cleared"),

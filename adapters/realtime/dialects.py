@@ -1,4 +1,4 @@
-"""How the dialects differ, and the address and configuration that follow from it."""
+"""How the dialects differ, and the address that follows from it."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -6,9 +6,9 @@ from typing import Literal
 from msgspec import structs
 
 from turnlog.adapters import common
-from turnlog.core import jsontext
 from turnlog.core.adapter import Endpoint, Profile
-from turnlog.core.values import AudioFormat, Json, Setup
+from turnlog.core.errors import ConfigError
+from turnlog.core.log.values import Setup
 
 
 class Dialect(Profile, frozen=True, kw_only=True):
@@ -29,20 +29,29 @@ class Dialect(Profile, frozen=True, kw_only=True):
     eager_turns: bool = False
     # In push-to-talk a commit starts a reply by itself, and audio, a clear or a request can each spoil it.
     commit_replies: bool = False
+    answers_hosted_calls: bool = False  # it goes on by itself after a call to an MCP server
+    results_before_requests: bool = False  # it refuses to reply while a call lacks its result
 
 
-_OPENAI = Dialect(
+# Some servers accept a setting and then ignore it, so only what all have is assumed.
+_COMPATIBLE = Dialect(
+    key_variables=(),
+    input_formats=common.pcm(24000),
+    output_formats=common.pcm(24000),
+    text_output=True,
+    cancel=True,
+)
+_OPENAI = structs.replace(
+    _COMPATIBLE,
     key_variables=("OPENAI_API_KEY",),
     base_url="https://api.openai.com/v1",
     base_variable="OPENAI_BASE_URL",
     input_formats=(*common.pcm(24000), *common.G711),
     output_formats=(*common.pcm(24000), *common.G711),
-    text_output=True,
     push_to_talk=True,
     silent_commit=True,
     clear=True,
     semantic_vad=True,
-    cancel=True,
     truncate=True,
     images=True,
     attach=True,
@@ -62,15 +71,13 @@ _VOICE_LIVE = structs.replace(
     api_version="2026-07-15",
     api_version_variable="AZURE_VOICELIVE_API_VERSION",
     session_shape="flat",
-    transcription_model="whisper-1",
+    transcription_model="azure-speech",  # every model takes it; whisper-1 is for some, and is being retired
     input_formats=(*common.pcm(24000, 16000, 8000), *common.G711),
     output_formats=(*common.pcm(24000, 16000, 8000), *common.G711),
     attach=False,
 )
 # Speech recognition, a chat model and speech synthesis in a row.
-_CASCADE = structs.replace(
-    _VOICE_LIVE, semantic_vad=False, transcription_model="azure-speech", voice_type="azure-standard"
-)
+_CASCADE = structs.replace(_VOICE_LIVE, semantic_vad=False, voice_type="azure-standard")
 _XAI_FORMATS = (*common.pcm(24000, 8000, 16000, 22050, 32000, 44100, 48000), *common.G711)
 _XAI = Dialect(
     key_variables=("XAI_API_KEY",),
@@ -83,6 +90,7 @@ _XAI = Dialect(
     truncate_while_open=False,
     eager_turns=True,
     commit_replies=True,
+    answers_hosted_calls=True,
     input_formats=_XAI_FORMATS,
     output_formats=_XAI_FORMATS,
     push_to_talk=True,
@@ -98,7 +106,7 @@ def profile_for(provider: str, name: str) -> Dialect:
         return structs.replace(_VOICE_LIVE, voice_type="azure-realtime-native")
     if provider == "voice-live":
         return _VOICE_LIVE if "realtime" in name and not name.startswith("phi") else _CASCADE
-    return {"openai": _OPENAI, "azure": _AZURE, "xai": _XAI}[provider]
+    return {"openai": _OPENAI, "azure": _AZURE, "xai": _XAI, "compatible": _COMPATIBLE}[provider]
 
 
 def endpoint(dialect: Dialect, setup: Setup, key: str, url: str | None, environ: Mapping[str, str]) -> Endpoint:
@@ -106,90 +114,13 @@ def endpoint(dialect: Dialect, setup: Setup, key: str, url: str | None, environ:
     if dialect.api_version:
         query["api-version"] = environ.get(dialect.api_version_variable) or dialect.api_version
     headers = common.azure_auth(key) if dialect.azure else {"Authorization": f"Bearer {key}"}
+    headers = headers if key else {}
     if url:
         return Endpoint(common.socket_url(url, query=query), headers)
     if dialect.azure:
         base = common.azure_host(environ, dialect.base_variable)
     else:
         base = environ.get(dialect.base_variable) or dialect.base_url
+    if not base:
+        raise ConfigError(f"{setup.model} needs its server's address, such as url='ws://127.0.0.1:8765/v1/realtime'.")
     return Endpoint(common.socket_url(base, dialect.path, query), headers)
-
-
-def changeable(dialect: Dialect, setup: Setup) -> Json:
-    """The part of the configuration that `update()` sends."""
-    session: Json = {"type": "realtime"} if dialect.session_shape == "nested" else {}
-    if setup.instructions is not None:
-        session["instructions"] = setup.instructions
-    session["tools"] = [common.function_tool(tool) for tool in setup.tools] + setup.options.get("tools", [])
-    return session
-
-
-def configuration(dialect: Dialect, setup: Setup) -> Json:
-    model = setup.transcription if isinstance(setup.transcription, str) else dialect.transcription_model
-    transcription = {"model": model} if setup.transcription else None
-    shaped = (_flat if dialect.session_shape == "flat" else _nested)(dialect, setup, transcription)
-    session = changeable(dialect, setup)
-    if setup.call_id and not session["tools"]:
-        del session["tools"]  # whoever set the call up may have given it some
-    options = {key: value for key, value in setup.options.items() if key != "tools"}
-    return jsontext.merged(session | shaped, options)
-
-
-def _nested(dialect: Dialect, setup: Setup, transcription: Json | None) -> Json:
-    heard: Json = {"transcription": transcription} if transcription else {}
-    spoken: Json = {}
-    if not setup.call_id:  # an attached call has negotiated its own formats
-        heard["format"] = common.format_json(setup.input_format)
-        spoken["format"] = common.format_json(setup.output_format)
-    voice = {"voice": setup.voice} if setup.voice else {}
-    if dialect.session_shape == "mixed":
-        return {"turn_detection": setup.turn_detection, "audio": {"input": heard, "output": spoken}} | voice
-    heard["turn_detection"] = setup.turn_detection
-    return {"output_modalities": [setup.output], "audio": {"input": heard, "output": spoken | voice}}
-
-
-def _flat(dialect: Dialect, setup: Setup, transcription: Json | None) -> Json:
-    def name(format: AudioFormat) -> str:
-        return "pcm16" if format.encoding == "pcm16" else f"g711_{format.encoding}"
-
-    spoken = setup.output_format
-    unusual_rate = spoken.encoding == "pcm16" and spoken.rate != 24000
-    session: Json = {
-        "modalities": ["text", "audio"] if setup.output == "audio" else ["text"],
-        "input_audio_format": name(setup.input_format),
-        "input_audio_sampling_rate": setup.input_format.rate,
-        "output_audio_format": f"pcm16_{spoken.rate}hz" if unusual_rate else name(spoken),
-        "turn_detection": setup.turn_detection,
-    }
-    if transcription:
-        session["input_audio_transcription"] = transcription
-    if setup.voice:
-        is_azure_voice = "Neural" in setup.voice
-        session["voice"] = {"type": "azure-standard" if is_azure_voice else dialect.voice_type, "name": setup.voice}
-    return session
-
-
-def adopted(setup: Setup, session: Json) -> Setup:
-    """`setup` with what a `session.update` says about the things that change how frames are read."""
-
-    def section(parent: Json, key: str) -> Json:
-        return value if isinstance(value := parent.get(key), dict) else {}
-
-    heard, spoken = section(section(session, "audio"), "input"), section(section(session, "audio"), "output")
-    detection = heard.get("turn_detection", session.get("turn_detection", setup.turn_detection))
-    instructions = session.get("instructions", setup.instructions)
-    modalities = session.get("output_modalities", session.get("modalities"))
-    transcriber = (section(heard, "transcription") or section(session, "input_audio_transcription")).get("model")
-    return structs.replace(
-        setup,
-        output=("audio" if "audio" in modalities else "text") if isinstance(modalities, list) else setup.output,
-        transcription=transcriber if isinstance(transcriber, str) and transcriber else setup.transcription,
-        instructions=instructions if isinstance(instructions, str) else None,
-        turn_detection=detection if isinstance(detection, dict) and detection.get("type") else None,
-        input_format=common.format_from_json(
-            heard.get("format", session.get("input_audio_format")), setup.input_format
-        ),
-        output_format=common.format_from_json(
-            spoken.get("format", session.get("output_audio_format")), setup.output_format
-        ),
-    )

@@ -1,100 +1,107 @@
-"""What we put into the conversation, and whether it arrived."""
+"""What we put into the conversation, and whether it arrived.
+
+An item or an update is *unacknowledged* until it is settled as joined or refused. OpenAI's servers keep the id that we
+give an item and name our event id in an error. Gateways may do neither, so there are two weaker signs:
+
+- An echo with the same role and text, or the same call id, is the item's acknowledgement.
+- A server handles frames in order. Once it has dealt with a later one it has *passed* the earlier ones, and those that
+  it never acknowledged have joined, unless an error that named nothing came in between.
+"""
 
 import hashlib
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from turnlog.adapters import common
 from turnlog.adapters.realtime import wire
-from turnlog.core import events as ev
+from turnlog.adapters.realtime.port import Port
 from turnlog.core import jsontext
 from turnlog.core.calls import parse_arguments
-from turnlog.core.values import Json, Message, PastCall, Problem, Said, ToolOutput
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Json, Message, PastCall, Problem, Said, ToolOutput
 
-if TYPE_CHECKING:
-    from turnlog.adapters.realtime.adapter import RealtimeAdapter
-
-UPDATE = ("update", "")
+UNNAMED_ERROR_SECONDS = 3  # how long a later frame has to show what an error that names nothing was not about
+_UPDATE = ("update", "")
 
 
 @dataclass(slots=True, eq=False)
 class Sent:
     id: str
     names: tuple[str | None, ...]  # its item id and event id
-    likeness: tuple[str, str]  # to know it by where a gateway, or another client, uses no ids
+    content_key: tuple[str, str]  # to know it by where a gateway, or another client, uses no ids
     seed: bool = False
 
 
 class Items:
-    def __init__(self, adapter: "RealtimeAdapter") -> None:
-        self._adapter = adapter
+    def __init__(self, port: Port) -> None:
+        self._port = port
         self.unacknowledged: list[Sent] = []
-        self.echoed = False  # this server has acknowledged an item of ours
-        self.issued_calls: set[str] = set()
-        self.followed_names: tuple[str | None, ...] = ()  # the event id and item id of another client's latest frame
-        self._unclaimed_errors: list[Problem] = []
+        self.acknowledges = False  # this server has acknowledged an item of ours
+        self.speech_is_last = False  # committed speech, and no item since
+        self._unnamed_errors: list[Problem] = []
         self._seen: set[str] = set()
         self._sends: Counter[str] = Counter()
 
-    def send(self, id: str, said: Said, *, seed: bool) -> None:
+    def send(self, id: str, said: Said, *, seed: bool = False) -> None:
+        item = self._item(said)
+        key = (item["role"], said.text) if isinstance(said, Message) else (item["type"], item["call_id"])
+        self.create(id, item, key, seed=seed)
+
+    def create(self, id: str, item: Json, content_key: tuple[str, str], *, seed: bool = False) -> None:
         self._sends[id] += 1
         # The same input gets the same item id on every connection, so that an attached call can spot a repeat.
-        name = _digest("item_", f"{self._adapter.link.tag} {id} {seed} {self._sends[id]}")
-        item = self._item(said)
-        likeness = (item["role"], said.text) if isinstance(said, Message) else (item["type"], item["call_id"])
-        self.unacknowledged.append(Sent(id, self.followed_names or (name,), likeness, seed))
-        self._adapter.write({"type": "conversation.item.create", "event_id": name, "item": {"id": name, **item}})
+        name = _digest("item_", f"{self._port.link.tag} {id} {seed} {self._sends[id]}")
+        self.unacknowledged.append(Sent(id, self._port.followed_names or (name,), content_key, seed))
+        self._port.write({"type": "conversation.item.create", "event_id": name, "item": {"id": name, **item}})
 
     def update(self, id: str, session: Json) -> None:
-        self.unacknowledged.append(Sent(id, (id,), UPDATE))
-        self._adapter.write({"type": "session.update", "event_id": id, "session": session})
+        self.unacknowledged.append(Sent(id, (id,), _UPDATE))
+        self._port.write({"type": "session.update", "event_id": id, "session": session})
 
     def updated(self) -> None:
-        if sent := next((sent for sent in self.unacknowledged if sent.likeness == UPDATE), None):
+        if sent := next((sent for sent in self.unacknowledged if sent.content_key == _UPDATE), None):
             self._settle(sent, None)
 
     def added(self, item: wire.Item) -> None:
         if item.id in self._seen:
             return
-        likeness = (item.type or "", item.call_id) if item.call_id else (item.role or "", item.text)
+        content_key = (item.type or "", item.call_id) if item.call_id else (item.role or "", item.text)
         by_id = (sent for sent in self.unacknowledged if item.id and item.id in sent.names)
-        by_likeness = (sent for sent in self.unacknowledged if sent.likeness == likeness)
-        if sent := next(by_id, None) or next(by_likeness, None):
-            self.echoed = True
-            self.handled(self.unacknowledged[: self.unacknowledged.index(sent)])
+        by_content = (sent for sent in self.unacknowledged if sent.content_key == content_key)
+        if sent := next(by_id, None) or next(by_content, None):
+            self.acknowledges = True
+            self.passed(self.unacknowledged[: self.unacknowledged.index(sent)])
             self._settle(sent, None)
-        elif self._adapter.ready and item.role in ("user", "system") and isinstance(said := self.read(item), Message):
-            id = self._adapter.new_id("in")  # another participant of the call sent it
-            self._adapter.emit(ev.InputQueued(id, said), ev.InputJoined(id))
+        elif self._port.ready and item.role in ("user", "system") and isinstance(said := self.read(item), Message):
+            id = self._port.new_id("in")  # another participant of the call sent it
+            self._port.emit(ev.InputQueued(id, said), ev.InputJoined(id))
         else:
             return
         if item.id:
             self._seen.add(item.id)
 
-    def handled(self, earlier: list[Sent]) -> None:
-        """The server has got past these. An error that named nothing was about one that it did not acknowledge."""
+    def passed(self, earlier: list[Sent]) -> None:
         for sent in earlier:
             if sent in self.unacknowledged:
-                self._settle(sent, self._unclaimed_errors.pop(0) if self._unclaimed_errors else None)
+                self._settle(sent, self._unnamed_errors.pop(0) if self._unnamed_errors else None)
 
     def refused(self, error: common.WireError) -> bool:
         """Whether the error names one of ours."""
         sent = next((sent for sent in self.unacknowledged if error.event_id and error.event_id in sent.names), None)
         if sent:
-            self._settle(sent, None if error.code == "item_create_duplicate_item_id" else error.problem)
+            self._settle(sent, error.problem)
         return sent is not None
 
-    def suspect(self, error: Problem) -> bool:
-        """Whether an error that names nothing could be about one of ours."""
-        if len(self._unclaimed_errors) >= len(self.unacknowledged):
+    def note_unnamed_error(self, error: Problem) -> bool:
+        """Whether it could be about one of ours."""
+        if len(self._unnamed_errors) >= len(self.unacknowledged):
             return False
-        self._unclaimed_errors.append(error)
-        self._adapter.after("unclaimed error", 3, self.blame)
+        self._unnamed_errors.append(error)
+        self._port.after("unnamed error", UNNAMED_ERROR_SECONDS, self.settle_unnamed_errors)
         return True
 
-    def blame(self) -> None:
-        self.handled(self.unacknowledged[: len(self._unclaimed_errors)])
+    def settle_unnamed_errors(self) -> None:
+        self.passed(self.unacknowledged[: len(self._unnamed_errors)])
 
     def read(self, item: wire.Item) -> Said | None:
         if item.type == "function_call" and item.call_id:
@@ -103,30 +110,31 @@ class Items:
             return ToolOutput(item.call_id, "", "ok", item.output)
         if not item.role or item.is_speech or not item.content:
             return None
-        images = common.stored_images([part.image_url for part in item.content], self._adapter.link)
+        images = common.stored_images([part.image_url for part in item.content], self._port.link)
         return Message(item.role if item.role in ("user", "assistant") else "context", item.text, images)
 
     def _settle(self, sent: Sent, error: Problem | None) -> None:
+        error = None if error and error.code == "item_create_duplicate_item_id" else error  # an attached call has it
         self.unacknowledged.remove(sent)
         self._seen.update(name for name in sent.names if name)
-        del self._unclaimed_errors[len(self.unacknowledged) :]
-        self._adapter.speech.exhausted &= error is not None or sent.likeness == UPDATE
+        del self._unnamed_errors[len(self.unacknowledged) :]
+        self.speech_is_last &= error is not None or sent.content_key == _UPDATE
         if not sent.seed:
-            self._adapter.emit(ev.InputRejected(sent.id, error) if error else ev.InputJoined(sent.id))
+            self._port.emit(ev.InputRejected(sent.id, error) if error else ev.InputJoined(sent.id))
         elif error:
-            self._adapter.emit(
+            self._port.emit(
                 ev.SeedTrimmed((sent.id,), f"refused: {error}"), ev.ReplyGivenUp((sent.id,), "refused", error)
             )
 
     def _item(self, said: Said) -> Json:
         if isinstance(said, Message):
-            role = self._adapter.profile.context_role if said.role == "context" else said.role
+            role = self._port.profile.context_role if said.role == "context" else said.role
             content = [{"type": "output_text" if role == "assistant" else "input_text", "text": said.text}]
-            images = self._adapter.link.images
+            images = self._port.link.images
             pictures = [{"type": "input_image", "image_url": common.data_url(image, images)} for image in said.images]
             return {"type": "message", "role": role, "content": (content if said.text else []) + pictures}
         call_id = said.call_id
-        if call_id not in self.issued_calls and len(call_id) > self._adapter.profile.call_id_chars:
+        if call_id not in self._port.issued_calls and len(call_id) > self._port.profile.call_id_chars:
             call_id = _digest("call_", call_id)  # another provider issued it
         if isinstance(said, PastCall):
             arguments = jsontext.as_text(said.arguments)

@@ -1,17 +1,30 @@
-"""Our requests for a reply, and which response belongs to which."""
+"""Our requests for a reply, and which response belongs to which.
 
+A request is outstanding until one of these happens:
+
+- A response *claims* it: by the name in its metadata, or by order where a gateway strips metadata.
+- The server is *busy* with another response. The request lapses, and the engine asks again when that has ended.
+  OpenAI never queues a request, and its refusal can come after the other response's end (recorded: 0.85 s after).
+- It is *refused*. Its wait ends, unless the reason is a rate limit or an overload that is worth waiting out.
+
+An error need not name the request, so one that names nothing counts only if no response follows it.
+"""
+
+import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from turnlog.adapters.realtime.items import Sent
-from turnlog.core import events as ev
-from turnlog.core.values import Json, Problem
-
-if TYPE_CHECKING:
-    from turnlog.adapters.realtime.adapter import RealtimeAdapter
+from turnlog.adapters import common
+from turnlog.adapters.realtime.errors import hinted_seconds
+from turnlog.adapters.realtime.items import UNNAMED_ERROR_SECONDS, Items, Sent
+from turnlog.adapters.realtime.port import Port
+from turnlog.core.adapter import Ending, Failed
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Json, Problem
 
 METADATA_KEY = "turnlog_request"
 _MOST_REFUSALS = 5  # in a row, with no response in sight that would explain them
+_OVERLOAD_WAITS = (0.5, 1, 2)  # seconds before each further try, unless the provider asks for more
+_LONGEST_OVERLOAD_WAIT = 8  # a caller does not hold the line for a daily limit
 
 
 @dataclass(slots=True, eq=False)
@@ -23,73 +36,97 @@ class Request:
 
 
 class Requests:
-    def __init__(self, adapter: "RealtimeAdapter") -> None:
-        self._adapter = adapter
+    def __init__(self, port: Port, items: Items) -> None:
+        self._port, self._items = port, items
         self.outstanding: list[Request] = []
-        self.paused = False
-        self._echoed = False  # this server returns our metadata, so a response without it is not ours
-        self._refusals = 0
+        self._names_return = False  # this server echoes our metadata, so a response without it is not ours
+        self._refusals = self._overloads = 0  # each in a row
+        self._busy_until = self._overloaded_until = -math.inf
+
+    @property
+    def paused(self) -> bool:
+        return self._port.clock.now < max(self._busy_until, self._overloaded_until)
 
     def send(self, causes: ev.Causes) -> None:
-        adapter = self._adapter
-        name = adapter.new_id(f"ask{adapter.link.tag}")
-        followed = adapter.items.followed_names
-        self.outstanding.append(Request(followed[0] if followed else name, causes, adapter.items.unacknowledged.copy()))
-        adapter.write({"type": "response.create", "event_id": name, "response": {"metadata": {METADATA_KEY: name}}})
-
-    def claim_by_name(self, metadata: Json | None) -> Request | None:
-        name = (metadata or {}).get(METADATA_KEY)
-        if request := self.named(name):
-            self._echoed = True
-            return self._claim(request)
-        return None
-
-    def claim_by_order(self, metadata: Json | None) -> Request | None:
-        """For a response that nothing else explains: some gateways strip metadata."""
-        could_be_ours = self._adapter.following or not (self._echoed or metadata)
-        return self._claim(self.outstanding[0]) if self.outstanding and could_be_ours else None
+        port = self._port
+        name = port.new_id(f"ask{port.link.tag}")
+        known_as = port.followed_names[0] if port.followed_names else name
+        self.outstanding.append(Request(known_as, causes, self._items.unacknowledged.copy()))
+        response = {
+            "metadata": {METADATA_KEY: name},
+            **({"tool_choice": "none"} if port.link.rounds.must_answer() else {}),
+        }
+        port.write({"type": "response.create", "event_id": name, "response": response})
 
     def named(self, name: object) -> Request | None:
         return next((request for request in self.outstanding if name and request.name == name), None)
 
-    def note_rival(self) -> None:
+    def claim_by_name(self, metadata: Json | None) -> Request | None:
+        if request := self.named((metadata or {}).get(METADATA_KEY)):
+            self._names_return = True
+            return self._claim(request)
+        return None
+
+    def claim_by_order(self, metadata: Json | None) -> Request | None:
+        """For a response that nothing else explains."""
+        could_be_ours = self._port.following or not (self._names_return or metadata)
+        return self._claim(self.outstanding[0]) if self.outstanding and could_be_ours else None
+
+    def response_began(self) -> None:
         for request in self.outstanding:
             request.raced = True
 
-    def busy(self, request: Request, error: Problem) -> None:
-        """It was refused because another response was active."""
+    def response_ended(self, status: str) -> None:
+        self._busy_until, self._refusals = -math.inf, 0
+        if status != "failed":
+            self._overloads = 0
+
+    def busy(self, request: Request, error: Problem, *, explained: bool) -> None:
+        """`explained`: the provider owes a reply to speech, and may be at work on it with no frame to say so."""
         self._refusals = 0 if request.raced else self._refusals + 1
-        if self._refusals > _MOST_REFUSALS:
+        if self._refusals > _MOST_REFUSALS and not explained:
             self.refuse(request, error)
             return
         self._forget(request)
-        self._adapter.emit(ev.RequestLapsed(request.causes, error.code))
+        self._port.emit(ev.RequestLapsed(request.causes, error.code))
         if self._refusals:
-            self.paused = True
-            self._adapter.after("pause", 0.1 * 2**self._refusals, self.resume)
-
-    def resume(self) -> None:
-        self.paused = False
+            self._busy_until = self._port.wake_in("busy", 0.1 * 2 ** min(self._refusals, _MOST_REFUSALS))
 
     def refuse(self, request: Request, error: Problem) -> None:
         self._forget(request)
         self._refusals = 0
-        self._adapter.items.blame()
-        self._adapter.emit(ev.ReplyGivenUp(request.causes, "refused", error))
+        self._items.settle_unnamed_errors()
+        if not self.ask_again(request.causes, error):
+            self._port.emit(ev.ReplyGivenUp(request.causes, "refused", error))
 
-    def suspect(self, error: Problem) -> None:
-        """An error named nothing. If no response follows, it was about the request."""
+    def ask_again(self, causes: ev.Causes, error: Problem) -> bool:
+        """Whether these will be asked for once more: here after a wait, or of the next model of a failover list."""
+        port, hint = self._port, hinted_seconds(error)
+        if port.following or not common.names_overload(str(error)) or common.names_fatal_error(error.code):
+            return False
+        if self._overloads < len(_OVERLOAD_WAITS) and hint <= _LONGEST_OVERLOAD_WAIT:
+            self._overloaded_until = port.wake_in("overloaded", max(hint, _OVERLOAD_WAITS[self._overloads]))
+            self._overloads += 1
+            port.emit(ev.RequestLapsed(causes, error.code))
+        elif port.setup.fallbacks and not port.setup.call_id:
+            port.emit(Failed(Ending("provider_error", error, "give_up")))
+        else:
+            self._overloads = 0
+            return False
+        return True
+
+    def note_unnamed_error(self, error: Problem) -> None:
         if self.outstanding:
             request = self.outstanding[0]
-            self._adapter.after(request, 3, lambda: self.refuse(request, error))
+            self._port.after(request, UNNAMED_ERROR_SECONDS, lambda: self.refuse(request, error))
 
     def _claim(self, request: Request) -> Request:
         self._forget(request)
         self._refusals = 0
-        self._adapter.items.handled(request.follows)
+        self._items.passed(request.follows)
         return request
 
     def _forget(self, request: Request) -> None:
-        self._adapter.stop_timer(request)
+        self._port.stop_timer(request)
         if request in self.outstanding:
             self.outstanding.remove(request)

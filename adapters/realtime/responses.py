@@ -1,48 +1,67 @@
-"""Responses by id: their text, audio, calls, bills and ends."""
+"""Responses by id: their text, audio, calls, bills and ends.
 
+    open ─► ended ─► forgotten, once too old to be playing
+
+The newest open response is the *active* one. Several can be open, because the end of a cancelled one may follow the
+next one's start (reported of OpenAI), or never come (recorded of xAI). Any frame that names an unknown response starts
+it, and frames for one that has ended add only its bill, a cut, or a hosted call's result.
+
+What a response answers is decided at its start, by the best evidence: our name in its metadata, then speech that the
+provider answers by itself, then the order of our requests. The last is a guess, which a refusal can still retract.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from turnlog.adapters import common
 from turnlog.adapters.realtime import wire
-from turnlog.adapters.realtime.requests import Request
-from turnlog.core import events as ev
+from turnlog.adapters.realtime.hosted import HostedCalls
+from turnlog.adapters.realtime.port import Port
+from turnlog.adapters.realtime.requests import Request, Requests
 from turnlog.core import limits
-from turnlog.core.adapter import AudioReceived, Ending, Failed, RemotePlayback
+from turnlog.core.adapter import AudioReceived, BargedIn, Ending, Failed, RemotePlayback
 from turnlog.core.calls import CallAssembler, Ref
-from turnlog.core.values import Problem
-
-if TYPE_CHECKING:
-    from turnlog.adapters.realtime.adapter import RealtimeAdapter
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Json, Problem
 
 _NO_CALLS = CallAssembler("")  # shared by the responses that have ended, which nothing is added to
 _LATE_END_SECONDS = 5  # a response's end can follow the next one's start, or never come
 _STATUSES = {"cancelled": "interrupted", "incomplete": "incomplete", "failed": "failed"}
+_NO_AUDIO = Problem("no_audio", "the provider answered in text alone, so the caller heard nothing")
 
 
 @dataclass(slots=True, eq=False)
 class _Response:
     id: str
     wire_id: str | None
-    answers: ev.Causes
-    guessed: Request | None  # taken for ours with no proof
     calls: CallAssembler
+    answers: ev.Causes = ()
+    guessed: Request | None = None  # taken for ours with no proof
+    otherwise: ev.Causes = ()  # what it answers if that guess is wrong
+    inferred: bool = False  # the provider had something else to answer unasked, or a hosted call that it may not
     texts: dict[tuple[str | None, int], tuple[int, list[str]]] = field(default_factory=dict)
     audio: dict[str | None, int] = field(default_factory=dict)  # bytes by item
+    items: dict[str | None, wire.Item | None] = field(default_factory=dict)  # only hosted calls are kept whole
     heard_ms: int | None = None
-    truncated: set[str | None] = field(default_factory=set)
+    truncated: dict[str | None, int] = field(default_factory=dict)  # by item, the bytes that it had by then
     cancelled: bool = False
 
 
+class SpeechHooks(NamedTuple):
+    take_expected_reply: Callable[[], ev.Causes | None]
+    response_ended: Callable[[], None]
+
+
 class Responses:
-    def __init__(self, adapter: "RealtimeAdapter") -> None:
-        self._adapter = adapter
+    def __init__(self, port: Port, requests: Requests, hosted: HostedCalls, speech: SpeechHooks) -> None:
+        self._port, self._requests, self._hosted, self._speech = port, requests, hosted, speech
         self._open: dict[str | None, _Response] = {}
         self._recent: dict[str, _Response] = {}  # may still be playing, and so be cut
         self._ids: dict[str | None, str] = {}
         self._billed: set[str] = set()
         self.active: _Response | None = None
-        self.conversation_id: str | None = None
+        self.overdue: ev.Causes = ()  # of an expected reply that did not begin in time, and may only be slow
 
     # Starts and ends
 
@@ -51,26 +70,31 @@ class Responses:
             self._start(frame.response)
 
     def _start(self, announced: wire.Response) -> _Response:
-        adapter, guessed = self._adapter, None
-        if request := adapter.requests.claim_by_name(announced.metadata):
-            answers = request.causes
-        elif not announced.metadata and (explained := adapter.speech.explain_response()) is not None:
-            answers = explained
-        else:
-            guessed = adapter.requests.claim_by_order(announced.metadata)
-            answers = guessed.causes if guessed else ()
-        adapter.requests.note_rival()
+        port, id = self._port, self._port.fresh_id(announced.id or self._port.new_id("resp"))
+        response = _Response(id, announced.id, CallAssembler(id))
+        self._attribute(response, announced.metadata)
+        self._requests.response_began()
         if earlier := self.active:
-            adapter.after(earlier, _LATE_END_SECONDS, lambda: self._end(earlier, "interrupted", inferred=True))
-        id = adapter.fresh_id(announced.id or adapter.new_id("resp"))
-        self.active = self._open[announced.id] = _Response(id, announced.id, answers, guessed, CallAssembler(id))
-        self._recent[id] = self.active
+            port.after(earlier, _LATE_END_SECONDS, lambda: self._end(earlier, "interrupted", inferred=True))
+        self.active = self._open[announced.id] = self._recent[id] = response
         if len(self._recent) > limits.OPEN_RESPONSES:
             del self._recent[next(iter(self._recent))]
         if announced.id:
             self._ids[announced.id] = id
-        adapter.emit(ev.ResponseStarted(id, answers))
-        return self.active
+        port.emit(ev.ResponseStarted(id, response.answers, guessed=response.answers if response.inferred else ()))
+        return response
+
+    def _attribute(self, response: _Response, metadata: Json | None) -> None:
+        response.otherwise, self.overdue = () if metadata else self.overdue, ()
+        if request := self._requests.claim_by_name(metadata):
+            response.answers = request.causes
+        elif not metadata and (expected := self._speech.take_expected_reply()) is not None:
+            response.answers = expected
+            response.inferred = any(cause in self._hosted for cause in expected)
+        else:
+            response.guessed = self._requests.claim_by_order(metadata)
+            response.answers = response.guessed.causes if response.guessed else response.otherwise
+            response.inferred = bool(response.guessed and response.otherwise)
 
     def _find(self, wire_id: str | None) -> _Response | None:
         if response := self._open.get(wire_id):
@@ -95,11 +119,17 @@ class Responses:
             error = details.error.problem if details.error else Problem(details.reason or f"response_{status}")
         elif details.reason == "tool_calls" and not len(response.calls):
             status, error = "failed", Problem("calls_missing", "the response ended in tool calls, but has none")
-        elif self._adapter.profile.eager_turns and done.output == [] and (response.texts or response.audio):
+        elif self._port.profile.eager_turns and done.output == [] and (response.texts or response.audio):
             status = "interrupted"  # how xAI reports a barge-in
-        self._end(response, status, error)
+        elif status == "completed" and response.texts and not response.audio and self._port.expects_audio:
+            error = _NO_AUDIO  # reported of OpenAI's older models, after a seed that has the assistant's text
+        if details.reason == "turn_detected" and response is self.active:
+            self._port.emit(BargedIn())  # speech-to-speech sends this first; by `speech_started` nothing is open to cut
+        untried = not (response.texts or response.audio or response.items or response.cancelled)
+        again = error and untried and self._requests.ask_again((response.id, *response.answers), error)
+        self._end(response, status, error, final=not again)
         if details.error and details.error.fatal:
-            self._adapter.emit(Failed(Ending("provider_error", error, "give_up")))
+            self._port.emit(Failed(Ending("provider_error", error, "give_up")))
 
     def _end(
         self,
@@ -110,30 +140,31 @@ class Responses:
         inferred: bool = False,
         final: bool = True,
     ) -> None:
-        adapter = self._adapter
-        adapter.stop_timer(response)
+        port = self._port
+        port.stop_timer(response)
         self._open.pop(response.wire_id, None)
         if self.active is response:
             self.active = None
-        adapter.emit(*response.calls.finish(f"the response ended as {error.code if error else status}"))
-        adapter.emit(ev.ResponseEnded(response.id, status, response.answers, final, inferred, error))
+        port.emit(*response.calls.finish(f"the response ended as {error.code if error else status}"))
+        port.emit(ev.ResponseEnded(response.id, status, response.answers, final, inferred or response.inferred, error))
+        response.items |= dict.fromkeys(item_id for item_id, _ in response.texts)
         response.texts, response.calls = {}, _NO_CALLS
         self._send_truncates(response)
-        adapter.requests.resume()
-        adapter.speech.response_ended()
+        self._requests.response_ended(status)
+        self._speech.response_ended()
 
     def drop_premature(self, turn_id: str) -> list[str]:
         """The user went on after a reply to them had begun. It will never end; its causes pass to the next."""
-        if (response := self.active) and turn_id in response.answers:
+        if (response := self.active) and turn_id in (response.answers or (turn_id,)):
             self._end(response, "interrupted", inferred=True, final=False)
-            return [*response.answers]
+            return [*response.answers] or [response.id]
         return []
 
-    def disown(self, name: str | None) -> Request | None:
+    def retract_guess(self, name: str | None) -> Request | None:
         """A refusal shows that a response that was taken for ours is the provider's own."""
         for response in self._open.values():
             if (request := response.guessed) and name in (None, request.name):
-                response.guessed, response.answers, request.raced = None, (), True
+                response.guessed, response.answers, request.raced = None, response.otherwise, True
                 return request
         return None
 
@@ -144,18 +175,15 @@ class Responses:
 
     def close(self) -> None:
         for response in self._open.values():
-            self._adapter.emit(*response.calls.finish("the connection ended"))
+            self._port.emit(*response.calls.finish("the connection ended"))
 
     def _bill(self, id: str, bill: wire.Bill | None) -> None:
         if bill is None or bill == wire.Bill() or id in self._billed:
             return
         self._billed.add(id)
-        seconds = 0.0
-        if total := bill.billable_audio_seconds:  # a running total for the conversation
-            memory, key = self._adapter.link.memory, f"seconds {self.conversation_id or self._adapter.link.serial}"
-            seconds = max(0.0, total - memory.get(key, 0))
-            memory[key] = memory.get(key, 0) + seconds
-        self._adapter.emit(ev.UsageReported(bill.for_response(seconds), id))
+        running_total = bill.billable_audio_seconds or 0.0  # xAI's, for the whole conversation
+        seconds = max(0.0, running_total - self._port.link.past.metered_seconds)
+        self._port.emit(ev.UsageReported(bill.for_response(seconds), id))
 
     # Content
 
@@ -163,14 +191,14 @@ class Responses:
         data = common.from_base64(frame.delta or "")
         if response := self._find(frame.response_id):
             response.audio[frame.item_id] = response.audio.get(frame.item_id, 0) + len(data)
-            self._adapter.events.append(AudioReceived(response.id, data))
+            self._port.events.append(AudioReceived(response.id, data))
 
     def text(self, frame: wire.Frame) -> None:
         if frame.delta and (response := self._find(frame.response_id)):
             key = (frame.item_id, frame.content_index or 0)
             part, pieces = response.texts.setdefault(key, (len(response.texts), []))
             pieces.append(frame.delta)
-            self._adapter.events.append(ev.TextGenerated(response.id, frame.delta, part))
+            self._port.events.append(ev.TextGenerated(response.id, frame.delta, part))
 
     def text_done(self, frame: wire.Frame) -> None:
         if response := self._find(frame.response_id):
@@ -184,30 +212,42 @@ class Responses:
         part, pieces = response.texts.setdefault(key, (len(response.texts), []))
         so_far = "".join(pieces)
         if not text.startswith(so_far):
-            self._adapter.emit(ev.TextRevised(response.id, text, part))
+            self._port.emit(ev.TextRevised(response.id, text, part))
         elif text != so_far:
-            self._adapter.emit(ev.TextGenerated(response.id, text[len(so_far) :], part))
+            self._port.emit(ev.TextGenerated(response.id, text[len(so_far) :], part))
         pieces[:] = [text]
 
     def item_added(self, frame: wire.Frame) -> None:
         if (item := frame.item) and (response := self._find(frame.response_id)):
             ref = Ref(item.call_id, item.id, frame.output_index)
+            response.items[item.id] = item if item.is_hosted else None
             if item.type == "function_call":
-                self._adapter.emit(*response.calls.open(ref, item.name))
+                self._port.emit(*response.calls.open(ref, item.name))
             else:
                 response.calls.note_other_item(ref)
+            if item.type == "mcp_approval_request":  # it is whole from the start
+                self._hosted.item(item, response.id)
 
     def item_done(self, frame: wire.Frame) -> None:
         if frame.item and (response := self._find(frame.response_id)):
             self._item_done(response, frame.item, frame.output_index, "completed")
+        elif frame.item and frame.item.is_hosted:
+            self._hosted.item(frame.item, None)
+
+    def hosted_arguments(self, frame: wire.Frame) -> None:
+        if (response := self._find(frame.response_id)) and (item := response.items.get(frame.item_id)):
+            item.arguments = frame.arguments
+            self._hosted.item(item, response.id)
 
     def _item_done(self, response: _Response, item: wire.Item, index: int | None, assumed: str | None) -> None:
-        if item.type == "function_call":
-            if item.call_id:
-                self._adapter.items.issued_calls.add(item.call_id)
+        response.items.setdefault(item.id)
+        if item.is_hosted:
+            self._hosted.item(item, response.id if assumed == "completed" else None)
+        elif item.type == "function_call":
+            self._port.issued_calls.add(item.call_id)
             completed = (item.status or assumed) == "completed"
             ref = Ref(item.call_id, item.id, index)
-            self._adapter.emit(*response.calls.close(ref, item.name, item.arguments, completed=completed))
+            self._port.emit(*response.calls.close(ref, item.name, item.arguments, completed=completed))
         elif item.type == "message" and not response.truncated:
             streamed_elsewhere = response.texts and not any(id == item.id for id, _ in response.texts)
             for number, part in enumerate(item.content or ()):
@@ -219,9 +259,9 @@ class Responses:
         if response := self._find(frame.response_id):
             ref = Ref(frame.call_id, frame.item_id, frame.output_index)
             if frame.type.endswith(".delta"):
-                self._adapter.emit(*response.calls.extend(ref, frame.delta or ""))
+                self._port.emit(*response.calls.extend(ref, frame.delta or ""))
             else:
-                self._adapter.emit(*response.calls.restate(ref, frame.name, frame.arguments))
+                self._port.emit(*response.calls.restate(ref, frame.name, frame.arguments))
 
     def note_gap(self) -> None:
         for response in self._open.values():
@@ -233,36 +273,39 @@ class Responses:
         if (response := self.active) and response.id == id and not response.cancelled:
             response.cancelled = True
             named = {"response_id": response.wire_id} if response.wire_id else {}
-            self._adapter.write({"type": "response.cancel"} | named)
+            self._port.write({"type": "response.cancel"} | named)
 
     def truncate(self, id: str, heard_ms: int) -> None:
         if response := self._recent.get(id):
             response.heard_ms = heard_ms
-            if self._adapter.profile.truncate_while_open or response.wire_id not in self._open:
+            if self._port.profile.truncate_while_open or response.wire_id not in self._open:
                 self._send_truncates(response)
 
     def _send_truncates(self, response: _Response) -> None:
-        """Each item is cut where the listener stopped, and never past the audio received for it."""
-        if (left := response.heard_ms) is None:
+        """Each item is cut where the listener stopped, and never past the audio received for it.
+
+        A cancel takes a while, so an item can grow after its cut. It is cut again when its response ends.
+        """
+        if (left := response.heard_ms) is None or not self._port.profile.truncate:
             return
         for number, (item_id, size) in enumerate(response.audio.items(), 1):
-            length = int(size / self._adapter.setup.output_format.bytes_per_ms)
+            length = int(size / self._port.setup.output_format.bytes_per_ms)
             may_grow = number == len(response.audio) and response.wire_id in self._open
-            if item_id and item_id not in response.truncated and (left < length or may_grow):
-                response.truncated.add(item_id)
+            if item_id and response.truncated.get(item_id, -1) < size and (left < length or may_grow):
+                response.truncated[item_id] = size
                 frame = {"item_id": item_id, "content_index": 0, "audio_end_ms": min(left, length)}
-                self._adapter.write({"type": "conversation.item.truncate", **frame})
+                self._port.write({"type": "conversation.item.truncate", **frame})
             left = max(0, left - length)
 
     def truncated(self, frame: wire.Frame) -> None:
         """Someone else cut an item: the client that we follow, or the provider on an attached call."""
         for response in self._recent.values():
-            owns = frame.item_id in response.audio or any(id == frame.item_id for id, _ in response.texts)
+            owns = frame.item_id in (*response.audio, *response.items, *(id for id, _ in response.texts))
             if owns and response.heard_ms is None and frame.item_id not in response.truncated:
-                response.truncated.add(frame.item_id)
-                audio_ms = int(sum(response.audio.values()) / self._adapter.setup.output_format.bytes_per_ms)
-                self._adapter.emit(ev.PlaybackCut(response.id, int(frame.audio_end_ms or 0), audio_ms))
+                response.truncated[frame.item_id] = response.audio.get(frame.item_id, 0)
+                audio_ms = int(sum(response.audio.values()) / self._port.setup.output_format.bytes_per_ms)
+                self._port.emit(ev.PlaybackCut(response.id, int(frame.audio_end_ms or 0), audio_ms))
 
     def remote_playback(self, frame: wire.Frame) -> None:
         if id := self._ids.get(frame.response_id):
-            self._adapter.emit(RemotePlayback(id, frame.type.endswith(".started")))
+            self._port.emit(RemotePlayback(id, frame.type.endswith(".started")))

@@ -1,16 +1,31 @@
-"""The input buffer, spoken turns, their transcripts, and the replies that the provider will start by itself."""
+"""The input buffer, spoken turns, their transcripts, and the replies that the provider starts by itself.
+
+    open ─► stopped ─► committed ─► its reply is expected ─► its reply begins
+
+A turn *joins* the conversation at its commit. Its transcript runs apart from all this, and can end after the next turn.
+One turn is open at a time: a start under a new id *supersedes* it (semantic detection commits only the last id).
+
+A commit is ours or voice detection's, and its acknowledgement does not say which. Detection's follows a stop directly.
+While a reply is *expected* a request would be refused, so none is sent. If it does not begin in time, we ask for it.
+
+xAI differs in two ways, both recorded (`Dialect.eager_turns` and `commit_replies`):
+
+- A turn joins at its start, and its reply can begin before its stop. If the user goes on, the same id starts again
+  (reported: even after its commit and final transcript) and that reply never ends. The next one takes its causes.
+- In push-to-talk a commit starts a reply, which more audio, a clear or a request can each spoil. So those wait.
+"""
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from turnlog.adapters.realtime import wire
-from turnlog.core import events as ev
+from turnlog.adapters.realtime.items import Items
+from turnlog.adapters.realtime.port import Port
+from turnlog.adapters.realtime.requests import Requests
+from turnlog.adapters.realtime.responses import Responses
 from turnlog.core.adapter import BargedIn
-from turnlog.core.values import Problem
-
-if TYPE_CHECKING:
-    from turnlog.adapters.realtime.adapter import RealtimeAdapter
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Problem
 
 _LEAST_COMMIT_MS = 100
 _COMMIT_SECONDS = 5  # from the end of speech, or from our commit, to its acknowledgement
@@ -28,271 +43,302 @@ class _Turn:
     joined: bool = False
     committed: bool = False
     transcribed: bool = False
+    text: str | None = None  # the final transcript, unless that failed
 
 
 class Speech:
-    def __init__(self, adapter: "RealtimeAdapter") -> None:
-        self._adapter = adapter
+    def __init__(self, port: Port, items: Items, requests: Requests, responses: Responses) -> None:
+        self._port, self._items, self._requests, self._responses = port, items, requests, responses
         self._turns: dict[str | None, _Turn | None] = {}  # by item id; None for an item in which nobody spoke
-        self._open: _Turn | None = None  # begun and not committed
+        self.open: _Turn | None = None  # begun and not committed
         self._abandoned: set[str | None] = set()
         self._announces_commits = False
-        self._commits: list[str] = []
+        self.commits: list[str] = []
         self._last_committed: str | None = None  # by the provider, since our latest commit
         self._expected: list[str] | None = None  # the causes of a reply that the provider is about to start
         self.buffered_ms = 0.0
         self.last_audio_at = -math.inf
-        self.exhausted = False  # speech was answered and nothing has joined since
 
     @property
     def detecting(self) -> bool:
-        return self._adapter.setup.turn_detection is not None
+        return self._port.setup.turn_detection is not None
 
     @property
-    def fragile(self) -> bool:
-        """Push-to-talk where a commit starts a reply that further sends can spoil: see `Dialect.commit_replies`."""
-        return self._adapter.profile.commit_replies and not self.detecting
+    def commit_starts_reply(self) -> bool:
+        return self._port.profile.commit_replies and not self.detecting
 
     @property
     def reply_expected(self) -> bool:
         return self._expected is not None
 
     def _detection_does(self, what: str) -> bool:
-        return self.detecting and (self._adapter.setup.turn_detection or {}).get(what) is not False
+        return self.detecting and (self._port.setup.turn_detection or {}).get(what) is not False
 
     @property
     def _replies_itself(self) -> bool:
-        return self._detection_does("create_response") or (self.detecting and self._adapter.profile.eager_turns)
+        return self._detection_does("create_response") or (self.detecting and self._port.profile.eager_turns)
 
     def holds_requests(self) -> bool:
         """A request now would talk over the user, or collide with the reply to them."""
-        if self._expected is not None or (self._commits and self.detecting):
+        if self._expected is not None or (self.commits and self.detecting):
             return True
-        if not (self._open and self.detecting) and not (self.fragile and self.buffered_ms):
+        if not (self.open and self.detecting) and not (self.commit_starts_reply and self.buffered_ms):
             return False
-        if self._adapter.setup.call_id or (self._open and self._open.stopped):
+        if self._port.setup.call_id or (self.open and self.open.stopped):
             return True
-        left = self.last_audio_at + _MIC_IDLE_SECONDS - self._adapter.clock.now
+        left = self.last_audio_at + _MIC_IDLE_SECONDS - self._port.clock.now
         if left > 1e-6:  # speech can only end while audio flows, so a microphone that stops must not hold us
-            self._adapter.after("microphone", left, lambda: None)  # only to wake the engine, which asks again
+            self._port.wake_in("microphone", left)
         return left > 1e-6
 
     # Sending
 
     def commit(self, id: str) -> None:
-        adapter = self._adapter
-        if self.detecting and adapter.profile.eager_turns:
-            adapter.emit(ev.InputRejected(id, Problem("commit_ignored", "voice detection commits by itself")))
-        elif self.buffered_ms < _LEAST_COMMIT_MS and not (adapter.following or adapter.setup.call_id):
-            adapter.emit(ev.InputRejected(id, _EMPTY))
+        port, noticed = self._port, self.open and not self.detecting  # then the server has speech, whatever we counted
+        if self.detecting and port.profile.eager_turns:
+            port.emit(ev.InputRejected(id, Problem("commit_ignored", "voice detection commits by itself")))
+        elif self.buffered_ms < _LEAST_COMMIT_MS and not (port.following or port.setup.call_id or noticed):
+            port.emit(ev.InputRejected(id, _EMPTY))
         else:
             self.buffered_ms = 0
-            self._commits.append(id)
-            adapter.write({"type": "input_audio_buffer.commit", "event_id": id})
-            if self.fragile:
+            self.commits.append(id)
+            port.write({"type": "input_audio_buffer.commit", "event_id": id})
+            if self.commit_starts_reply:
                 self._expected = [id]
-                adapter.emit(ev.ReplyRequested((id,)))
+                port.emit(ev.ReplyRequested((id,)))
             self._last_committed = None
-            adapter.after(id, _COMMIT_SECONDS, lambda: self._commit_overdue(id))
+            port.after(id, _COMMIT_SECONDS, lambda: self._commit_overdue(id))
 
     def _commit_overdue(self, id: str) -> None:
         """Either its acknowledgement was taken for the provider's own commit, or it held only silence."""
-        if id in self._commits and self._last_committed and self.detecting:
-            self._commits.remove(id)
-            self._adapter.emit(ev.InputJoined(id, turn_id=self._last_committed))
+        if id in self.commits and self._last_committed and self.detecting:
+            self.commits.remove(id)
+            self._port.emit(ev.InputJoined(id, turn_id=self._last_committed))
         else:
             self.commit_refused(_EMPTY, id)
 
     def clear(self) -> None:
-        self.buffered_ms, self.exhausted = 0, False
-        self._adapter.write({"type": "input_audio_buffer.clear"})
+        self.buffered_ms, self._items.speech_is_last = 0, False
+        self._port.write({"type": "input_audio_buffer.clear"})
 
     def before_request(self) -> None:
         """xAI silently drops a request that follows answered speech, unless the buffer is cleared first."""
-        if self.fragile and self.exhausted and not self._open:
+        if self.commit_starts_reply and self._items.speech_is_last and not self.open:
             if self.buffered_ms:
-                self._adapter.emit(ev.AudioDiscarded(round(self.buffered_ms), "cleared, so that a request is heard"))
+                self._port.emit(ev.AudioDiscarded(round(self.buffered_ms), "cleared, so that a request is heard"))
             self.clear()
 
     # Receiving
 
     def started(self, frame: wire.Frame) -> None:
-        adapter, known = self._adapter, self._turns.get(frame.item_id) if frame.item_id else None
-        if known and known is not self._open:
+        port, known = self._port, self._turns.get(frame.item_id) if frame.item_id else None
+        if known and known is not self.open and not self._reopens(known):
             return
-        adapter.stop_timer("speech")
+        port.stop_timer("speech")
         if known:
             known.stopped = False
-            known.causes += adapter.responses.drop_premature(known.id)
+            known.causes += self._responses.drop_premature(known.id)
         else:
-            turn = self._new_turn(frame.item_id, self._replies_itself)
-            self._supersede(turn)
-            self._open = turn
+            self._supersede(self._new_turn(frame.item_id, self._replies_itself))
         if self._detection_does("interrupt_response"):
-            adapter.emit(BargedIn())
+            port.emit(BargedIn())
 
     def stopped(self, frame: wire.Frame) -> None:
-        if self._open and self.detecting:
-            self._open.stopped = True
-            self._adapter.emit(ev.SpeechStopped(self._open.id))
-            self._adapter.after("speech", _COMMIT_SECONDS, self.cleared)
+        if (known := self._turns.get(frame.item_id)) and known.stopped and self._reopens(known):
+            known.causes += self._responses.drop_premature(known.id)  # the second start was left out
+        if self.open and self.detecting:
+            self.open.stopped = True
+            self._port.emit(ev.SpeechStopped(self.open.id))
+            self._port.after("speech", _COMMIT_SECONDS, self.cleared)
+
+    def _reopens(self, turn: _Turn) -> bool:
+        """The user goes on with a turn that was committed. A reply that is still expected passes back to it."""
+        if not (turn.committed and self.detecting and self._port.profile.eager_turns):
+            return False
+        turn.committed, turn.causes, self._expected = False, self._expected or [], None
+        self._supersede(turn)
+        self._reopen_transcript(turn)
+        return True
+
+    def _reopen_transcript(self, turn: _Turn) -> None:
+        self._port.stop_timer(turn)
+        if turn.transcribed:
+            turn.transcribed = False
+            self._port.emit(ev.TranscriptRevised(turn.id, turn.text or ""))
 
     def timed_out(self, frame: wire.Frame) -> None:
         self._turns[frame.item_id] = None
-        self._expect([])
+        self.expect_reply([])
 
     def committed(self, frame: wire.Frame) -> None:
-        self._announces_commits |= bool(frame.type)  # `explain_response` passes a typeless frame for an implied commit
-        adapter, turn = self._adapter, self._turns.get(frame.item_id) if frame.item_id else self._open
-        if (turn and turn.committed) or (frame.item_id and turn is None and frame.item_id in self._turns):
+        self._announces_commits = True
+        self._commit_turn(frame.item_id)
+
+    def _commit_turn(self, item_id: str | None) -> None:
+        port, turn = self._port, self._turns.get(item_id) if item_id else self.open
+        if (turn and turn.committed) or (item_id and turn is None and item_id in self._turns):
             self.buffered_ms = 0
             return
-        ours = bool(self._commits) and not (turn and turn.stopped)
-        turn = turn or self._new_turn(frame.item_id, self._replies_itself and not ours)
+        ours = bool(self.commits) and not (turn and turn.stopped)
+        turn = turn or self._new_turn(item_id, self._replies_itself and not ours)
         self._supersede(turn)
-        self._open, turn.committed = None, True
-        adapter.stop_timer("speech")
+        self.open, turn.committed = None, True
+        port.stop_timer("speech")
         self._join(turn)
         if not turn.stopped:
-            adapter.emit(ev.SpeechStopped(turn.id))
+            port.emit(ev.SpeechStopped(turn.id))
         if ours:
-            adapter.stop_timer(self._commits[0])
-            adapter.emit(ev.InputJoined(self._commits.pop(0), turn_id=turn.id))
+            port.stop_timer(self.commits[0])
+            port.emit(ev.InputJoined(self.commits.pop(0), turn_id=turn.id))
         else:
             self.buffered_ms, self._last_committed = 0, turn.id
-        self.exhausted = True
-        if ours and self.fragile:
-            if self._expected is not None:
-                self._expect([])
+        self._items.speech_is_last = True
+        if ours and self.commit_starts_reply:
+            if self.reply_expected:
+                self.expect_reply([])
+        elif self.commit_starts_reply:  # one that we had given up
+            self.expect_reply([turn.id])
         elif ours and turn.causes:
-            adapter.emit(ev.RequestLapsed(tuple(turn.causes), "the app committed first"))
-        elif turn.causes or (self._replies_itself and not ours and not adapter.responses.active):
-            self._expect(turn.causes)
+            port.emit(ev.RequestLapsed(tuple(turn.causes), "the app committed first"))
+        elif turn.causes or (self._replies_itself and not ours and not self._responses.active):
+            self.expect_reply(turn.causes)
         self._await_transcript(turn)
 
-    def commit_refused(self, error: Problem, name: str | None = None) -> bool:
-        if not self._commits or (name and name not in self._commits):
-            return False
-        self._commits.remove(id := name or self._commits[0])
-        if self.fragile:
-            self._expected = None
-        self._adapter.emit(ev.InputRejected(id, error))
-        return True
+    def commit_refused(self, error: Problem, id: str | None = None) -> None:
+        """With no id, it is the oldest."""
+        if (id := id or next(iter(self.commits), "")) in self.commits:
+            self.commits.remove(id)
+            self._expected = None if self.commit_starts_reply else self._expected
+            self._port.emit(ev.InputRejected(id, error))
 
     def cleared(self, frame: wire.Frame | None = None) -> None:
-        self._adapter.stop_timer("speech")
+        self._port.stop_timer("speech")
         self._supersede(None)
-        self._open = None
 
     def item_added(self, item: wire.Item) -> None:
         if item.id not in self._turns and self._turns.get(None):
             self._turns[item.id] = self._turns.pop(None)  # some gateways name the item only now
-        if item.id not in self._turns and self._adapter.ready:
+        if item.id not in self._turns and self._port.ready:
             turn = self._new_turn(item.id, False)
             if item.text:
-                self._adapter.emit(ev.TranscriptRevised(turn.id, item.text))
+                self._port.emit(ev.TranscriptRevised(turn.id, item.text))
             self._await_transcript(turn)
         if known := self._turns.get(item.id):
             self._join(known)
 
     def transcript(self, frame: wire.Frame) -> None:
-        adapter = self._adapter
+        port = self._port
         unheard_of = frame.item_id not in self._turns and frame.item_id not in self._abandoned
-        if frame.item_id and frame.transcript and unheard_of and not (adapter.following or adapter.setup.call_id):
+        if frame.item_id and frame.transcript and unheard_of and not (port.following or port.setup.call_id):
             self.item_added(wire.Item(frame.item_id))  # some gateways announce speech only by its transcript
         turn = self._turns.get(frame.item_id)
+        is_partial = frame.type.endswith((".delta", ".updated")) or frame.status == "in_progress"
         if turn and turn.transcribed:
-            return  # a stale partial can follow the final text
+            if is_partial or frame.transcript in (None, turn.text):
+                return  # a stale partial can follow the final text
+            self._reopen_transcript(turn)
+        elif turn and turn.text and frame.transcript and is_partial and turn.text.startswith(frame.transcript):
+            return  # likewise, though the user has gone on
         if frame.usage:
-            adapter.emit(ev.UsageReported(frame.usage.for_transcription()))
+            port.emit(ev.UsageReported(frame.usage.for_transcription()))
         if turn is None:
             return
         if frame.type.endswith(".delta"):
-            adapter.emit(ev.TranscriptExtended(turn.id, frame.delta or ""))
-        elif frame.type.endswith(".updated") or frame.status == "in_progress":
-            adapter.emit(ev.TranscriptRevised(turn.id, frame.transcript or ""))
+            port.emit(ev.TranscriptExtended(turn.id, frame.delta or ""))
+        elif is_partial:
+            port.emit(ev.TranscriptRevised(turn.id, frame.transcript or ""))
         else:
-            turn.transcribed = True
-            adapter.stop_timer(turn)
+            turn.transcribed, turn.text = True, frame.transcript
+            port.stop_timer(turn)
             self._join(turn)
             if frame.type.endswith(".failed"):
-                adapter.emit(ev.TranscriptEnded(turn.id, "failed", error=frame.error.problem if frame.error else None))
+                port.emit(ev.TranscriptEnded(turn.id, "failed", error=frame.error.problem if frame.error else None))
             else:
-                adapter.emit(ev.TranscriptEnded(turn.id, "final", frame.transcript))
-        if turn is not self._open:
+                port.emit(ev.TranscriptEnded(turn.id, "final", frame.transcript))
+        if turn is not self.open:
             self._await_transcript(turn)
 
-    def explain_response(self) -> ev.Causes | None:
+    def take_expected_reply(self) -> ev.Causes | None:
         """What a response that carries no request of ours answers, if speech accounts for it."""
         if self._commit_is_implied():
-            self.committed(wire.Frame(""))
+            self._commit_turn(None)
         causes, self._expected = self._expected, None
-        self._adapter.stop_timer("own reply")
-        if (turn := self._open) and turn.causes and self._adapter.profile.eager_turns:
+        self._port.stop_timer("own reply")
+        if (turn := self.open) and turn.causes and self._port.profile.eager_turns:
             self._join(turn)
             causes, turn.causes = (causes or []) + turn.causes, []
         return None if causes is None else tuple(causes)
 
     def _commit_is_implied(self) -> bool:
         """Where no commit has ever been announced, a reply that nobody asked for shows that there was one."""
-        adapter, turn = self._adapter, self._open
-        explained = self._expected is not None or adapter.requests.outstanding or adapter.profile.eager_turns
+        port, turn = self._port, self.open
+        explained = self._expected is not None or self._requests.outstanding or port.profile.eager_turns
         return bool(turn and turn.stopped and turn.causes and not explained and not self._announces_commits)
 
     def response_ended(self) -> None:
-        if self._expected is not None and not self._commits:
-            self._expect([])
+        if self._expected is not None and not self.commits:
+            self.expect_reply([])
+
+    def close(self) -> None:
+        if not self.detecting and (ms := round(self.buffered_ms)):
+            self._port.emit(ev.AudioDiscarded(ms, "it was not committed when the connection ended"))
 
     def abandon(self) -> None:
         self._expected = None
-        while self.commit_refused(Problem("commit_unanswered", "the provider never acknowledged the commit")):
-            pass
+        while self.commits:
+            self.commit_refused(Problem("commit_unanswered", "the provider never acknowledged the commit"))
 
     def _new_turn(self, item_id: str | None, expects_reply: bool) -> _Turn:
-        id = self._adapter.new_id("turn")
+        id = self._port.new_id("turn")
         self._turns[item_id] = turn = _Turn(id, [id] if expects_reply else [])
-        self._adapter.emit(ev.SpeechStarted(id, expects_reply))
+        self._port.emit(ev.SpeechStarted(id, expects_reply))
         return turn
 
     def _supersede(self, successor: _Turn | None) -> None:
-        """The open turn will not be committed. If it has joined already, it stays and may still be transcribed."""
-        if (turn := self._open) is None or turn is successor:
+        """The turn that was open will not be committed. If it has joined, it stays and may still be transcribed."""
+        turn, self.open = self.open, successor
+        if turn is None or turn is successor:
             return
         if not turn.joined:
             self._abandoned.update(item_id for item_id, known in self._turns.items() if known is turn)
             self._turns = {item_id: known for item_id, known in self._turns.items() if known is not turn}
-            self._adapter.emit(ev.SpeechAbandoned(turn.id, successor.id if successor else None))
+            self._port.emit(ev.SpeechAbandoned(turn.id, successor.id if successor else None))
             turn.causes = [cause for cause in turn.causes if cause != turn.id]
         else:
-            turn.causes += self._adapter.responses.drop_premature(turn.id) if successor else []
-            self._adapter.emit(ev.SpeechStopped(turn.id))
+            turn.causes += self._responses.drop_premature(turn.id) if successor else []
+            self._port.emit(ev.SpeechStopped(turn.id))
             self._await_transcript(turn)
         if successor:
             successor.causes += turn.causes
         elif turn.causes:
-            self._adapter.emit(ev.ReplyGivenUp(tuple(turn.causes), "silent"))
+            self._port.emit(ev.ReplyGivenUp(tuple(turn.causes), "silent"))
 
     def _join(self, turn: _Turn) -> None:
         if not turn.joined:
             turn.joined = True
-            self._adapter.emit(ev.SpeechJoined(turn.id))
+            self._port.emit(ev.SpeechJoined(turn.id))
 
     def _await_transcript(self, turn: _Turn) -> None:
-        adapter = self._adapter
+        port = self._port
         if not turn.transcribed:
-            seconds, status = (_TRANSCRIPT_SECONDS, "given_up") if adapter.setup.transcription else (0, "off")
-            adapter.after(turn, seconds, lambda: adapter.emit(ev.TranscriptEnded(turn.id, status)))
+            seconds, status = (_TRANSCRIPT_SECONDS, "given_up") if port.setup.transcription else (0, "off")
+            port.after(turn, seconds, lambda: port.emit(ev.TranscriptEnded(turn.id, status)))
 
-    def _expect(self, causes: list[str]) -> None:
+    def expect_reply(self, causes: list[str]) -> None:
         self._expected = (self._expected or []) + causes
-        self._adapter.after("own reply", _OWN_REPLY_SECONDS, self._reply_overdue)
+        self._port.after("own reply", _OWN_REPLY_SECONDS, self._reply_overdue)
 
     def _reply_overdue(self) -> None:
         """A turn that is committed during another response may get no reply of its own."""
-        if self._expected is not None and self._adapter.responses.active:
-            self._expect([])
+        if self._expected is not None and self._responses.active:
+            self.expect_reply([])
         elif self._expected is not None:
             causes, self._expected = self._expected, None
-            if self._commits and self._last_committed:
-                self._commit_overdue(self._commits[0])
-            self._adapter.emit(ev.RequestLapsed(tuple(causes), "the provider started no reply"))
+            if self.commits and self._last_committed:
+                self._commit_overdue(self.commits[0])
+            # A cascade commits a cough, finds no words in it, and rightly says nothing.
+            wordless = tuple(turn.id for turn in self._turns.values() if turn and turn.id in causes and turn.text == "")
+            if wordless:
+                self._port.emit(ev.ReplyGivenUp(wordless, "silent", inferred=True))
+            self._responses.overdue = tuple(cause for cause in causes if cause not in wordless)
+            self._port.emit(ev.RequestLapsed(self._responses.overdue, "the provider started no reply"))

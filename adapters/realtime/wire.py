@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from turnlog.adapters.common import WireError
-from turnlog.core.values import Usage
+from turnlog.core.log.values import RateLimit, Usage
 
 
 class Part(Struct):
@@ -26,6 +26,8 @@ class Item(Struct):
     name: str | None = None
     arguments: str | None = None
     output: Any = None
+    error: WireError | None = None
+    approval_request_id: str | None = None
 
     @property
     def text(self) -> str:
@@ -34,6 +36,10 @@ class Item(Struct):
     @property
     def is_speech(self) -> bool:
         return self.role == "user" and any(part.type == "input_audio" for part in self.content or ())
+
+    @property
+    def is_hosted(self) -> bool:
+        return self.type in ("mcp_call", "mcp_approval_request")
 
 
 class Modalities(Struct):
@@ -100,9 +106,20 @@ class Response(Struct):
     usage: Bill | None = None
 
 
-class Resource(Struct):
-    id: str | None = None
+class Session(Struct, omit_defaults=True):
     expires_at: float | None = None
+    audio: Any = None
+    output_modalities: Any = None
+
+
+class Allowance(Struct):
+    name: str | None = None
+    limit: float | None = None
+    remaining: float | None = None
+    reset_seconds: float | None = None
+
+    def read(self) -> RateLimit:
+        return RateLimit(self.name or "", self.limit, self.remaining, self.reset_seconds)
 
 
 class Frame(Struct, gc=False):
@@ -122,8 +139,8 @@ class Frame(Struct, gc=False):
     audio_end_ms: float | None = None
     item: Item | None = None
     response: Response | None = None
-    session: Resource | None = None
-    conversation: Resource | None = None
+    session: Session | None = None
+    rate_limits: list[Allowance] | None = None
     usage: Bill | None = None
     error: WireError | None = None
 

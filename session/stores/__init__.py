@@ -4,7 +4,7 @@ import os
 import re
 
 from turnlog.core.errors import ConfigError
-from turnlog.core.store import Store
+from turnlog.core.log.store import Store
 from turnlog.stores.file import FileStore
 from turnlog.stores.memory import MemoryStore
 

@@ -1,15 +1,26 @@
 """A log in a JSON Lines file that only its owner can read. A lock on the file keeps a second writer out."""
 
 import codecs
+import copy
 import errno
 import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from turnlog.core import limits
 from turnlog.core.errors import ConfigError, LogConflictError, LogError
-from turnlog.core.log import is_whole
+from turnlog.core.log.records import is_whole
+
+_OTHER_FORMS = {  # by their first bytes
+    rb"\x1f\x8b": "compressed with gzip; unpack it, or pipe it in from zcat",
+    rb"PK\x03\x04|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed; unpack it first",
+    rb"\xff\xfe|\xfe\xff|\0[^\0]\0|[^\0]\0[^\0]\0": "UTF-16 text; save it as UTF-8",
+    rb"[^\r]*}\r{": "text whose lines end in CR alone; save it with LF",
+    rb".{0,3}\0": "not UTF-8 text",
+}
 
 
 class FileStore:
@@ -26,9 +37,14 @@ class FileStore:
         self._mend = b""  # the line end that the last line lacks
         self._ragged = False  # there may be bytes after `_size`
         self._name_is_durable = False
+        self._piped: Iterator[bytes] | None = None
 
     def __str__(self) -> str:
         return self._name
+
+    @property
+    def is_pipe(self) -> bool:
+        return Path(self._path).is_fifo()
 
     def create(self, header: bytes) -> None:
         try:
@@ -77,9 +93,14 @@ class FileStore:
             self._name_is_durable = True
 
     def read(self, start: int = 0) -> Iterator[bytes]:
-        lines = map(bytes.rstrip, self._raw_lines())
-        first = [line.removeprefix(codecs.BOM_UTF8) for line in itertools.islice(lines, 1)]
-        return itertools.islice(itertools.chain(first, lines), start, None)
+        if self._piped is None and self.is_pipe:  # it can be read only once, so what it gives is kept
+            [self._piped] = itertools.tee(self._text_lines(), 1)
+        return itertools.islice(copy.copy(self._piped) if self._piped else self._text_lines(), start, None)
+
+    def delete(self) -> None:
+        if self._file is None:
+            raise LogConflictError(f"{self} is not ours to delete.")
+        os.unlink(self._path)
 
     def close(self) -> None:
         if self._file is not None:
@@ -99,6 +120,14 @@ class FileStore:
         else:
             self._records, self._size, self._mend = lines - 2, before_last, b""
         self._ragged = True
+
+    def _text_lines(self) -> Iterator[bytes]:
+        lines = self._raw_lines()
+        for first in itertools.islice(lines, 1):
+            if form := next((form for start, form in _OTHER_FORMS.items() if re.match(start, first)), None):
+                raise LogError(f"Cannot read {self}: it is {form}.")
+            yield first.removeprefix(codecs.BOM_UTF8).rstrip()
+        yield from map(bytes.rstrip, lines)
 
     def _raw_lines(self) -> Iterator[bytes]:
         try:

@@ -51,6 +51,10 @@ class MemoryStore:
         unpacked = itertools.chain.from_iterable(map(_unpack, self._pages[skipped:]))
         return itertools.islice(itertools.chain(unpacked, self._lines.copy()), start - skipped * _PAGE_LINES, None)
 
+    def delete(self) -> None:
+        self.sync()
+        self._pages, self._lines = [], []
+
     def close(self) -> None:
         self._has_writer = False
 

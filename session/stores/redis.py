@@ -29,6 +29,7 @@ local action, token, retention, first = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV
 local length, owner = redis.call('XLEN', stream), redis.call('HGET', writer, 'token')
 if length == 0 and action ~= 'create' then return {_MISSING} end
 if length > 0 and action ~= 'claim' and owner ~= token then return {_TAKEN} end
+if action == 'delete' then return redis.call('DEL', stream, writer) end
 if first > length then return length end
 for i = 5 + length - first, #ARGV do
     redis.call('XADD', stream, string.format('%d-1', length), 'line', ARGV[i])
@@ -115,6 +116,10 @@ class RedisStore:
             if len(page) < count or any(b"line" not in fields for _, fields in page):
                 raise LogError(f"{self} lacks lines after line {first}: it expired, or something else changed it.")
             yield from (fields[b"line"] for _, fields in page)
+
+    def delete(self) -> None:
+        with self._lock:
+            self._as_writer(self._run("delete", 0, []))
 
     def close(self) -> None:
         # The server needs no word, since the next writer takes over in any case. So closing never waits.

@@ -1,6 +1,5 @@
 """Findings that state per response id rules out."""
 
-from turnlog.simulation.call import Call
 from turnlog.simulation.findings import script as do
 from turnlog.simulation.findings.finding import (
     GEMINI,
@@ -13,6 +12,7 @@ from turnlog.simulation.findings.finding import (
     Finding,
     expect,
 )
+from turnlog.simulation.world.call import Call
 
 STRAY_END = Finding(
     "8801",
@@ -119,8 +119,7 @@ def the_turn_goes_on_after_a_call(call: Call) -> None:
     do.end_reply(call)
     results = [do.tool_returns(call), do.tool_returns(call)]
     reply = do.answer(call)
-    asked, calling, *rest = do.story(call.session.history)
-    expect("history", [asked, sorted(calling.split()), *rest], [sent.text, sorted(turn), *results, reply])
+    expect("history", do.story(call.session.history), [sent.text, " ".join(turn), *results, reply])
 
 
 WORDS_CROSS_RESULT = Finding(
@@ -154,6 +153,7 @@ SPEECH_ACROSS_ROUND = Finding(
     "rec",
     happens="The backend makes a call while the voice is speaking, about that work or about something else.",
     mechanism="Speech and backend work are separate responses. A call goes to the work of its delegation id.",
+    unless=("long_silence", "unmarked_speech"),
 )
 
 

@@ -1,7 +1,7 @@
 """Findings of turnlog's own exploration, as the scripts that it shrank them to. `registry.py` shows how to add one."""
 
 from turnlog.projections.entries import UserEntry
-from turnlog.simulation.call import Call
+from turnlog.simulation.findings import script as do
 from turnlog.simulation.findings.finding import (
     GEMINI,
     GEMINI_2_5,
@@ -14,6 +14,7 @@ from turnlog.simulation.findings.finding import (
     Finding,
     expect,
 )
+from turnlog.simulation.world.call import Call
 
 _found: list[Finding] = []
 
@@ -147,10 +148,11 @@ def filler_begins_in_a_tool_round(call: Call) -> None:
 ).scenario()
 def new_work_queues_behind_a_round(call: Call) -> None:
     call.send_audio()
-    call.provider.user_starts()
+    call.hold_sends()
     call.send()
-    call.send()
-    _play(call, "user_stops backend_begin delegate backend_stop_short backend_begin call")
+    _play(call, "user_starts user_stops delegate")
+    call.release()
+    call.provider.call()
 
 
 @_finding(
@@ -160,8 +162,8 @@ def new_work_queues_behind_a_round(call: Call) -> None:
 ).scenario(["gpt-live"], variant={"azure": True}, profile={"azure": True})
 def a_delegation_has_two_explanations(call: Call) -> None:
     call.send_audio()
-    call.provider.user_starts()
     call.send()
+    call.provider.user_starts()
 
 
 @_finding(
@@ -215,20 +217,21 @@ def a_second_turn_follows_the_reply_closely(call: Call) -> None:
 
 @_finding(
     GPT_LIVE,
-    "The app interrupts and sends text. The voice cannot be stopped, and answers within the speech that was silenced.",
-    "Silenced speech ends when something new is due, so the answer is a response of its own and is heard.",
+    "The app interrupts and sends text. The voice need not stop, and could answer within the speech that was silenced.",
+    "The request waits until the silenced speech has paused, so the answer is a response of its own and is heard.",
 ).scenario()
 def an_answer_follows_silenced_speech(call: Call) -> None:
     call.send_audio()
     call.provider.speak_unprompted()
     call.interrupt()
     sent = call.send()
-    _play(call, "backend_begin backend_finish say finish")
+    heard = len(call.app.chunks)
+    _play(call, "say finish")
+    call.advance(1.5)
+    _play(call, "backend_begin backend_finish begin say finish")
     call.advance(3)
     answer = sent.reply.response_ids[-1] if sent and sent.reply else None
-    expect(
-        "the answer is heard", any(chunk.data and chunk.response_id == answer for chunk in call.app.chunks[2:]), True
-    )
+    expect("what is heard", {chunk.response_id for chunk in call.app.chunks[heard:] if chunk.data}, {answer})
 
 
 @_finding(
@@ -366,6 +369,25 @@ def a_commit_meets_a_late_end(call: Call) -> None:
     _play(call, "user_starts user_pauses")
     call.commit_audio()
     call.advance(3.2)
+
+
+@_finding(
+    REALTIME,
+    "Text is sent during a tool round, and one response answers both. The round began with words of its own.",
+    "Each input's reply is made of the responses that took that input up, also when several are settled together.",
+).scenario()
+def text_joins_a_tool_round(call: Call) -> None:
+    first = do.ask(call)
+    call.provider.begin()
+    before = do.say(call)
+    call.provider.call()
+    second = do.ask(call)
+    call.tool_returns()
+    call.provider.finish()
+    after = do.answer(call)
+    expect(
+        "the replies", [do.outcome(first), do.outcome(second)], [("answered", f"{before} {after}"), ("answered", after)]
+    )
 
 
 FINDINGS = tuple(_found)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from turnlog.simulation.call import Call
 from turnlog.simulation.findings.triggers import triggers
 from turnlog.simulation.providers import provider_named
+from turnlog.simulation.world.call import Call
 
 Script = Callable[..., None]
 
@@ -53,7 +53,7 @@ class Scenario:
         choices = (f"{name}={value}" for name, value in {**self.variant, **self.arguments}.items())
         return f"{self.script.__name__}[{', '.join([self.model, *choices])}]"
 
-    def play(self) -> None:
+    def play(self) -> Call:
         """Raises if the result is not as required, an invariant breaks, or the trigger never came up."""
         settings = dict(self.settings)
         variants = {self.provider: self.variant} | settings.pop("variants", {})
@@ -61,6 +61,7 @@ class Scenario:
             self.script(call, **self.arguments)
         if self.trigger:
             expect(f"{self.trigger} came up", self.trigger in triggers(call), True)
+        return call
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Finding:
     evidence: Literal["rec", "live", "sim"]  # for the provider's behaviour: recorded, seen live, or only simulated
     happens: str
     mechanism: str
+    unless: tuple[str, ...] = ()  # the exemptions under which it can still happen; with none, it holds outright
     has_trigger: bool = True  # whether `triggers` knows the id
     scenarios: list[Scenario] = field(default_factory=list, init=False)
 

@@ -1,7 +1,6 @@
 """Findings that obligations rule out, since only its own answer settles one."""
 
 import turnlog
-from turnlog.simulation.call import Call
 from turnlog.simulation.findings import script as do
 from turnlog.simulation.findings.finding import (
     ALL,
@@ -17,6 +16,7 @@ from turnlog.simulation.findings.finding import (
     Finding,
     expect,
 )
+from turnlog.simulation.world.call import Call
 
 UNASKED_RESPONSE = Finding(
     "8763c #3",
@@ -24,6 +24,7 @@ UNASKED_RESPONSE = Finding(
     "rec",
     happens="A response that nobody asked for ends while a text, or a tool round, is waiting for its own answer.",
     mechanism="A response's end lists the causes that it answered, and settles only obligations that wait on those.",
+    unless=("unmarked_speech", "unseen_prompt", "merged_prompts", "out_of_turn", "long_silence"),
 )
 
 
@@ -34,12 +35,32 @@ def text_is_sent_during_the_reply_to_speech(call: Call) -> None:
     do.say(call)
     sent = do.ask(call)
     wait = call.wait()
+    for move in ("backend_begin", "backend_finish", "talk_on", "say"):  # it runs on past any work for the text
+        if do.can(call, move):
+            getattr(call.provider, move)()
     do.end_reply(call)
     expect("the waits, after the other response", (do.outcome(sent), do.outcome(wait)), (None, None))
     reply = do.answer(call)
     expect("the waits", (do.outcome(sent), do.outcome(wait)), (("answered", reply),) * 2)
 
 
+@UNASKED_RESPONSE.scenario([*OPENAI_AND_AZURE, *GPT_LIVE])
+def speech_is_answered_while_a_result_awaits_its_answer(call: Call) -> None:
+    sent = do.ask(call)
+    do.respond_with_calls(call)
+    do.start_talking(call)
+    do.tool_returns(call)
+    call.provider.user_stops()
+    do.transcribe(call)
+    call.provider.begin()
+    do.say(call)
+    do.end_reply(call)
+    expect("the wait, after the other response", do.outcome(sent), None)
+    reply = do.answer(call)
+    expect("the wait ends on its own answer", sent.reply and sent.reply.text.split()[-1], reply)
+
+
+@UNASKED_RESPONSE.scenario([*REALTIME, *GPT_LIVE])
 @UNASKED_RESPONSE.scenario([*ALL, GEMINI_2_5], tool={"background": True})
 def speech_is_answered_during_a_tool_round(call: Call) -> None:
     sent = do.ask(call)
@@ -58,6 +79,7 @@ FIRST_REQUEST_RACED = Finding(
     "sim",
     happens="The provider starts a response of its own while the call's first request is in transit.",
     mechanism="A request has its name in its metadata. A response without one goes first to speech that explains it.",
+    unless=("unnamed_delegation",),
 )
 
 
@@ -137,15 +159,14 @@ def a_bill_passes_the_limit(call: Call) -> None:
     expect("what is owed", call.session.owed, ())
 
 
-@DIES_WITH_REQUEST.scenario([GEMINI_2_5, *GPT_LIVE])
+@DIES_WITH_REQUEST.scenario([*ALL, GEMINI_2_5])
 def the_quota_runs_out(call: Call) -> None:
     first = do.ask(call)
     do.start_work(call)
-    if do.can(call, "say"):
-        do.say(call)
-    second = do.ask(call)
+    second, wait = do.ask(call), call.wait()
     call.provider.exhaust_quota()
-    expect("the waits", (do.outcome(first), do.outcome(second)), (turnlog.ProviderError,) * 2)
+    expect("the first wait is over", do.outcome(first) is not None, True)
+    expect("the other waits", (do.outcome(second), do.outcome(wait)), (turnlog.ProviderError,) * 2)
     expect("what is owed", call.session.owed, ())
 
 
@@ -155,6 +176,7 @@ TYPED_CUT = Finding(
     "sim",
     happens="Typed text cuts a turn that has not spoken or awaits results, and that turn's `turnComplete` follows.",
     mechanism="A `turnComplete` after `interrupted` closes the turn that was cut, and leaves the newest prompt due.",
+    unless=("merged_prompts", "unseen_prompt"),
 )
 
 
@@ -168,14 +190,18 @@ def text_cuts_a_turn_that_awaits_results(call: Call) -> None:
     expect("the wait", do.outcome(sent), ("answered", reply))
 
 
-@TYPED_CUT.scenario([GEMINI_3_1, GEMINI_3_8], both_ways=["every_turn_completes"])
+@TYPED_CUT.scenario(
+    [GEMINI_3_1, GEMINI_3_8],
+    both_ways=["every_turn_completes"],
+    options={"generationConfig": {"thinkingConfig": {"includeThoughts": True}}},
+)
 def text_cuts_a_turn_that_has_not_spoken(call: Call) -> None:
     first = do.ask(call)
     call.provider.begin()
     second = do.ask(call)
+    call.provider.think()  # the second text leaves only once the turn has shown
     expect("the wait, after the cut turn", do.outcome(second), None)
     reply = do.answer(call)
-    call.heal()
     expect("the waits", (do.outcome(first), do.outcome(second)), (("answered", reply),) * 2)
 
 
@@ -185,6 +211,7 @@ RESULT_CUTS_IN = Finding(
     "rec",
     happens="A non-blocking result interrupts the model, which closes its turn before it answers the result.",
     mechanism="A cut that only a result explains is no barge-in: the turn's causes pass on to the next response.",
+    unless=("unnamed_cut", "second_answer"),
 )
 
 
@@ -253,15 +280,19 @@ def two_results_are_answered_with_speech(call: Call) -> None:
 
 @ONE_REPLY_TO_RESULTS.scenario()
 def two_delegations_get_one_reply(call: Call) -> None:
-    questions = []
-    for _ in range(2):
-        questions.append(do.ask(call))
-        do.respond_with_calls(call)
+    sent = do.ask(call)
+    do.respond_with_calls(call)
+    do.talk(call)
+    call.provider.delegate()  # it queues behind the round
+    wait = call.wait()
+    for second_is_to_come in (True, False):
         do.tool_returns(call)
         call.provider.backend_begin()
         call.provider.backend_finish()
+        if second_is_to_come:
+            do.respond_with_calls(call)
     reply = do.answer(call)
-    expect("the waits", [do.outcome(sent) for sent in questions], [("answered", reply)] * 2)
+    expect("the waits", (do.outcome(sent), do.outcome(wait)), (("answered", reply),) * 2)
     expect("what is owed", call.session.owed, ())
 
 
@@ -276,8 +307,9 @@ ONE_REPLY_TO_TEXTS = Finding(
 
 @ONE_REPLY_TO_TEXTS.scenario()
 def three_texts_get_one_reply(call: Call) -> None:
-    questions = [do.ask(call) for _ in range(3)]
-    reply = do.answer(call)
+    first, *questions = [do.ask(call) for _ in range(4)]  # the first is asked for at once, and the rest together
+    alone, reply = do.answer(call), do.answer(call)
+    expect("the first wait", do.outcome(first), ("answered", alone))
     expect("the waits", [do.outcome(sent) for sent in questions], [("answered", reply)] * 3)
     expect("what is owed", call.session.owed, ())
 

@@ -2,11 +2,11 @@
 
 import turnlog
 from turnlog.projections import entries as en
-from turnlog.simulation.call import Call
 from turnlog.simulation.findings import script as do
 from turnlog.simulation.findings.finding import (
     ALL,
     GEMINI_2_5,
+    GEMINI_3_1,
     GEMINI_3_8,
     GPT_LIVE,
     OPENAI_AND_AZURE,
@@ -15,8 +15,8 @@ from turnlog.simulation.findings.finding import (
     Finding,
     expect,
 )
+from turnlog.simulation.world.call import Call
 
-_THOUGHTS = {"generationConfig": {"thinkingConfig": {"includeThoughts": True}}}
 _ENDINGS = {"ending": ("close", "limit", "drop")}
 _LIMITS = turnlog.Limits(seconds=3)
 
@@ -36,16 +36,14 @@ TEXT_AFTER_START = Finding(
     "rec",
     happens="The app sends text when a response is known to have begun, but has said nothing yet.",
     mechanism="A response takes its place in history at its start event, and an input only when it joins.",
+    unless=("unseen_start", "short_pause"),
 )
 
 
 @TEXT_AFTER_START.scenario([*REALTIME, *GPT_LIVE])
-@TEXT_AFTER_START.scenario([GEMINI_2_5, GEMINI_3_8], options=_THOUGHTS)
 def text_is_sent_between_start_and_content(call: Call) -> None:
     first = do.ask(call)
     do.start_work(call)
-    if do.can(call, "think"):
-        call.provider.think()  # Gemini has no start event, so only a thought can show a start ahead of the words
     [began] = call.session.pending
     second = do.ask(call)
     call.heal()
@@ -54,12 +52,30 @@ def text_is_sent_between_start_and_content(call: Call) -> None:
     expect("the second reply", do.status(second), "answered")
 
 
+@TEXT_AFTER_START.scenario([GEMINI_2_5, GEMINI_3_1, GEMINI_3_8], each={"in_transit": (False, True)})
+def text_is_sent_before_a_start_that_has_no_frame(call: Call, in_transit: bool) -> None:
+    first = do.ask(call)
+    call.provider.begin()
+    if in_transit:
+        call.hold_frames()
+        words = do.say(call)
+    call.advance(0.3)
+    second = do.ask(call)
+    words = words if in_transit else do.say(call)
+    call.release()
+    do.end_reply(call)
+    reply = do.answer(call)
+    expect("history", do.story(call.session.history), [first.text, words, second.text, reply])
+    expect("the replies", [sent.reply and sent.reply.text for sent in (first, second)], [words, reply])
+
+
 WAIT_BEFORE_CONTENT = Finding(
     "SIM-2b",
     ALL,
     "rec",
     happens="The app begins to wait when the provider has started a reply by itself that has no content yet.",
     mechanism="An obligation opens when speech starts, or when a response starts that answers nothing owed.",
+    unless=("long_silence", "unmarked_speech", "unmarked_transcript"),
 )
 
 
@@ -108,6 +124,22 @@ def the_transcript_trails_the_reply(call: Call) -> None:
     expect("history", do.story(call.session.history), [speech, reply])
 
 
+@LATE_TRANSCRIPT.scenario([*ALL, GEMINI_2_5])
+def the_transcript_trails_the_end_of_the_reply_and_a_text(call: Call) -> None:
+    speech = do.start_talking(call)
+    call.provider.user_stops()
+    do.start_reply(call)
+    reply = do.say(call)
+    call.provider.finish()
+    if do.can(call, "overtake_transcript"):
+        call.provider.overtake_transcript()
+    context = do.queued(call.send(respond=False))
+    do.transcribe(call)
+    call.heal()
+    expect("history", do.story(call.session.history), [speech, reply, context.text])
+    expect("a cut", any(chunk.clear for chunk in call.app.chunks), False)
+
+
 @LATE_TRANSCRIPT.scenario(REALTIME)
 def the_transcript_comes_after_the_wait_for_it(call: Call) -> None:
     speech = do.start_talking(call)
@@ -129,20 +161,30 @@ TALKED_OVER = Finding(
     "rec",
     happens="The user begins to talk over a response, and the turn is committed only once that response is over.",
     mechanism="A spoken turn is placed when it joins the conversation, behind the response that started before.",
+    unless=("unseen_start", "unmarked_transcript", "short_pause"),
 )
 
 
-@TALKED_OVER.scenario([*ALL, GEMINI_2_5])
-@TALKED_OVER.scenario(OPENAI_AND_AZURE, turn_detection={"type": "server_vad", "interrupt_response": False})
-@TALKED_OVER.scenario(XAI, variant={"barge_in_completes": False})
-def the_user_starts_during_a_response(call: Call) -> None:
+_EITHER_WAY = {"transcript_leads": (False, True)}
+_NO_BARGE_IN = {"type": "server_vad", "interrupt_response": False}
+
+
+@TALKED_OVER.scenario([*ALL, GEMINI_2_5], each=_EITHER_WAY)
+@TALKED_OVER.scenario([*OPENAI_AND_AZURE, GEMINI_3_8], turn_detection=_NO_BARGE_IN, each=_EITHER_WAY)
+@TALKED_OVER.scenario(XAI, variant={"barge_in_completes": False}, each=_EITHER_WAY)
+def the_user_starts_during_a_response(call: Call, transcript_leads: bool) -> None:
     sent = do.ask(call)
     do.start_reply(call)
     talked_over = do.say(call)
     call.advance(0.4)
     speech = do.start_talking(call)
-    if do.can(call, "finish"):
-        call.provider.finish()
+    if transcript_leads:
+        do.transcribe(call)
+    if do.can(call, "say"):  # where nothing cuts it, the response goes on under the user's voice
+        talked_over += f" {do.say(call)}"
+    for move in ("finish", "complete_turn"):
+        if do.can(call, move):
+            getattr(call.provider, move)()
     call.advance(0.8)
     call.provider.user_stops()
     do.transcribe(call)

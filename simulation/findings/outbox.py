@@ -1,8 +1,8 @@
 """Findings that the outbox, and applying each frame whole as it is read, rule out."""
 
+import json
+
 import turnlog
-from turnlog.simulation.app import Input
-from turnlog.simulation.call import Call
 from turnlog.simulation.findings import script as do
 from turnlog.simulation.findings.finding import (
     GEMINI,
@@ -14,6 +14,8 @@ from turnlog.simulation.findings.finding import (
     Finding,
     expect,
 )
+from turnlog.simulation.world.app import Input
+from turnlog.simulation.world.call import Call
 
 
 def _reply_is_under_way(call: Call) -> tuple[Input, str]:
@@ -134,22 +136,24 @@ SEND_IN_OUTAGE = Finding(
     happens="The app sends text, context, an image, a clear or a tool's result while the session is redialling.",
     mechanism="A send only joins the outbox, which gives each new connection, in order, what is still undelivered.",
 )
+_EACH_PHASE = {"in_handshake": (False, True)}
 
 
-@SEND_IN_OUTAGE.scenario(OPENAI_AND_AZURE, each={"image": [True], "clear": [True]})
-@SEND_IN_OUTAGE.scenario(XAI, each={"image": [False], "clear": [True]})
-@SEND_IN_OUTAGE.scenario([*GEMINI, GEMINI_2_5], each={"image": [True], "clear": [False]})
-def everything_is_sent_during_a_redial(call: Call, image: bool, clear: bool) -> None:
+@SEND_IN_OUTAGE.scenario(OPENAI_AND_AZURE, each={"image": [True], "clear": [True], **_EACH_PHASE})
+@SEND_IN_OUTAGE.scenario(XAI, each={"image": [False], "clear": [True], **_EACH_PHASE})
+@SEND_IN_OUTAGE.scenario([*GEMINI, GEMINI_2_5], each={"image": [True], "clear": [False], **_EACH_PHASE})
+def everything_is_sent_during_a_redial(call: Call, image: bool, clear: bool, in_handshake: bool) -> None:
     first = do.ask(call)
     do.respond_with_calls(call)
-    call.fail_next_dial()
+    call.hold_sends() if in_handshake else call.fail_next_dial()
     call.drop()
     context = do.queued(call.send(respond=False))
     if clear:
         call.clear_audio()
     result = do.tool_returns(call)
     second = do.queued(call.send(image=image))
-    expect("the socket, during the sends", call.world.pipe, None)
+    expect("a socket is open, and the provider ready", (bool(call.world.pipe), call.connected), (in_handshake, False))
+    call.release()
     call.advance(1)
     sends = [first.text, context.text, result, second.text]
     expect("what the new connection was given", do.received(call, *sends), sends)
@@ -169,15 +173,18 @@ REQUEST_AFTER_SPEECH = Finding(
 )
 
 
-@REQUEST_AFTER_SPEECH.scenario(turn_detection=None, each={"during": (True, False)})
-def a_reply_is_requested_after_speech(call: Call, during: bool) -> None:
+@REQUEST_AFTER_SPEECH.scenario(turn_detection=None, each={"moves_before": (0, 1, 2, 3)})
+def a_reply_is_requested_after_speech(call: Call, moves_before: int) -> None:
     do.push_to_talk(call)
-    call.provider.begin()
-    do.say(call)
-    if not during:
-        do.end_reply(call)
+    call.advance(0.1)
+    moves = ["begin", "say", "finish"]
+    for move in moves[:moves_before]:
+        getattr(call.provider, move)()
     request = do.queued(call.request_reply())
-    do.end_reply(call)
+    for move in moves[moves_before:]:
+        getattr(call.provider, move)()
+    last_sends = [json.loads(frame)["type"] for frame in call.world.written[-2:]]
+    expect("the last sends", last_sends, ["input_audio_buffer.clear", "response.create"])
     expect("what the provider dropped", call.truth.refusals, [])
     reply = do.answer(call)
     expect("the reply", do.outcome(request), ("answered", reply))

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 import turnlog
 from turnlog.projections import entries as en
-from turnlog.simulation.app import Input, Wait
-from turnlog.simulation.call import Call
 from turnlog.simulation.findings.finding import Unmet
-from turnlog.simulation.servers.live import LiveServer
+from turnlog.simulation.servers.live.server import LiveServer
 from turnlog.simulation.servers.truth import Item, Response
+from turnlog.simulation.world.app import Input, Wait
+from turnlog.simulation.world.call import Call
 
 _CLOCK_SECONDS = 0.2  # GPT-Live does nothing until it has been sent some audio
 _QUIET_SECONDS = 2.5  # longer than the silence that ends its speech

@@ -1,27 +1,26 @@
 """Which findings came up in a call. The servers note most; the rest show only on the network or in the app."""
 
+import itertools
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from turnlog.core import events as ev
-from turnlog.simulation.app import Input
-from turnlog.simulation.servers.realtime_responses import ALREADY_ACTIVE
+from turnlog.core.log import events as ev
+from turnlog.simulation.servers.realtime.responses import ALREADY_ACTIVE
 from turnlog.simulation.servers.truth import Close, Frame, Response
-
-if TYPE_CHECKING:
-    from turnlog.simulation.call import Call
+from turnlog.simulation.world.app import Input
+from turnlog.simulation.world.call import Call
 
 _ABNORMAL_CLOSES = (1006, 1011)
 # A server sees only its own half of these: it started a response unasked, or it closed the socket.
 _HALF_SEEN = ("SIM-2b", "SIM-8")
 
 
-def triggers(call: "Call") -> list[str]:
+def triggers(call: Call) -> list[str]:
     """Each trigger of a finished call, as often as it came up."""
     noted = [name for name in call.truth.triggers if name not in _HALF_SEEN]
     return [
         *noted,
+        *["SIM-2a"] * _texts_behind_an_unseen_reply(call),
         *["SIM-2b"] * _waits_ahead_of_content(call),
         *["SIM-15"] * ("SIM-15" not in noted and _died_with_a_request_waiting(call)),
         *["G3b"] * _sends_during_a_reconnect(call),
@@ -33,7 +32,13 @@ def _read_at(frame: Frame | None) -> float:
     return math.inf if frame is None or frame.read_tick is None else frame.read_tick
 
 
-def _waits_ahead_of_content(call: "Call") -> int:
+def _texts_behind_an_unseen_reply(call: Call) -> int:
+    """Where a response has no start event: texts between the arrival of its prompt and its first content."""
+    unannounced = (response for response in call.truth.responses if response.id is None)
+    return sum(bool(sent.text) for response in unannounced for sent in _queued_behind(call, response, unseen=True))
+
+
+def _waits_ahead_of_content(call: Call) -> int:
     """Waits that began after the first sign of an unasked reply, and before its first content."""
     ticks = [wait.tick for wait in call.app.waits if wait.to is None]
     count = 0
@@ -47,20 +52,23 @@ def _waits_ahead_of_content(call: "Call") -> int:
     return count
 
 
-def _queued_behind(call: "Call", response: Response) -> list[Input]:
-    """The inputs that asked for a reply while the client knew this response to be under way."""
+def _queued_behind(call: Call, response: Response, *, unseen: bool = False) -> list[Input]:
+    """The inputs that asked for a reply while the client knew this response to be under way, or before it did."""
     if response.ended is None and response.status not in ("open", "lost"):
         return []  # it ended in silence, at no known tick
     since, until = _read_at(response.shown), _read_at(response.ended)
+    if unseen:
+        since, until = max((item.sent_tick for item in response.answers), default=math.inf), since
     return [sent for sent in call.app.inputs if sent.respond and since < sent.tick < until]
 
 
-def _died_with_a_request_waiting(call: "Call") -> bool:
-    waiting = (sent for response in call.truth.responses for sent in _queued_behind(call, response))
+def _died_with_a_request_waiting(call: Call) -> bool:
+    each_way = itertools.product(call.truth.responses, (False, True))
+    waiting = (sent for response, unseen in each_way for sent in _queued_behind(call, response, unseen=unseen))
     return call.app.error is not None and any(sent.wait and sent.wait.error for sent in waiting)
 
 
-def _sends_during_a_reconnect(call: "Call") -> int:
+def _sends_during_a_reconnect(call: Call) -> int:
     """Nothing reaches the network then, so this is read from the events that the app was given."""
     count, during = 0, None
     for record in call.app.records:
@@ -74,7 +82,7 @@ def _sends_during_a_reconnect(call: "Call") -> int:
     return count
 
 
-def _at_the_ends_of_connections(call: "Call") -> Iterator[str]:
+def _at_the_ends_of_connections(call: Call) -> Iterator[str]:
     world = call.world
     endings = {id(response.ended): response for response in call.truth.responses if response.ended}
     for began, lost in zip([0, *world.losses], world.losses, strict=False):
@@ -96,7 +104,7 @@ def _at_the_ends_of_connections(call: "Call") -> Iterator[str]:
             yield "SIM-4"
 
 
-def _next_send_failed(call: "Call", after: Frame, lost: int) -> bool:
+def _next_send_failed(call: Call, after: Frame, lost: int) -> bool:
     """A send that goes through takes a tick. One that fails takes none, and no close frame follows it."""
     return lost == _read_at(after) + 1 and "send_failed" in call.truth.triggers
 

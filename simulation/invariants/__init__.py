@@ -1,112 +1,100 @@
 """The invariants, and when each is checked. They are judged against the simulated servers' truth."""
 
-from typing import TYPE_CHECKING
-
 import turnlog
 from turnlog.projections.entries import Entry
-from turnlog.projections.state import State
-from turnlog.projections.usage import TotalUsage
-from turnlog.simulation.invariants import history, responses, waits, wire
-from turnlog.simulation.invariants.evidence import EXEMPTIONS, Violation, demand
-from turnlog.stores import Store
-
-if TYPE_CHECKING:
-    from turnlog.simulation.call import Call
+from turnlog.simulation.invariants import history, listener, replies, responses, seeds, waits, wire
+from turnlog.simulation.invariants.evidence import EXEMPTIONS, Observed, Violation, demand
+from turnlog.simulation.invariants.folds import Refold
 
 __all__ = ["CODES", "EXEMPTIONS", "Judge", "Violation"]
 
+_NAMES = {
+    "history": "prefix order turn_missing phantom_turn transcript_lost rejected_kept tool_pairing unconfirmed"
+    " not_restored misrestored blocked_sent",
+    "response": "missing truncated duplicated mixed reordered",
+    "reply": "text status inferred lost",
+    "audio": "missing extra clear cut context uncancelled length",
+    "usage": "total attribution requests",
+    "wait": "early late hang",
+    "wire": "order duplicate lost refused setup",
+    "tool": "once approval",
+}
 CODES = (
-    *(f"history.{name}" for name in ("prefix", "order", "turn_missing", "phantom_turn", "transcript_lost")),
-    *(f"history.{name}" for name in ("rejected_kept", "tool_pairing", "not_restored")),
-    *(f"response.{name}" for name in ("missing", "truncated", "duplicated", "mixed")),
-    *(f"usage.{name}" for name in ("total", "attribution", "requests")),
-    *(f"wire.{name}" for name in ("order", "duplicate", "lost", "refused")),
-    *("lifecycle", "wait.early", "wait.hang", "tool.once", "api.unexpected_error", "replay.differs"),
+    *(f"{group}.{name}" for group, names in _NAMES.items() for name in names.split()),
+    *("lifecycle", "api.unexpected_error", "fold.differs", "replay.differs"),
 )
 
 
-class Judge:
-    def __init__(self, call: "Call") -> None:
-        self._call = call
-        self._snapshot: tuple[Entry, ...] = ()
-        self._refusals = self._runs = self._reads = 0
-        self.store: Store | None = None  # after a crash
-        self.ended_in_outage = False
-        self.provider_stalled = False  # a script sets this if it means to run into the reply timeout
-        self.cleared_at = 0  # the tick of the latest `clear_audio`
-
-    @property
-    def _state(self) -> State:
-        """A process that resumed a call and could not connect has no session, only the log."""
-        session = self._call.session
-        return turnlog.replay(self.store) if self.store and self.store is not session.log else session
-
-    @property
-    def history(self) -> tuple[Entry, ...]:
-        return self._state.history
-
-    @property
-    def pending(self) -> tuple[Entry, ...]:
-        return self._state.pending
-
-    @property
-    def usage(self) -> TotalUsage:
-        return self._state.usage
+class Judge(Observed):
+    _snapshot: tuple[Entry, ...] = ()
+    _session: turnlog.Session | None = None
+    _refusals = _runs = _reads = _replies = 0  # how many have been checked
 
     def all_sends_arrived(self) -> bool:
-        return not wire.undelivered(self._call)
+        return not wire.undelivered(self)
+
+    def begin(self) -> None:
+        """A process has a session."""
+        self._session = self.app.session
+        self._refold, self._listener = Refold(self._session), listener.Listener(self)
 
     def each_step(self) -> None:
-        call, before = self._call, self._snapshot
-        self._snapshot = self.history
+        app, before, self._snapshot = self.app, self._snapshot, self.state.history
         # Not with `demand`: these messages would be built at every step.
-        if call.app.unexpected:
-            raise Violation("api.unexpected_error", repr(call.app.unexpected))
+        if app.unexpected:
+            raise Violation("api.unexpected_error", repr(app.unexpected))
         if self._snapshot[: len(before)] != before:
             raise Violation("history.prefix", f"{before} became {self._snapshot}")
-        wire.refusals(call, self._refusals)
-        self._refusals = len(call.truth.refusals)
-        if len(call.app.runs) != self._runs:
-            self._runs = len(call.app.runs)
-            wire.tool_runs(call)
-        if len(call.world.reads) != self._reads:
-            self._reads = len(call.world.reads)
-            self._without_counting_twice()
-        for wait in call.app.waits:
-            if wait.done and not wait.checked:
+        wire.refusals(self, self._refusals)
+        self._refusals = len(self.truth.refusals)
+        if len(app.runs) != self._runs:
+            self._runs = len(app.runs)
+            wire.tool_runs(self)
+        if len(self.world.reads) != self._reads:
+            self._reads = len(self.world.reads)
+            counted = self.exemptions.copy()  # `after_close` counts these again
+            responses.contents(self)
+            self.exemptions = counted
+        for reply in app.replies[self._replies :]:
+            replies.in_order(self, reply)
+        self._replies = len(app.replies)
+        for wait in app.waits:
+            if wait.reply and not wait.checked and wait.reply.status not in ("closed", "timed_out"):
                 wait.checked = True
-                waits.early(call, wait)
+                waits.early(self, wait, wait.reply)
+                replies.in_order(self, wait.reply)
+                if wait.to:
+                    replies.own_status(self, wait.to, wait.at, wait.reply)
+                    replies.own_text(self, wait.to, wait.at, wait.reply)
+        if self._session is not app.session:
+            self.begin()
+        if not app.ended:
+            self._refold.check(app.records, "fold.differs")
+            self._listener.each_step()
+            listener.cancels(self)
 
-    def _without_counting_twice(self) -> None:
-        """Check the responses so far. Their exemptions are not kept, because `after_close` counts them again."""
-        counted = self._call.exemptions.copy()
-        responses.contents(self._call)
-        self._call.exemptions = counted
+    def while_idle(self, seconds: float) -> None:
+        waits.late(self, seconds)
 
     def at_rest(self) -> None:
-        call = self._call
-        self.ended_in_outage = call.app.ended
-        waits.hangs(call)
-        if not call.app.ended:
-            demand(not call.session.owed, "wait.hang", f"{call.session.owed} is owed, with nothing to come")
-            demand(not self.pending, "history.turn_missing", f"{self.pending} never became final")
-            if len(call.truth.conversations) > 1:
-                history.restored(call)
+        self.ended_in_outage, state = self.app.ended, self.state
+        waits.hangs(self)
+        if not self.app.ended:
+            demand(not state.owed, "wait.hang", f"{state.owed} is owed, with nothing to come")
+            demand(not state.pending, "history.turn_missing", f"{state.pending} never became final")
+            self._listener.all_was_given()
+            listener.context(self)
+            wire.setup(self)
+            if len(self.truth.conversations) > 1:
+                seeds.complete(self)
+                seeds.faithful(self)
 
     def after_close(self) -> None:
-        call = self._call
-        responses.lifecycle(call, closed=self._state is call.session)
-        responses.contents(call)
-        responses.usage(call)
-        history.turns(call)
-        history.transcripts(call)
-        history.rejections(call)
-        history.tool_pairing(call)
-        history.order(call)
-        wire.delivery(call)
-        wire.tool_runs(call)
-        replayed, live = turnlog.replay(call.session.log), call.session
-        for name in ("history", "pending", "usage", "owed"):
-            ours, theirs = getattr(live, name), getattr(replayed, name)
-            if ours != theirs:
-                raise Violation("replay.differs", f"{name} was {ours}, and replays as {theirs}")
+        for check in (
+            *(responses.lifecycle, responses.contents, responses.usage, replies.lost, listener.lengths),
+            *(history.turns, history.transcripts, history.rejections, history.tool_pairing, history.order),
+            *(seeds.nothing_blocked, wire.delivery, wire.confirmations, wire.tool_runs),
+        ):
+            check(self)
+        session = self.app.session
+        Refold(session).check(list(turnlog.replay(session.log).records()), "replay.differs")

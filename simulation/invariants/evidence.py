@@ -5,13 +5,18 @@ result), so history is matched with the truth by content and not by any id that 
 """
 
 import re
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from turnlog.simulation.servers.truth import Frame, Item, Response
-
-if TYPE_CHECKING:
-    from turnlog.simulation.call import Call
+import turnlog
+from turnlog.projections.state import State
+from turnlog.simulation.providers import PROVIDERS
+from turnlog.simulation.servers.realtime.server import RealtimeServer
+from turnlog.simulation.servers.truth import Call, Frame, Item, Response
+from turnlog.simulation.world.app import App
+from turnlog.stores import Store
 
 # Each applies only where the truth shows that the wire could not tell.
 EXEMPTIONS = {
@@ -20,16 +25,17 @@ EXEMPTIONS = {
     "short_pause": "A speaker began again before the pause that ends a turn, where no frame marks turns.",
     "unmarked_speech": "GPT-Live spoke after something became due, and nothing says whether those words took it up.",
     "second_answer": "Gemini answered one result of a batch, and nothing says that another answer will follow.",
-    "merged_prompts": "Gemini gave two prompts one turn, and nothing says that the next turn is not the second's.",
-    "unmarked_transcript": "On Gemini two committed turns awaited transcripts at once, and a transcript names no turn.",
+    "merged_prompts": "Gemini or xAI had two prompts, and nothing says whether a reply took up one or both.",
+    "unmarked_transcript": "A piece of Gemini's transcript names no turn, and could belong to either of two.",
+    "unnamed_cut": "Gemini cut a reply short, and nothing says whether a tool's result or the caller did that.",
     "out_of_turn": "Gemini answered a later prompt while an earlier one was due, and a reply names no prompt.",
-    "unnamed_delegation": "GPT-Live began work of its own while a request was due, and no frame says whose it is.",
-    "unseen_prompt": "Gemini answered something of which no frame told, while the app's own prompt was due.",
-    "unacknowledged_send": "A send was lost where none is acknowledged; then the call ended, or its seed was refused.",
+    "unnamed_delegation": "The provider began work of its own while a request was due, and no frame says whose it is.",
+    "unseen_prompt": "Gemini began a reply to something else while the app's own prompt was due, and did not say so.",
+    "unacknowledged_send": "A connection ended, and no frame had said whether a send arrived or was refused.",
     "no_warning": "The provider refused something of which no frame warns, such as a handle that it has forgotten.",
     "crossed_on_the_wire": "The client sent a frame before it could have read the one that made it wrong.",
 }
-ACKNOWLEDGING = ("openai", "azure", "voice-live", "xai")
+ACKNOWLEDGING = tuple(name for name, provider in PROVIDERS.items() if issubclass(provider.server, RealtimeServer))
 
 words = re.compile(r"[a-z]\d+x").findall
 
@@ -45,16 +51,93 @@ def demand(holds: object, code: str, detail: str) -> None:
         raise Violation(code, detail)
 
 
-def excuse(call: "Call", exemption: str) -> bool:
-    """Count a use of the exemption. Always true, so it goes last in an `and`, after the grounds for it."""
-    assert exemption in EXEMPTIONS
-    call.exemptions[exemption] += 1
-    return True
+@dataclass
+class Observed:
+    """All that a checker may look at: the servers' truth, the network, and what the app did and was given."""
 
+    app: App
+    models: Sequence[str]
+    settings: Mapping[str, Any]  # of `connect`
+    tool: turnlog.Tool
+    guardrail: turnlog.Guardrail | None
+    exemptions: Counter[str] = field(default_factory=Counter)
+    store: Store | None = None  # after a crash
+    ended_in_outage: bool = False
+    provider_stalled: bool = False  # a script sets this if it means to run into the reply timeout
+    spoke: bool = False  # the app has sent audio
+    cleared_at: int = 0  # the tick of the latest `clear_audio`
 
-def provider_of(call: "Call", fact: Item | Response) -> str:
-    name = call.world.providers[fact.connection]
-    return "gemini" if name == "vertex" else name
+    def __post_init__(self) -> None:
+        self.world, self.truth = self.app.world, self.app.world.truth
+        self.push_to_talk = self.settings.get("turn_detection", True) is None
+
+    @property
+    def state(self) -> State:
+        """A process that resumed a call and could not connect has no session, only the log."""
+        session = self.app.session
+        return turnlog.replay(self.store) if self.store and self.store is not session.log else session
+
+    @property
+    def made(self) -> dict[str, Call]:
+        """The model's calls, by id."""
+        return {made.id: made for response in self.truth.responses for made in response.calls}
+
+    def ids_of(self, call_id: str) -> set[str | None]:
+        """A seed renames a call whose id is too long for the next provider."""
+        made, seeded = self.made, (item for item in self.truth.items if item.kind == "tool_call")
+        key = words(str(made[call_id].arguments))
+        return {call_id, *(item.call_id for item in seeded if item.call_id not in made and words(item.text) == key)}
+
+    def excuse(self, exemption: str) -> bool:
+        """Count a use of the exemption. Always true, so it goes last in an `and`, after the grounds for it."""
+        assert exemption in EXEMPTIONS
+        self.exemptions[exemption] += 1
+        return True
+
+    @property
+    def provider(self) -> str:
+        """The one that was last connected to."""
+        return self.world.providers[-1].replace("vertex", "gemini")
+
+    def provider_of(self, fact: Item | Response) -> str:
+        return self.world.providers[fact.connection].replace("vertex", "gemini")
+
+    def is_live_speech(self, response: Response) -> bool:
+        """A stretch of GPT-Live's speech, which no frame begins or ends, and not the work of its backend."""
+        return response.id is None and self.provider_of(response) == "gpt-live"
+
+    def time_of(self, tick: int) -> float:
+        """When the frame was read that has this tick."""
+        return next(frame.read_at for _, frame in self.world.reads if frame.read_tick == tick)
+
+    @property
+    def cuts(self) -> list[int]:
+        """The tick of each `interrupt()` and barge-in."""
+        return [*self.app.interruptions, *(read_tick(frame) for frame in self.truth.barge_ins if frame.read)]
+
+    def objections_to(self, *facts: Item | Response | str) -> list[int]:
+        """The ticks at which a guardrail blocked any of these. A script's own text may have no unique word."""
+        texts = [fact if isinstance(fact, str) else fact.text for fact in facts if not isinstance(fact, Response)]
+        texts += [text for fact in facts if isinstance(fact, Item) for _, text in fact.transcripts]
+        for response in (fact for fact in facts if isinstance(fact, Response)):
+            texts.append("".join(text for frame, text in response.words if frame.read).strip())
+            texts += [str(value) for made in response.calls for value in made.arguments.values()]
+        signs = [sign for text in texts if text for sign in words(text) or [text]]
+        return [tick for tick, what in self.app.flagged if any(sign in what for sign in signs)]
+
+    @property
+    def goes_on_without_us(self) -> bool:
+        return "call_id" in self.settings and self.provider == "gpt-live"
+
+    def spans_a_drop(self, response: Response) -> bool:
+        """Then it is recorded as two responses."""
+        if not (self.goes_on_without_us and self.is_gone(response)):
+            return False
+        return not read(response.ended, self.world.losses[response.connection])
+
+    def is_gone(self, fact: Item | Response) -> bool:
+        """Whether its connection has ended."""
+        return fact.connection < len(self.world.losses)
 
 
 def read(frame: Frame | None, before: float = float("inf")) -> bool:
@@ -71,18 +154,24 @@ def read_tick(frame: Frame | None) -> int:
     return (frame.read_tick if frame else None) or 0
 
 
-def time_of(call: "Call", tick: int) -> float:
-    """When the frame was read that has this tick."""
-    return next(at for at, frame in call.world.reads if frame.read_tick == tick)
-
-
-def is_live_speech(call: "Call", response: Response) -> bool:
-    """A stretch of GPT-Live's speech, which no frame begins or ends, and not the work of its backend."""
-    return response.id is None and provider_of(call, response) == "gpt-live"
+def last_frame(call: Observed, response: Response) -> Frame | None:
+    """The one after which the client knows all about it. Gemini's turn lasts until its bill."""
+    if call.provider_of(response) == "gemini":
+        return response.bills[0].frame if response.bills else response.ended if response.calls else None
+    return response.ended
 
 
 def received_words(response: Response) -> list[str]:
-    return [word for frame, text in response.words if frame.read for word in words(text)]
+    """Message by message, where the frames of two messages interleave."""
+    messages: dict[object, list[str]] = {}
+    for frame, text in response.words:
+        if frame.read and isinstance(frame.payload, dict):
+            messages.setdefault(frame.payload.get("item_id"), []).extend(words(text))
+    return [word for message in messages.values() for word in message]
+
+
+def heard_transcript(item: Item) -> list[str]:
+    return next((words(text) for frame, text in reversed(item.transcripts) if frame.read), [])
 
 
 def contents(fact: Item | Response) -> Iterator[str]:

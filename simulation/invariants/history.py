@@ -3,94 +3,94 @@
 import itertools
 import math
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import turnlog
-from turnlog.core.values import Message, PastCall
 from turnlog.projections import entries as en
-from turnlog.projections.heard import as_heard
-from turnlog.simulation.invariants.blind_spots import runs_on_from_interrupted_speech
 from turnlog.simulation.invariants.evidence import (
     ACKNOWLEDGING,
+    Observed,
     contents,
     demand,
-    excuse,
-    provider_of,
+    heard_transcript,
     read,
     read_tick,
     words,
 )
+from turnlog.simulation.invariants.exemptions import runs_on_from_interrupted_speech
 from turnlog.simulation.servers.truth import Item, Response
 
-if TYPE_CHECKING:
-    from turnlog.simulation.call import Call
 
-
-def _user_turns(call: "Call") -> list[en.UserEntry]:
-    history = call.judge.history
+def _user_turns(call: Observed) -> list[en.UserEntry]:
+    history = call.state.history
     late = {entry.turn_id: entry.text for entry in history if isinstance(entry, en.TranscriptEntry)}
     turns = [entry for entry in history if isinstance(entry, en.UserEntry)]
     return [en.UserEntry(turn.id, turn.at, late.get(turn.id, turn.text), turn.status, turn.spoken) for turn in turns]
 
 
-def _heard_transcript(item: Item) -> list[str]:
-    return next((words(text) for frame, text in reversed(item.transcripts) if frame.read), [])
-
-
-def order(call: "Call") -> None:
+def order(call: Observed) -> None:
     position: dict[str, int] = {}
-    for index, entry in enumerate(call.judge.history):
+    openings: set[str] = set()
+    hosted = {made.id for response in call.truth.responses for made in response.calls if made.hosted}
+    for index, entry in enumerate(call.state.history):
         if isinstance(entry, en.AssistantEntry):
             keys = words(entry.text) + [made.call_id for made in entry.tool_calls]
         elif isinstance(entry, en.ToolResultEntry):
-            keys = [f"result {entry.call_id}"] if entry.delivered else []
+            given_up = entry.call_id in hosted and entry.status in ("timed_out", "unknown")
+            keys = [f"result {entry.call_id}"] if entry.delivered and not given_up else []
+        elif isinstance(entry, en.ContextEntry):  # the provider's own result, if it came after all
+            keys = [f"result {id}" for id in hosted if f"result {id}" in entry.text]
         else:
             keys = words(entry.text) if isinstance(entry, en.UserEntry) else []
         position = dict.fromkeys(keys, index) | position
+        openings.update(keys[:1])
     placed: set[str] = set()
     for connection, conversation in enumerate(call.truth.conversations):
         facts: list[tuple[str, float, Item | Response]] = []
-        taken: set[int] = set()
         # A seed puts each result right after its call.
         placed.update(
             f"result {fact.call_id}" for fact in conversation if isinstance(fact, Item) and fact.kind == "tool_call"
         )
         for fact in conversation:
             key, known_at = _key(fact), _known_at(call, fact)
+            second_part = isinstance(fact, Response) and call.spans_a_drop(fact) and not _key_was_read(call, fact)
             if key in position and key not in placed and fact.connection == connection and known_at < math.inf:
-                ran_on = call.world.providers[connection] not in ACKNOWLEDGING and position[key] in taken
-                if _follows_unparted_speech(call, conversation, fact):
-                    excuse(call, "unmarked_transcript")
-                elif not (ran_on and excuse(call, "short_pause")):  # then it has no place of its own
+                ran_on = call.world.providers[connection] not in ACKNOWLEDGING and key not in openings
+                if _transcript_may_have_shifted(call, conversation, fact):
+                    call.excuse("unmarked_transcript")
+                elif not (second_part or (ran_on and call.excuse("short_pause"))):  # then it has no place of its own
                     facts.append((key, known_at, fact))
-                taken.update(position[word] for word in contents(fact) if word in position)
                 placed.update([key, *contents(fact)], (made.id for made in getattr(fact, "calls", ())))
         for (earlier, earlier_known, cause), (later, later_known, effect) in itertools.combinations(facts, 2):
             if position[earlier] > position[later]:
                 unseen = call.world.providers[connection] not in ACKNOWLEDGING and earlier_known > later_known
-                # A client that sent audio can keep a place for it ahead of a reply, in case a transcript trails.
-                unseen &= not (isinstance(effect, Response) and cause in effect.answers)
-                excused = (unseen and excuse(call, "unseen_start")) or (
+                unseen &= not (isinstance(effect, Response) and _could_keep_a_place(call, cause, effect))
+                excused = (unseen and call.excuse("unseen_start")) or (
                     isinstance(effect, Response) and runs_on_from_interrupted_speech(call, effect)
                 )
                 demand(excused, "history.order", f"{later} is ahead of {earlier}")
 
 
-def _follows_unparted_speech(call: "Call", conversation: list[Item | Response], fact: Item | Response) -> bool:
-    """Gemini's transcripts name no turn. Once two turns' come with no `turnComplete` between, later ones can shift."""
-    if not (isinstance(fact, Item) and fact.kind == "speech" and provider_of(call, fact) == "gemini"):
+def _could_keep_a_place(call: Observed, speech: Item | Response, reply: Response) -> bool:
+    """For a transcript that trails: until the reply's turn ends, and beyond if nothing else explains the reply."""
+    overtaken = any(read(bill.frame, read_tick(speech.shown)) for bill in reply.bills)
+    return reply.answers == [speech] and not (overtaken and call.app.inputs)
+
+
+def _transcript_may_have_shifted(call: Observed, conversation: list[Item | Response], fact: Item | Response) -> bool:
+    """Gemini's transcripts name no turn. Once one comes when the next turn has begun, later ones can shift too."""
+    if not (isinstance(fact, Item) and fact.transcripts and call.provider_of(fact) == "gemini"):
         return False
     turns = [
         item for item in conversation[: conversation.index(fact) + 1] if isinstance(item, Item) and item.transcripts
     ]
+    starts = call.world.turn_starts if call.push_to_talk else [read_tick(frame) for frame in call.truth.barge_ins]
+    stops = (turn.sent_tick if call.push_to_talk else read_tick(turn.shown) for turn in turns)
+    lasts = (read_tick(turn.transcripts[-1][0]) for turn in turns)
+    if any(stop < start < last for stop, last in zip(stops, lasts, strict=True) for start in starts):
+        return True
     ends = [read_tick(bill.frame) for r in conversation if isinstance(r, Response) for bill in r.bills]
-    return (
-        any(
-            not any(read_tick(earlier.transcripts[-1][0]) < end < later.sent_tick for end in ends)
-            for earlier, later in itertools.pairwise(turns)
-        )
-        and call.settings.get("turn_detection", True) is None
-    )
+    pairs = itertools.pairwise(turns if call.push_to_talk else ())  # no `turnComplete` may come to part them
+    return any(not any(read_tick(a.transcripts[-1][0]) < end < b.sent_tick for end in ends) for a, b in pairs)
 
 
 def _key(fact: Item | Response) -> str:
@@ -103,25 +103,31 @@ def _key(fact: Item | Response) -> str:
     return next(iter(words(fact.text)), "") if fact.kind in ("text", "speech") else ""
 
 
-def _known_at(call: "Call", fact: Item | Response) -> float:
-    pushed_to_talk = call.settings.get("turn_detection", True) is None
-    if (
-        isinstance(fact, Item)
-        and (fact.kind != "speech" or pushed_to_talk)
-        and provider_of(call, fact) not in ACKNOWLEDGING
-    ):
+def _key_was_read(call: Observed, response: Response) -> bool:
+    """On the connection that it began on."""
+    first = next(itertools.chain((frame for frame, _ in response.words), (c.completed for c in response.calls)), None)
+    return read(first, call.world.losses[response.connection])
+
+
+def _known_at(call: Observed, fact: Item | Response) -> float:
+    if isinstance(fact, Item) and (fact.kind != "speech" or call.push_to_talk) and call.provider_of(fact) == "gemini":
         return fact.sent_tick
     return fact.shown.read_tick if fact.shown and fact.shown.read_tick else math.inf
 
 
-def turns(call: "Call") -> None:
+def turns(call: Observed) -> None:
     recorded = _user_turns(call)
     typed = Counter(word for turn in recorded if not turn.spoken for word in words(turn.text))
     sent = {word for input in call.app.inputs for word in words(input.text or "")}
+    events = (record.event for record in call.app.records)
+    rejected = {e.id for e in events if isinstance(e, turnlog.events.InputRejected)}
+    refused = {input.text for input in call.app.inputs if input.id in rejected}  # when it was sent again
     for item in call.truth.items:
         if item.kind == "text" and _known_at(call, item) < math.inf:
             for word in sent.intersection(words(item.text)):
-                demand(word in typed, "history.turn_missing", f"the provider has the text {word}")
+                excused = word in refused and call.provider_of(item) not in ACKNOWLEDGING
+                excused = excused and call.excuse("unacknowledged_send")
+                demand(word in typed or excused, "history.turn_missing", f"the provider has the text {word}")
     for word, count in typed.items():
         demand(count == 1, "history.phantom_turn", f"the text {word} is there {count} times")
 
@@ -140,16 +146,16 @@ def turns(call: "Call") -> None:
         demand(len(wordless) <= len(speech) + len(commits), "history.phantom_turn", detail)
 
 
-def transcripts(call: "Call") -> None:
+def transcripts(call: Observed) -> None:
     recorded = [words(turn.text) for turn in _user_turns(call) if turn.spoken]
     everything = [word for turn in recorded for word in turn]
     for item in call.truth.items:
-        if heard := _heard_transcript(item):
-            kept = heard in recorded if provider_of(call, item) in ACKNOWLEDGING else {*heard} <= {*everything}
+        if heard := heard_transcript(item):
+            kept = heard in recorded if call.provider_of(item) in ACKNOWLEDGING else {*heard} <= {*everything}
             demand(kept, "history.transcript_lost", f"{heard} was received, and history has {recorded}")
 
 
-def rejections(call: "Call") -> None:
+def rejections(call: Observed) -> None:
     accepted = {word for item in call.truth.items for word in contents(item)}
     accepted |= {word for item in call.truth.items for _, text in item.transcripts for word in words(text)}
     recorded = {word for turn in _user_turns(call) for word in words(turn.text)}
@@ -157,12 +163,12 @@ def rejections(call: "Call") -> None:
         if item.kind == "text" and read(item.refused):
             kept = recorded.intersection(words(item.text)) - accepted
             lost_earlier = any(word.encode() in frame for word in kept for frame in call.world.unacknowledged_texts)
-            excused = lost_earlier and excuse(call, "unacknowledged_send")
+            excused = lost_earlier and call.excuse("unacknowledged_send")
             demand(not kept or excused, "history.rejected_kept", f"the provider refused {kept}")
 
 
-def tool_pairing(call: "Call") -> None:
-    history = call.judge.history
+def tool_pairing(call: Observed) -> None:
+    history = call.state.history
     calls = Counter(
         made.call_id for entry in history if isinstance(entry, en.AssistantEntry) for made in entry.tool_calls
     )
@@ -173,26 +179,3 @@ def tool_pairing(call: "Call") -> None:
         ids = [made["id"] for made in message.get("tool_calls", ())]
         following = [result.get("tool_call_id") for result in messages[index + 1 : index + 1 + len(ids)]]
         demand(ids == following, "history.tool_pairing", f"in the export, {ids} is followed by {following}")
-
-
-def restored(call: "Call") -> None:
-    """History is itself checked against the truth, so here it can say what the provider should have."""
-    events = [record.event for record in call.app.records]
-    left_out = {id for event in events if isinstance(event, turnlog.events.SeedTrimmed) for id in event.ids}
-    undelivered = {e.call_id for e in call.judge.history if isinstance(e, en.ToolResultEntry) and not e.delivered}
-    undelivered |= {made.id for response in call.truth.responses for made in response.calls if made.voided}
-    # The provider has speech as audio. Its transcript matters only where it was seeded.
-    opened = max(r.seq for r in call.app.records if isinstance(r.event, turnlog.events.ConnectionOpened))
-    left_out |= {event.turn_id for event in events[opened:] if isinstance(event, turnlog.events.SpeechStarted)}
-    conversation = call.truth.conversations[-1]
-    has = {word for fact in conversation for word in contents(fact)}
-    for id, said in as_heard(call.judge.history):
-        text = said.text if isinstance(said, Message) else said.arguments if isinstance(said, PastCall) else said.output
-        missing = set() if id in left_out or id in undelivered else {*words(str(text))} - has
-        demand(not missing, "history.not_restored", f"the provider lacks {missing}")
-    # GPT-Live's voice and backend are each told once; the voice's copy is the context.
-    counts = Counter(
-        word for fact in conversation if getattr(fact, "kind", "") != "context" for word in {*contents(fact)}
-    )
-    twice = [word for word, count in counts.items() if count > 1 and word[0] != "k"]
-    demand(not twice, "history.not_restored", f"the provider has {twice} twice")

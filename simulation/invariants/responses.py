@@ -2,25 +2,21 @@
 
 import itertools
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import turnlog
 from turnlog.projections import entries as en
-from turnlog.simulation.invariants.evidence import demand, excuse, provider_of, read, read_tick, received_words, words
+from turnlog.simulation.invariants.evidence import Observed, demand, read, read_tick, received_words, words
 from turnlog.simulation.servers.truth import Json, Response
-
-if TYPE_CHECKING:
-    from turnlog.simulation.call import Call
 
 ev = turnlog.events
 QUIET_SECONDS = 2
 
 
-def _entries(call: "Call") -> list[en.AssistantEntry]:
-    return [entry for entry in (*call.judge.history, *call.judge.pending) if isinstance(entry, en.AssistantEntry)]
+def _entries(call: Observed) -> list[en.AssistantEntry]:
+    return [entry for entry in (*call.state.history, *call.state.pending) if isinstance(entry, en.AssistantEntry)]
 
 
-def contents(call: "Call") -> None:
+def contents(call: Observed) -> None:
     entries = _entries(call)
     recorded = Counter(word for entry in entries for word in words(entry.text))
     home = {key: entry for entry in entries for key in (*words(entry.text), *(c.call_id for c in entry.tool_calls))}
@@ -33,42 +29,48 @@ def contents(call: "Call") -> None:
         demand(any(key in home for key in keys), "response.missing", f"the response with {keys}")
         demand(all(key in home for key in keys), "response.truncated", f"history lacks some of {keys}")
         demand(all(recorded[word] == 1 for word in said), "response.duplicated", f"some of {said} is there twice")
+        order = [word for entry in entries for word in words(entry.text) if word in said]
+        demand(order == said, "response.reordered", f"{said} is recorded as {order}")
         pieces = {home[key].id for key in keys}
-        if len(pieces) > 1:
+        if len(pieces) > 1 and not call.spans_a_drop(response):
             demand(_paused(call, response), "response.duplicated", f"{keys} is in {len(pieces)} entries")
         for id in pieces:
             if authors.setdefault(id, response) is not response:
-                ran_on = provider_of(call, response) == "gpt-live" and _gap(call, authors[id], response) < QUIET_SECONDS
-                demand(ran_on and excuse(call, "short_pause"), "response.mixed", f"{id} holds {keys} and another's")
+                ran_on = call.provider_of(response) == "gpt-live" and _runs_on(call, authors[id], response)
+                demand(ran_on and call.excuse("short_pause"), "response.mixed", f"{id} holds {keys} and another's")
                 authors[id] = response
 
 
-def _read_times(call: "Call", response: Response) -> list[float]:
+def _read_times(call: Observed, response: Response) -> list[float]:
     frames = [frame for frame, _ in response.words]
     return [at for at, frame in call.world.reads if frame in frames]
 
 
-def _gap(call: "Call", earlier: Response, later: Response) -> float:
-    """The silence between two stretches. A backend that finishes in it may yet be spoken for, so it starts anew."""
+def _runs_on(call: Observed, earlier: Response, later: Response) -> bool:
+    """The silence between two stretches is short. It counts anew when a backend finishes, and half in mid-sentence."""
     end, start = _read_times(call, earlier)[-1], _read_times(call, later)[0]
     ends = [response.ended for response in call.truth.responses if response.id]
     marks = [end, *(at for at, frame in call.world.reads if end < at < start and frame in ends), start]
-    return max(b - a for a, b in itertools.pairwise(marks)) - 0.01
+    mid_sentence = "So " in "".join(text for _, text in earlier.words).rpartition(".")[2]
+    return max(b - a for a, b in itertools.pairwise(marks)) - 0.01 < QUIET_SECONDS * (1 + mid_sentence)
 
 
-def _paused(call: "Call", response: Response) -> bool:
-    """One stretch of GPT-Live's speech looks like two after a long pause, or after the user or the app cut in."""
-    if provider_of(call, response) != "gpt-live":
+def _paused(call: Observed, response: Response) -> bool:
+    """One stretch of GPT-Live's speech looks like two after a long pause, a cut, or the start of a prompt's work."""
+    if call.provider_of(response) != "gpt-live":
         return False
     times, frames = _read_times(call, response), [frame for frame, _ in response.words if frame.read]
     long_pause = any(b - a >= QUIET_SECONDS for a, b in itertools.pairwise(times))
     first, last = read_tick(frames[0]), read_tick(frames[-1])
     user_spoke = any(i.kind == "speech" and read(i.shown, last) and not read(i.shown, first) for i in call.truth.items)
     silenced = any(tick < last for tick in (*call.app.interruptions, *(tick for tick, _ in call.app.flagged)))
-    return (long_pause or user_spoke or silenced) and excuse(call, "long_silence")
+    work = [r for r in call.truth.responses if r.id and read(r.shown, last) and not read(r.shown, first)]
+    if work and not long_pause:
+        return call.excuse("unmarked_speech")
+    return (long_pause or user_spoke or silenced) and call.excuse("long_silence")
 
 
-def lifecycle(call: "Call", *, closed: bool) -> None:
+def lifecycle(call: Observed) -> None:
     state: dict[str, str] = {}
     for record in call.app.records:
         match event := record.event:
@@ -80,14 +82,17 @@ def lifecycle(call: "Call", *, closed: bool) -> None:
             ):
                 demand(state.get(event.response_id) == "open", "lifecycle", f"{event} is outside its response")
                 state[event.response_id] = "ended" if isinstance(event, ev.ResponseEnded) else "open"
+    closed = call.state is call.app.session
     demand(not closed or "open" not in state.values(), "lifecycle", f"a response never ended: {state}")
 
 
-def usage(call: "Call") -> None:
-    got, entries = call.judge.usage, _entries(call)
+def usage(call: Observed) -> None:
+    got, entries = call.state.usage, _entries(call)
     bills = [bill for response in call.truth.responses for bill in response.bills if bill.frame.read]
     want = (sum(bill.input_tokens for bill in bills), sum(bill.output_tokens for bill in bills))
     demand((got.input_tokens, got.output_tokens) == want, "usage.total", f"{got}, but {want} was billed")
+    for used in got.by_response.values():
+        demand(_parts_add_up(used), "usage.total", f"the parts of {used} do not add up")
     seconds = sum(seconds for frame, seconds in call.truth.seconds if frame.read)
     demand(abs(got.billed_seconds - seconds) < 1e-6, "usage.total", f"{got}, but {seconds} s was billed")
     demand(got.responses == len(bills), "usage.requests", f"{got.responses} responses, but {len(bills)} bills")
@@ -98,13 +103,20 @@ def usage(call: "Call") -> None:
             share = got.by_response.get(id, turnlog.Usage()).input_tokens
             billed = sum(bill.input_tokens for bill in response.bills if bill.frame.read)
             demand(
-                share == billed or _cut_across_result(call, response),
+                share == billed or call.spans_a_drop(response) or _cut_across_result(call, response),
                 "usage.attribution",
                 f"{id} has {share} input tokens, but was billed {billed}",
             )
 
 
-def _cut_across_result(call: "Call", response: Response) -> bool:
+def _parts_add_up(share: turnlog.Usage) -> bool:
+    """The simulated providers split these counts in full, or not at all."""
+    cached = share.cached_text_tokens + share.cached_audio_tokens + share.cached_image_tokens
+    output = share.output_text_tokens + share.output_audio_tokens
+    return cached in (0, share.cached_tokens) and output in (0, share.output_tokens)
+
+
+def _cut_across_result(call: Observed, response: Response) -> bool:
     """Gemini's one bill for a cut blocking round is the call's if the cut came before the result, else the answer's."""
     ids = {made.id for made in response.calls}
     answered = any(id.encode() in frame for frame in call.world.results for id in ids)
@@ -112,4 +124,4 @@ def _cut_across_result(call: "Call", response: Response) -> bool:
     frames = (frame.payload for _, frame in call.world.reads if not read(frame, began))
     marks = (content for frame in frames if isinstance(frame, dict) and (content := frame.get("serverContent")))
     first_boundary: Json = next((mark for mark in marks if mark.get("interrupted") or mark.get("turnComplete")), {})
-    return answered and "interrupted" in first_boundary and excuse(call, "unseen_start")
+    return answered and "interrupted" in first_boundary and call.excuse("unseen_start")

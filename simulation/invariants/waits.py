@@ -1,90 +1,110 @@
 """A wait returns when the provider's own record shows why, and no later than when nothing more can come."""
 
-import functools
-import operator
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import turnlog
-from turnlog.simulation.app import Input, Wait
-from turnlog.simulation.invariants import answers, blind_spots, mishaps
-from turnlog.simulation.invariants.evidence import demand, read, read_tick, time_of
+from turnlog.simulation.invariants import answers, endings, exemptions, replies
+from turnlog.simulation.invariants.evidence import (
+    ACKNOWLEDGING,
+    Observed,
+    contents,
+    demand,
+    heard_transcript,
+    read,
+    read_tick,
+)
 from turnlog.simulation.servers.truth import Item, Response
+from turnlog.simulation.world.app import Wait
 
-if TYPE_CHECKING:
-    from turnlog.simulation.call import Call
+# Seconds: once its answer is over, and if none comes. Only silence ends a reply that the wire does not mark.
+_LONGEST_WAITS = {"gemini": (3, 14), "gpt-live": (4, 13)}
 
 
-def hangs(call: "Call") -> None:
+def hangs(call: Observed) -> None:
     for wait in call.app.waits:
-        subject = f"the wait for {wait.to.text or wait.to.id}" if wait.to else "a wait"
-        demand(wait.done, "wait.hang", f"{subject} is open, with {call.session.owed} owed")
+        demand(wait.done, "wait.hang", f"{_named(wait)} is open, with {call.state.owed} owed")
         timed_out = wait.reply is not None and wait.reply.status == "timed_out"
-        demand(not timed_out or call.judge.provider_stalled, "wait.hang", f"only the timeout ended {subject}")
+        demand(not timed_out or call.provider_stalled, "wait.hang", f"only the timeout ended {_named(wait)}")
 
 
-def early(call: "Call", wait: Wait) -> None:
+def late(call: Observed, idle_seconds: float) -> None:
+    """For this long the provider has owed nothing, and no tool or check has been running."""
+    after_answer, after_silence = _LONGEST_WAITS.get(call.provider, (0, 5))
+    if call.provider == "gemini" and not all(response.final for response in call.truth.responses):
+        after_answer = after_silence = 40  # the model has said that it is still thinking
+    elif call.provider in ACKNOWLEDGING and _request_may_wait(call):
+        after_answer = after_silence
+    for wait in (wait for wait in call.app.waits if not wait.done and idle_seconds > after_answer):
+        text = wait.to.text if wait.to and answers.input_answered(call, wait.to) else None
+        answer = answers.true_answer(call, [answers.holding(text)]) if text else {}
+        # An answer that runs on from other speech cannot be told from none.
+        others = (r for r in call.truth.responses if call.is_live_speech(r) and r.words and r not in [*answer][-1:])
+        runs_on = any(any(response.words_before.values()) for response in answer)
+        runs_on |= any(other.words[-1][0].read_at > wait.at - after_answer for other in others)
+        runs_on |= call.provider == "gemini" and call.spoke  # speech may have been answered in the same turn
+        runs_on |= call.provider == "gpt-live" and len(call.truth.conversations) > 1  # a seed is no prompt
+        is_plain = call.provider in ACKNOWLEDGING or any(response.words for response in answer)
+        bound = after_answer if answer and is_plain and not runs_on else after_silence
+        demand(idle_seconds < bound + 0.1, "wait.late", f"{_named(wait)} is open after {idle_seconds:g} idle seconds")
+
+
+def _request_may_wait(call: Observed) -> bool:
+    """For the reply that speech may yet start, or until a rate limit has passed."""
+    spoke = call.spoke or any(item.kind == "speech" for item in call.truth.items)
+    return spoke or any(response.status == "failed" for response in call.truth.responses)
+
+
+def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
     """Called in the step in which the wait returned."""
-    if wait.reply is None or wait.reply.status in ("closed", "timed_out"):
+    if input := wait.to:
+        justified = replies.is_accounted_for(call, input, reply) or answers.input_answered(call, input)
+        justified = justified or exemptions.had_to_guess(call, input, wait.at, reply)
+        demand(justified, "wait.early", f"{reply} ended {_named(wait)} before its answer")
         return
-    if wait.to:
-        justified = _input_is_settled(call, wait.to, wait.at, wait.reply)
-        demand(justified, "wait.early", f"{wait.reply} came for {wait.to.text or wait.to.id} before its answer")
-        return
+    if isinstance(call.app.records[-1].event, turnlog.events.SessionEnded):
+        return  # with the last reply that there was
     for input in call.app.inputs:
         still_open = input.tick < wait.tick and input.wait is not None and not input.wait.done
         demand(not still_open, "wait.early", f"a wait returned while {input.text or input.id} was owed")
-    if call.app.speech_was_blocked:
-        return  # nothing is owed for blocked speech, nor for the responses to it
     for response in _unfinished_responses(call, wait.tick):
-        justified = _was_let_go(call, read_tick(response.shown), [response])
-        justified = justified or blind_spots.runs_on_from_interrupted_speech(call, response)
-        demand(justified, "wait.early", f"a wait returned before the end of {response.id or response.words}")
-    for speech in _unanswered_speech(call, wait.tick):
-        justified = _was_let_go(call, read_tick(speech.shown), None)
+        work = [response, *answers.true_answer(call, answers.results_of(call, response))]
+        if call.provider_of(response) == "gpt-live" and not response.final:  # it is a part of the backend's chain
+            work += [other for other in call.truth.responses if other.id]
+        justified = _need_not_be_awaited(call, read_tick(response.shown), work, [response])
+        justified = justified or exemptions.runs_on_from_interrupted_speech(call, response)
+        demand(justified, "wait.early", f"a wait returned before the end of {response.id or [*contents(response)]}")
+    for speech, subject in _unanswered_speech(call, wait.tick):
+        justified = _need_not_be_awaited(call, read_tick(speech.shown), [*answers.true_answer(call, [subject])], None)
+        justified = justified or exemptions.runs_on_from_earlier_turn(call, speech)
         demand(justified, "wait.early", f"a wait returned before the reply to the speech {speech.text}")
 
 
-def _input_is_settled(call: "Call", input: Input, since: float, reply: turnlog.Reply) -> bool:
-    failed_over = len(call.models) > 1 and reply.error is not None and reply.error.code == "unsupported"
-    audio_was_lost = input.text is None and any(at > input.tick for at in call.world.losses)
-    if reply.status == "refused" and (input.may_be_empty or audio_was_lost or failed_over):
-        return True
-    if reply.status == "blocked" and call.app.speech_was_blocked:
-        return True  # one response can answer both that speech and a later input
-    work = answers.work_for(call, input)
-    return (
-        reply.status in mishaps.statuses_since(call, input.tick, work)
-        or answers.input_answered(call, input)
-        or blind_spots.could_not_tell(call, input.tick, since, work)
-        or (input.text is not None and blind_spots.answered_out_of_turn(call, answers.holding(input.text)))
-        or blind_spots.request_crossed_further_work(call, input, reply.response_ids)
-        or blind_spots.delegations_are_confused(call)
-    )
+def _named(wait: Wait) -> str:
+    return f"the wait for {wait.to.text or wait.to.id}" if wait.to else "a wait"
 
 
-def _was_let_go(call: "Call", since: int, work: list[Response] | None) -> bool:
-    """A wait for everything returns only its last reply, so the status of this one is not known."""
-    return bool(mishaps.statuses_since(call, since)) or blind_spots.could_not_tell(
-        call, since, time_of(call, since), work
-    )
+def _need_not_be_awaited(call: Observed, since: int, work: list[Response], begun: list[Response] | None) -> bool:
+    """A wait for everything returns only its last reply, so any ending of this work will do."""
+    ended = any(endings.statuses(call, since, work)) or endings.seed_had_blocked_speech(call)
+    return ended or exemptions.could_not_tell(call, since, call.time_of(since), begun)
 
 
-def _unfinished_responses(call: "Call", tick: int) -> Iterator[Response]:
+def _unfinished_responses(call: Observed, tick: int) -> Iterator[Response]:
     """Among those that the client knew of at `tick`."""
     for response in call.truth.responses:
-        if read(response.shown, tick) and response.status != "lost" and not answers.complete(call, response):
+        lost = (response.status == "lost" or call.is_gone(response)) and not answers.results_of(call, response)
+        if read(response.shown, tick) and not lost and not answers.complete(call, response):
             yield response
 
 
-def _unanswered_speech(call: "Call", tick: int) -> Iterator[Item]:
-    """Likewise. Only voice detection makes speech owed, and only on the connection that heard it."""
-    if not call.settings.get("turn_detection", True):
-        return
-    for item in call.truth.items:
-        known = item.kind == "speech" and read(item.shown, tick) and item.connection == call.server.connection
-        cleared = item.sent_tick <= call.judge.cleared_at + 1 or read(item.shown, call.judge.cleared_at)
-        if known and not cleared:
-            subject = functools.partial(operator.is_, item)
-            if not (answers.answered(call, subject) or blind_spots.answered_out_of_turn(call, subject)):
-                yield item
+def _unanswered_speech(call: Observed, tick: int) -> Iterator[tuple[Item, answers.Subject]]:
+    """Likewise. Only voice detection makes speech owed, and only its words can outlive a connection."""
+    for item in call.truth.items if not call.push_to_talk else ():
+        heard = heard_transcript(item)
+        known = item.kind == "speech" and read(item.shown, tick) and (heard or not call.is_gone(item))
+        cleared = item.sent_tick <= call.cleared_at + 1 or read(item.shown, call.cleared_at)
+        subject = answers.spoken(item)
+        refused = any(subject(seeded) and read(seeded.refused) for seeded in call.truth.refused)
+        owed = known and item.text and not (cleared or refused or call.objections_to(item))
+        if owed and not (answers.answered(call, subject) or exemptions.answered_out_of_turn(call, subject)):
+            yield item, subject

@@ -1,24 +1,22 @@
 """What the app sent arrives once and in order, nothing is sent that was known to be wrong, and tools run once."""
 
 from collections import Counter
-from typing import TYPE_CHECKING
 
 import turnlog
-from turnlog.simulation.app import Input
-from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, demand, excuse, read, words
+from turnlog.core.log.values import Update
+from turnlog.projections.entries import ToolResultEntry, UserEntry
+from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, read, words
 from turnlog.simulation.servers.truth import Item
-
-if TYPE_CHECKING:
-    from turnlog.simulation.call import Call
+from turnlog.simulation.world.app import Input
 
 ev = turnlog.events
 
 
-def _typed(call: "Call") -> list[Input]:
+def _typed(call: Observed) -> list[Input]:
     return [input for input in call.app.inputs if input.text and words(input.text)]
 
 
-def undelivered(call: "Call") -> list[Input]:
+def undelivered(call: Observed) -> list[Input]:
     arrived = {
         word for item in (*call.truth.items, *call.truth.refused) if item.kind != "image" for word in words(item.text)
     }
@@ -32,27 +30,31 @@ def undelivered(call: "Call") -> list[Input]:
     return [input for input in _typed(call) if input.id not in explained and words(input.text or "")[0] not in arrived]
 
 
-def delivery(call: "Call") -> None:
+def delivery(call: Observed) -> None:
     rank = {words(input.text or "")[0]: number for number, input in enumerate(_typed(call))}
+    sent_again = {item.text for item in call.truth.refused if "call_id" in call.settings}
     for conversation in call.truth.conversations:
         texts = [fact for fact in conversation if isinstance(fact, Item) and fact.kind == "text"]
         arrived = [word for item in texts for word in words(item.text) if word in rank]
+        if len(arrived) > len({*arrived}) and call.goes_on_without_us and len(call.world.losses) > 1:
+            arrived = [*dict.fromkeys(arrived)] * call.excuse("unacknowledged_send")
         demand(len(arrived) == len({*arrived}), "wire.duplicate", f"the provider got {arrived}")
+        arrived = [word for word in arrived if not (word in sent_again and call.excuse("unacknowledged_send"))]
         demand(arrived == sorted(arrived, key=rank.__getitem__), "wire.order", f"the provider got {arrived}")
-    for input in undelivered(call):
-        unknowable = call.judge.ended_in_outage and not {*call.world.providers} <= {*ACKNOWLEDGING}
-        demand(unknowable and excuse(call, "unacknowledged_send"), "wire.lost", f"{input.text} never arrived")
+    for input in undelivered(call) if call.state is call.app.session else ():  # a failed resume leaves them queued
+        unknowable = call.ended_in_outage and not {*call.world.providers} <= {*ACKNOWLEDGING}
+        demand(unknowable and call.excuse("unacknowledged_send"), "wire.lost", f"{input.text} never arrived")
 
 
-def refusals(call: "Call", start: int) -> None:
+def refusals(call: Observed, start: int) -> None:
     for refusal in call.truth.refusals[start:]:
         crossed = refusal.warning is not None and not read(refusal.warning, refusal.sent_tick)
         exemption = "crossed_on_the_wire" if crossed else None if refusal.knowable else "no_warning"
-        demand(exemption and excuse(call, exemption), "wire.refused", refusal.reason)
+        demand(exemption and call.excuse(exemption), "wire.refused", refusal.reason)
 
 
-def tool_runs(call: "Call") -> None:
-    made = {made.id: made for response in call.truth.responses for made in response.calls}
+def tool_runs(call: Observed) -> None:
+    made = call.made
     # An idempotent tool may run again, but only in a later process.
     counts = Counter((job.subject, job.process if call.tool.idempotent else 0) for job in call.app.runs)
     for job in call.app.runs:
@@ -61,8 +63,40 @@ def tool_runs(call: "Call") -> None:
         demand(id in made and read(made[id].completed, job.tick), "tool.once", f"{id} ran though it was not whole")
         demand(made[id].arguments == {"key": job.key}, "tool.once", f"{id} ran with another call's arguments")
         demand(not read(made[id].voided, job.tick), "tool.once", f"{id} started after it was cancelled")
+        approved = not call.tool.approval or call.app.approved.get(id, job.tick) < job.tick
+        demand(approved, "tool.approval", f"{id} ran before it was approved")
         vetoes = [at for at, what in call.app.flagged if what == id or f"'id': '{id}'" in what]
         demand(all(at > job.tick for at in vetoes), "tool.once", f"{id} ran though it was blocked")
         if call.guardrail and call.guardrail.mode == "block" and "response" in call.guardrail.on:
             judged = any(f"'id': '{id}'" in check.subject and check.outcome.done() for check in call.app.checks)
             demand(judged, "tool.once", f"{id} ran before its verdict")
+
+
+def confirmations(call: Observed) -> None:
+    """History says that the provider got something only if it did, and has no doubt of what was acknowledged."""
+    items = [item for item in (*call.truth.items, *call.truth.refused) if item.kind != "image"]
+    arrived = {key for item in items for key in (*words(item.text), item.call_id)}
+    sent = (item for item in call.truth.items if item.kind == "text" and not item.connection)
+    acknowledged = {i.text for i in sent if call.provider_of(i) in ACKNOWLEDGING and read(i.shown)}
+    for entry in call.state.history:
+        if isinstance(entry, UserEntry) and entry.status == "unconfirmed" and not entry.spoken:
+            demand(entry.text not in acknowledged, "history.unconfirmed", f"{entry.text} was acknowledged")
+        elif isinstance(entry, UserEntry) and entry.status == "complete" and not entry.spoken:
+            there = {*words(entry.text)} <= arrived
+            demand(there, "history.unconfirmed", f"{entry.text} is complete, and never arrived")
+        elif isinstance(entry, ToolResultEntry) and entry.delivered and entry.call_id in call.made:
+            keys = {*call.ids_of(entry.call_id), *words(str(entry.output))}
+            there = bool(keys & arrived) or any(entry.call_id in item.text for item in items)
+            demand(there, "history.unconfirmed", f"the result of {entry.call_id} is delivered, and never arrived")
+
+
+def setup(call: Observed) -> None:
+    """The provider works with what the last `update` gave it, whatever has happened since."""
+    app, server = call.app, call.world.server
+    if not app.instructions and any(isinstance(getattr(r.event, "content", None), Update) for r in app.records):
+        return  # a script has made an update of its own
+    has_it = not app.instructions or app.instructions in server.instructions
+    demand(has_it, "wire.setup", f"the provider's instructions are {server.instructions!r}, not {app.instructions!r}")
+    declared = {name: [*schema.get("properties", ())] for name, schema in server.tools.items()}
+    has_them = declared == {name: ["key"] for name in app.tool_names} or call.settings["tools"][:1] != [call.tool]
+    demand(has_them, "wire.setup", f"the provider has the tools {declared}")

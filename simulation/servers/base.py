@@ -81,6 +81,10 @@ class Server(ABC):
     def receive(self, frame: Json) -> None:
         """Handle one client frame. Called only while `open`."""
 
+    def can(self, name: str) -> bool:
+        """Whether this provider has the move, and could make it now."""
+        return name in self.MOVES and bool(self.MOVES[name].when(self))
+
     def possible_moves(self) -> list[str]:
         return [name for name, move in self.MOVES.items() if move.when(self)] if self.ready else []
 
@@ -131,6 +135,10 @@ class Server(ABC):
     @abstractmethod
     def tools(self) -> dict[str, Json]:
         """The declared tools' parameter schemas, by name."""
+
+    @property
+    @abstractmethod
+    def instructions(self) -> str: ...
 
     @abstractmethod
     def microphone(self) -> tuple[bytes, str, int]:

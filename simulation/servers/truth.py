@@ -4,6 +4,7 @@ Invariants are judged against this record, never against the session's own log. 
 that tells the client of it, so a checker can ask what the client was able to know, and when.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ class Frame:
 
     payload: Json | Close
     read_tick: int | None = None  # set by the network when the client reads it
+    read_at: float = math.inf  # likewise, in seconds
 
     @property
     def read(self) -> bool:
@@ -50,6 +52,7 @@ class Call:
     arguments: Json
     completed: Frame | None = None  # the frame that makes it safe to run; None if it was cut off or garbled
     voided: Frame | None = None  # the frame that cancels or discards it
+    hosted: bool = False  # the provider runs it, and its result is an item that the client did not send
 
 
 @dataclass(eq=False)
@@ -71,8 +74,12 @@ class Response:
     ended: Frame | None = None  # the first frame that shows that it is over; None where only silence does
     status: Literal["open", "completed", "cancelled", "incomplete", "failed", "lost"] = "open"
     requested: bool = False  # by the client, on a protocol with `response.create`
+    told_to_stop: bool = False  # a cancel or a barge-in has reached it, though it may take a while to end
     final: bool = True  # False if the provider itself will follow it up: filler speech, a backend's text
     words: list[tuple[Frame, str]] = field(default_factory=list)  # said or written to the caller; not thoughts
+    words_before: dict[Item, int] = field(default_factory=dict)  # for a prompt that it took up in mid-speech
+    audio: list[tuple[Frame, int]] = field(default_factory=list)  # the milliseconds of voice in each frame
+    truncated_ms: int = 0  # how much of that the provider has taken out of its context again
     calls: list[Call] = field(default_factory=list)
     bills: list[Bill] = field(default_factory=list)  # a repeated frame is not a second bill
 
@@ -97,6 +104,7 @@ class Truth:
     responses: list[Response] = field(default_factory=list)  # in order of starting
     refused: list[Item] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
+    barge_ins: list[Frame] = field(default_factory=list)  # each tells the client that the user cut in, or typed
     seconds: list[tuple[Frame, float]] = field(default_factory=list)  # billed audio time that each frame adds
     triggers: list[str] = field(default_factory=list)  # named situations, each time one came up
     serial: int = 0  # for ids, words and token counts that are unique in the call

@@ -1,0 +1,41 @@
+"""When what we sent joins history.
+
+Nothing after the setup is acknowledged, and a send on a dying socket may or may not have arrived. So a send stays in
+the outbox until the server next begins a reply or hears speech, which is also where it stands in the server's order.
+If the connection drops first, the outbox sends it again. It is `unconfirmed` if nothing comes, or if what came may have
+crossed it on the wire.
+"""
+
+from msgspec import structs
+
+from turnlog.adapters.gemini.port import ROUND_TRIP_SECONDS, Port
+from turnlog.core.log import events as ev
+
+
+class Receipts:
+    def __init__(self, port: Port) -> None:
+        self._port = port
+        self.awaited: dict[ev.InputJoined | ev.SpeechJoined, float] = {}  # each with the time of its send
+        self.in_doubt = False  # history has something that the server may lack
+
+    def expect(self, *events: ev.InputJoined | ev.SpeechJoined) -> None:
+        self.awaited |= dict.fromkeys(events, self._port.clock.now)
+
+    def release(self, *, confirmed: bool = True) -> None:
+        self._join([structs.replace(event, confirmed=confirmed) for event in self.awaited])
+        self.in_doubt = not confirmed
+
+    def release_in_doubt(self, proven: ev.SpeechJoined | None = None) -> None:
+        """At a frame that may have crossed them, but for the commit that is `proven` and all ahead of it."""
+        sure = [*self.awaited].index(proven) if proven and proven in self.awaited else -1
+        latest = self._port.clock.now - ROUND_TRIP_SECONDS
+        sends = enumerate(self.awaited.items())
+        self._join([structs.replace(event, confirmed=n <= sure or at <= latest) for n, (event, at) in sends])
+
+    def _join(self, events: list[ev.InputJoined | ev.SpeechJoined]) -> None:
+        self._port.emit(*events)
+        self.awaited, self.in_doubt = {}, not all(event.confirmed for event in events)
+
+    def discard(self, id: str, reason: str) -> None:
+        if self.awaited.pop(ev.InputJoined(id), None) is not None:
+            self._port.emit(ev.InputDiscarded(id, reason))

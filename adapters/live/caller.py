@@ -1,0 +1,68 @@
+"""Infers the caller's turns from the fragments of their transcript, which is the only sign of them.
+
+A turn begins with a fragment that has words. It ends after `quiet_ms` without one, or when the caller speaks again
+after the model has taken the turn. Its last fragment can come after the reply's first (recording
+reconnect-replays-history), so positions on the timeline decide that, and not the order of arrival.
+
+After a stall the provider sends the unanswered question's transcript again (reported). So a turn stays out of the log
+for as long as it only repeats one that got no reply.
+"""
+
+from dataclasses import dataclass
+
+from turnlog.adapters.live.port import Port
+from turnlog.core.log import events as ev
+
+
+@dataclass(slots=True, eq=False)
+class Turn:
+    id: str
+    end_ms: float
+    text: str = ""
+    logged: bool = False
+    reply_began_ms: float | None = None
+
+
+class Caller:
+    def __init__(self, port: Port) -> None:
+        self._port = port
+        self.turn: Turn | None = None
+        self._unanswered = ""  # the words of the last turn, if the model has done nothing since
+
+    def fragment(self, text: str, start_ms: float, end_ms: float) -> str | None:
+        """Returns the id of a turn that thereby enters the log."""
+        port, turn = self._port, self.turn
+        if turn and any(character.isalnum() for character in text):  # a closing mark can trail by any time
+            after_reply = turn.reply_began_ms is not None and start_ms > max(turn.reply_began_ms, turn.end_ms)
+            if after_reply or start_ms - turn.end_ms >= port.profile.quiet_ms:
+                self.end_turn()
+        if self.turn is None and not text.strip():
+            return None
+        self.turn = turn = self.turn or Turn(port.new_id("turn"), start_ms)
+        turn.text, turn.end_ms = turn.text + text, max(turn.end_ms, end_ms)
+        port.after("caller quiet", port.profile.quiet_ms / 1000, self.end_turn)
+        if turn.logged:
+            port.emit(ev.TranscriptExtended(turn.id, text))
+        elif not self._unanswered.startswith(turn.text.strip()):
+            self._log(turn, expects_reply=turn.reply_began_ms is None)
+            return turn.id
+        return None
+
+    def _log(self, turn: Turn, *, expects_reply: bool) -> None:
+        turn.logged = True
+        self._port.emit(ev.SpeechStarted(turn.id, expects_reply), ev.SpeechJoined(turn.id))
+        self._port.emit(ev.TranscriptExtended(turn.id, turn.text))
+
+    def model_took_turn(self, at_ms: float) -> None:
+        if self.turn is None:
+            self._unanswered = ""
+        elif self.turn.reply_began_ms is None:
+            self.turn.reply_began_ms = at_ms
+
+    def end_turn(self) -> None:
+        if turn := self.turn:
+            if not turn.logged and turn.text.strip() != self._unanswered:
+                self._log(turn, expects_reply=False)  # it only began like the last one
+            if turn.logged:
+                self._port.emit(ev.TranscriptEnded(turn.id, "final"))
+            self.turn, self._unanswered = None, turn.text.strip() if turn.reply_began_ms is None else ""

@@ -1,0 +1,1 @@
+"""The page that `turnlog view` makes."""

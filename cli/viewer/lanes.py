@@ -1,0 +1,85 @@
+"""The bars of the timeline's lanes."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Commit, Json, Message
+from turnlog.projections import timeline as tl
+
+LANES = ("User", "Model", "Playback", "Tools", "Obligations", "Connection")
+_ROWS = 4  # of one lane; more bars than this at once overlap
+_LABEL_CHARS = 120
+_DEBTS = {"input": "reply to input", "speech": "reply to speech", "tool": "reply to tool", "response": "unasked reply"}
+
+
+class Bar(Struct, omit_defaults=True):
+    seq: int  # the record that began it
+    start: float
+    end: float
+    label: str
+    id: str = ""
+    status: str = ""
+    row: int = 0
+
+
+def lanes(spans: list[tl.Span], words: Mapping[str, str]) -> list[Json]:
+    """`words` has what was said in each turn and response."""
+    played = tl.only(tl.Playback, spans)
+    spoken = {span.id for span in played}
+    bars: dict[str, list[Bar]] = {lane: [] for lane in LANES}
+
+    def draw(lane: str, span: tl.Span, label: str, id: str | None = None) -> None:
+        id = span.id if id is None else id
+        bars[lane].append(Bar(span.seq, span.start, span.end, label[:_LABEL_CHARS], id, span.status))
+
+    for span in spans:
+        said = words.get(span.id)
+        match span:
+            case tl.Input(content=Message(role=role, text=text)) if role != "assistant":
+                draw("User", span, said or text or "image")
+            case tl.Input(content=Commit()):
+                draw("User", span, "commit")
+            case tl.Speech():
+                draw("User", span, said or "speech")
+            case tl.Response(last_tool=tool):
+                doing = f"calls {tool}" if tool else "backend" if span.started.backend else "generating"
+                draw("Model", span, said if said and span.id not in spoken else doing)
+            case tl.Playback() if span.end > span.start or not span.unheard:
+                draw("Playback", span, said or "audio")
+            case tl.Call():
+                for step in span.steps:
+                    draw("Tools", step, f"approval of {span.name}" if step.id == "approval" else span.name, span.id)
+            case tl.Debt(obligation=owed):
+                draw("Obligations", span, _DEBTS.get(owed.kind, owed.kind))
+            case tl.Connection():
+                draw("Connection", span, _connection_label(span), "")
+    for drawn in bars.values():
+        drawn.sort(key=lambda bar: bar.seq)
+    rows = {lane: _stack(drawn) for lane, drawn in bars.items()}
+    heard, bars["Playback"] = bars["Playback"], []
+    for unheard in sorted((span.unheard for span in played if span.unheard), key=lambda span: span.seq):
+        draw("Playback", unheard, "not heard")
+    bars["Playback"] += heard  # last, so that they lie on top
+    return [{"name": lane, "rows": rows[lane], "bars": drawn} for lane, drawn in bars.items()]
+
+
+def _connection_label(span: tl.Connection) -> str:
+    match span.cause:
+        case ev.ConnectionOpened(resumed=resumed):
+            return span.id + (", resumed" if resumed else "")
+        case ev.ConnectionDropped(reason=reason, close_code=code):
+            return f"{reason} {code or ''}".strip()
+    return str(span.cause or "connecting")
+
+
+def _stack(bars: list[Bar]) -> int:
+    """Give each bar the first row that is free, and return the number of rows."""
+    ends = [0.0]
+    for bar in bars:
+        if min(ends) > bar.start and len(ends) < _ROWS:
+            ends.append(0.0)
+        bar.row = next((row for row, end in enumerate(ends) if end <= bar.start), ends.index(min(ends)))
+        ends[bar.row] = max(ends[bar.row], bar.end)
+    return len(ends)

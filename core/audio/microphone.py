@@ -1,0 +1,94 @@
+"""Microphone audio that could not be sent at once."""
+
+import math
+from collections import deque
+
+from turnlog.core import limits
+from turnlog.core.log.values import AudioFormat
+
+_PIECE_MS = 500  # a whole file given at once must still pace, and fit in a frame
+PRE_ROLL_SECONDS = 0.5
+
+
+class Microphone:
+    """A queue of audio, with marks where a commit or a clear has to go in between."""
+
+    def __init__(self, format: AudioFormat, batch_ms: int) -> None:
+        self.bytes_per_ms = format.bytes_per_ms
+        self.piece_bytes = int(_PIECE_MS * format.bytes_per_ms)
+        self._batch_ms = batch_ms
+        self.batch_bytes = int(batch_ms * format.bytes_per_ms)
+        self.capacity = int(limits.MIC_BACKLOG_SECONDS * 1000 * format.bytes_per_ms)
+        self.queue: deque[bytes | str] = deque()  # audio, or the id of a commit or clear
+        self.size = 0
+        self.lost_bytes = 0  # not yet logged
+        self.deadline = math.inf  # call `check_batch` by then; it stays put as batches fill, to spare the alarm
+        self._batch = bytearray()
+        self._batch_due_at = 0.0
+        self._recent: list[bytes] = []
+
+    def gather(self, data: bytes, now: float) -> bytes:
+        """The batch if this fills it, or else nothing."""
+        if not self._batch:
+            self._batch_due_at = now + 2 * self._batch_ms / 1000  # a steady microphone fills it well before
+        self._batch += data
+        if len(self._batch) >= self.batch_bytes:
+            return self._take_batch()
+        if self.deadline == math.inf:
+            self.deadline = self._batch_due_at
+        return b""
+
+    def check_batch(self, now: float) -> None:
+        if now >= self._batch_due_at:
+            self.end_batch()
+        self.deadline = self._batch_due_at if self._batch else math.inf
+
+    def end_batch(self) -> None:
+        self.add(self._take_batch())
+
+    def _take_batch(self) -> bytes:
+        batch, self._batch = self._batch, bytearray()
+        return bytes(batch)
+
+    def add(self, data: bytes) -> None:
+        step = self.piece_bytes
+        self.queue.extend(data[start : start + step] for start in range(0, len(data), step))
+        self.size += len(data)
+
+    def mark(self, id: str) -> None:
+        self.end_batch()
+        self.queue.append(id)
+
+    def pop(self) -> None:
+        if isinstance(head := self.queue.popleft(), bytes):
+            self.size -= len(head)
+
+    def drop_oldest(self) -> None:
+        marks = []
+        while self.size > self.capacity:
+            if isinstance(head := self.queue[0], str):
+                marks.append(head)
+            else:
+                self.lost_bytes += len(head)
+            self.pop()
+        self.queue.extendleft(reversed(marks))
+
+    def drop_all(self) -> None:
+        self.end_batch()
+        self.lost_bytes += self.size
+        self.queue.clear()
+        self.size = 0
+
+    def remember(self, data: bytes) -> None:
+        """Keep the last moment of what was sent: it may hold the start of speech not yet detected."""
+        self._recent.append(data)
+        while sum(map(len, self._recent)) > PRE_ROLL_SECONDS * 1000 * self.bytes_per_ms:
+            del self._recent[0]
+
+    def forget(self) -> None:
+        self._recent.clear()
+
+    def repeat_recent(self) -> None:
+        self.queue.extendleft(reversed(self._recent))
+        self.size += sum(map(len, self._recent))
+        self.forget()

@@ -1,0 +1,111 @@
+"""How much of each response the listener has heard.
+
+Audio arrives faster than it plays, so a response that has ended can still be cut. Until the app reports a position,
+the clock estimates one, as if audio were played back to back from the moment it came.
+"""
+
+import math
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+
+from turnlog.core import limits
+from turnlog.core.log.events import PlaybackCut
+from turnlog.core.log.values import Clock
+
+_PAUSE_SECONDS = 0.25  # the last audio before a tool call can trail the call
+
+
+@dataclass(slots=True)
+class _Track:
+    received_ms: float = 0
+    ends_at: float = 0
+    reported_ms: int = 0
+
+
+class Playback:
+    def __init__(self, clock: Clock, open_responses: Container[str]) -> None:
+        self._clock = clock
+        self._open = open_responses
+        self._tracks: dict[str, _Track] = {}
+        self._ends_at = 0.0
+        self._app_reports = False
+        self._fed_at = 0.0
+        self.remote: dict[str, float] = {}  # playing on the provider's own path, and since when
+
+    def add(self, response_id: str, ms: float) -> int:
+        """Returns where in the response the new audio ends."""
+        track = self._tracks.get(response_id)
+        if track is None:
+            self._forget_finished()
+            self._tracks[response_id] = track = _Track()
+        now = self._fed_at = self._clock.now
+        track.ends_at = self._ends_at = (self._ends_at if self._ends_at > now else now) + ms / 1000
+        track.received_ms += ms
+        return int(track.received_ms)
+
+    def report(self, response_id: str, played_ms: int) -> None:
+        self._app_reports = True
+        if response_id in self._tracks:
+            # Responses play in order, so those before it are over.
+            while (first := next(iter(self._tracks))) != response_id:
+                del self._tracks[first]
+            track = self._tracks[response_id]
+            track.reported_ms = max(track.reported_ms, played_ms)
+
+    def is_playing(self, response_id: str) -> bool:
+        return response_id in self.remote or (response_id in self._tracks and self._is_unfinished(response_id))
+
+    def finishes_at(self, paused: Container[str]) -> float | None:
+        """When all audio so far will have been played: `None` if it has, infinity if only news can tell.
+
+        The `paused` responses wait for a tool. Some providers keep them open meanwhile, and the tool may be the asker.
+        """
+        unheard, still_open = self.unheard(), [id for id in self._tracks if id in self._open]
+        if self.remote or (unheard and self._app_reports) or any(id not in paused for id in still_open):
+            return math.inf
+        end = max(self._ends_at if unheard else 0, self._fed_at + _PAUSE_SECONDS if still_open else 0)
+        return end if unheard or end > self._clock.now else None
+
+    def stop(self) -> None:
+        """The listener is gone, so the clock plays no more."""
+        self._clock = Clock(self._clock.now)
+
+    def unheard(self) -> list[PlaybackCut]:
+        """How far the listener got in each response of which there is more."""
+        cuts = (PlaybackCut(id, self._heard(track), int(track.received_ms)) for id, track in self._tracks.items())
+        return [cut for cut in cuts if cut.heard_ms < cut.audio_ms]
+
+    def cut(self, speaking: Iterable[str], played_ms: int | None) -> list[PlaybackCut]:
+        """Stop everything. `played_ms` is the app's word on the response that is playing."""
+        tracks = self._unfinished()
+        if played_ms is not None and not tracks:
+            tracks = dict(list(self._tracks.items())[-1:])
+        cuts = {id: PlaybackCut(id, 0, 0) for id in speaking}
+        for id, since in self.remote.items():
+            cuts[id] = PlaybackCut(id, int((self._clock.now - since) * 1000) if played_ms is None else played_ms, 0)
+        for id, track in tracks.items():
+            heard, received = self._heard(track) if played_ms is None else played_ms, int(track.received_ms)
+            if heard < received or id in self._open:
+                cuts[id] = PlaybackCut(id, min(heard, received), received)
+            played_ms = None if played_ms is None else 0
+        self._tracks, self._ends_at, self.remote = {}, 0, {}
+        return list(cuts.values())
+
+    def _heard(self, track: _Track) -> int:
+        if self._app_reports:
+            return track.reported_ms
+        unplayed_ms = round(max(0.0, track.ends_at - self._clock.now) * 1000, 3)
+        return max(0, int(track.received_ms - unplayed_ms))
+
+    def _is_unfinished(self, id: str) -> bool:
+        return id in self._open or self._heard(self._tracks[id]) < int(self._tracks[id].received_ms)
+
+    def _unfinished(self) -> dict[str, _Track]:
+        return {id: track for id, track in self._tracks.items() if self._is_unfinished(id)}
+
+    def _forget_finished(self) -> None:
+        """Responses play in order, so this need not look behind the first that is unfinished."""
+        while self._tracks:
+            if self._is_unfinished(first := next(iter(self._tracks))) and len(self._tracks) < limits.UNPLAYED_RESPONSES:
+                return
+            del self._tracks[first]

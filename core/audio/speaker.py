@@ -1,0 +1,105 @@
+"""Takes the model's audio round the log, to the listener."""
+
+import math
+from typing import Protocol
+
+from turnlog.core.audio.playback import Playback
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import CHARS_PER_MS, AudioChunk, AudioFormat
+from turnlog.core.state.ledger import Ledger
+
+
+class Converter(Protocol):
+    """Turns a stream of audio into another format."""
+
+    def convert(self, data: bytes) -> bytes: ...
+
+    def flush(self) -> bytes: ...
+
+
+class Speaker:
+    def __init__(self, ledger: Ledger, format: AudioFormat, *, hold_audio: bool) -> None:
+        self.playback = Playback(ledger.log.clock, ledger.lifecycle.responses)
+        self.chunks: list[AudioChunk] = []  # the shell takes them from here
+        self.converter: Converter | None = None  # from the wire's format
+        self._converting: str | None = None
+        self._ledger = ledger
+        self._bytes_per_ms = format.bytes_per_ms
+        self._hold_audio = hold_audio
+        self._withheld: dict[str, list[bytes]] = {}  # until a guardrail's verdict; later responses wait behind
+
+    def finishes_at(self) -> float | None:
+        paused = {call.response_id for call in self._ledger.rounds.unfinished.values()}
+        return math.inf if self._withheld else self.playback.finishes_at(paused)
+
+    def has_audio_of(self, response_id: str) -> bool:
+        return response_id in self._withheld or self.playback.is_playing(response_id)
+
+    def add(self, response_id: str, data: bytes) -> None:
+        if self.converter:
+            if self._converting and self._converting != response_id:
+                self.end(self._converting)
+            self._converting, data = response_id, self.converter.convert(data)
+        self._accept(response_id, data)
+
+    def end(self, response_id: str) -> None:
+        """A converter keeps the last samples back."""
+        if self.converter and self._converting == response_id:
+            self._converting = None
+            self._accept(response_id, self.converter.flush())
+
+    def _accept(self, response_id: str, data: bytes) -> None:
+        response = self._ledger.lifecycle.responses.get(response_id)
+        if response is None or not data:
+            return
+        if not (so_far := self._ledger.audio_ms.get(response_id, 0)):
+            self._ledger.record(ev.AudioBegan(response_id))
+        self._ledger.audio_ms[response_id] = so_far + len(data) / self._bytes_per_ms
+        if response.cut:
+            return
+        if self._hold_audio and (self._withheld or response_id in self._ledger.outbox.held):
+            self._withheld.setdefault(response_id, []).append(data)
+        else:
+            self._play(response_id, data)
+
+    def release(self) -> None:
+        """Play what no longer waits for a verdict."""
+        while self._withheld and (id := next(iter(self._withheld))) not in self._ledger.outbox.held:
+            for data in self._withheld.pop(id):
+                self._play(id, data)
+
+    def play_remotely(self, response_id: str, playing: bool) -> None:
+        if playing:
+            self._ledger.record(ev.AudioBegan(response_id))
+            self.playback.remote[response_id] = self._ledger.log.clock.now
+        else:
+            self.playback.remote.pop(response_id, None)
+
+    def cut(self, played_ms: int | None) -> list[ev.PlaybackCut]:
+        speaking = [id for id, said in self._ledger.lifecycle.responses.items() if not (said.backend or said.cut)]
+        cuts = self.playback.cut([*self._withheld, *speaking], played_ms)
+        self._withheld.clear()
+        for cut in cuts:
+            self._ledger.record(cut)
+        if heard := [cut for cut in cuts if cut.audio_ms]:
+            self.chunks.append(AudioChunk(b"", heard[0].response_id, heard[0].heard_ms, clear=True))
+        return cuts
+
+    def cut_text(self, heard_chars: int | None) -> None:
+        """The app speaks the text itself. If it does not say how far it got, all that it was given counts."""
+        for id, text in self._ledger.conversation.latest_texts().items():
+            heard = len(text) if heard_chars is None else min(heard_chars, len(text))
+            if heard < len(text) or ((response := self._ledger.lifecycle.responses.get(id)) and not response.cut):
+                self._ledger.record(ev.PlaybackCut(id, round(heard / CHARS_PER_MS), 0, heard))
+            if heard_chars and text:
+                heard_chars = max(0, heard_chars - len(text) - 1)  # a reply joins its responses with a space
+
+    def log_unheard(self) -> None:
+        """The listener is gone. The app keeps the audio that it was given, but history must not count it as heard."""
+        for cut in [*self.playback.unheard(), *(ev.PlaybackCut(id, 0, 0) for id in self._withheld)]:
+            self._ledger.record(cut)
+
+    def _play(self, response_id: str, data: bytes) -> None:
+        self.chunks.append(
+            AudioChunk(data, response_id, self.playback.add(response_id, len(data) / self._bytes_per_ms))
+        )

@@ -1,0 +1,1 @@
+"""Takes frames, commands and the time, and gives frames and audio."""

@@ -1,0 +1,358 @@
+"""Decides what is sent and when. It does no I/O and reads no clock.
+
+The shell sets the clock, gives it an input by calling a method, and calls `advance`. Then it takes the effects: the
+log's fresh records, the frames, the audio, and the deadline. The engine keeps no state that a new connection or a new
+process would need, but for audio: all that is in the ledger.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import structs
+
+from turnlog.core import jsontext, limits
+from turnlog.core.adapter import AudioReceived, BargedIn, Ending, Expiring, Failed, RemotePlayback
+from turnlog.core.audio.microphone import Microphone
+from turnlog.core.audio.speaker import Speaker
+from turnlog.core.engine.connection import HANDSHAKING, OPEN, Connection
+from turnlog.core.engine.seed import seed_for
+from turnlog.core.engine.sender import Sender
+from turnlog.core.engine.watchdog import NO_PROGRESS, Watchdog
+from turnlog.core.errors import LimitError
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import (
+    CHARS_PER_MS,
+    AudioChunk,
+    Clear,
+    Commit,
+    Content,
+    ImageRef,
+    Problem,
+    Request,
+    Setup,
+    Update,
+)
+from turnlog.core.state.ledger import Ledger
+
+SAME_BREATH_SECONDS = 0.05  # between a commit and the request that goes with it
+
+_ENDLESS_ROUNDS = Problem("too_many_tool_rounds", "the model went on calling tools when it had to answer in words")
+
+
+@dataclass(slots=True)
+class _LastCommit:
+    id: str
+    at: float
+    request: str | None = None
+    error: Problem | None = None
+
+
+class Engine:
+    def __init__(
+        self,
+        ledger: Ledger,
+        *,
+        reply_timeout: float = math.inf,
+        most_responses: float = math.inf,
+        mic_batch_ms: int = 0,
+        hold_audio: bool = False,
+        rolls_over: bool = True,
+    ) -> None:
+        self.ledger = ledger
+        self.clock = ledger.log.clock
+        self.microphone = Microphone(self.setup.input_format, mic_batch_ms)
+        self.speaker = Speaker(ledger, self.setup.output_format, hold_audio=hold_audio)
+        self.connection: Connection | None = None
+        self._sender: Sender | None = None
+        self._commit: _LastCommit | None = None
+        self._most_responses = most_responses
+        self._rolls_over = rolls_over
+        self._watchdog = Watchdog(ledger, reply_timeout)
+        for id, content in ledger.outbox.waiting.items():  # from before a crash, so ahead of any audio to come
+            if isinstance(content, Commit | Clear):
+                self.microphone.mark(id)
+
+    @property
+    def setup(self) -> Setup:
+        return self.ledger.connections.setup
+
+    @property
+    def deadline(self) -> float:
+        """When `advance` must be called, at the latest."""
+        own = min(self._watchdog.deadline, self.microphone.deadline)
+        return min(own, self.connection.deadline) if self.connection else own
+
+    def advance(self) -> None:
+        """Act on the time, and send all that can go."""
+        now, connection, sender = self.clock.now, self.connection, self._sender
+        if now >= self.microphone.deadline:
+            self.microphone.check_batch(now)
+        if connection:
+            connection.tick()
+            self._take()
+        if (stall := self._watchdog.check(now)) and connection:
+            connection.adapter.abandon(stall)
+            self._take()
+        if connection and sender and connection.phase is OPEN:
+            adapter = connection.adapter
+            if self.ledger.outbox.waiting or self.microphone.queue:
+                self._log_lost_audio("the connection was down")
+                sender.send_waiting()
+            if adapter.takes_request() and (causes := sender.ready_causes()):
+                if len(self.ledger.lifecycle.response_ids) >= self._most_responses:
+                    raise LimitError(f"The session reached its limit of {self._most_responses} responses.")
+                self.ledger.record(ev.ReplyRequested(causes))
+                adapter.request(causes)
+            adapter.flush()
+            self._take()
+            if connection.rollover.is_due(now, self.ledger, adapter):
+                connection.leave(Ending("rollover", None))
+
+    def take_audio(self) -> list[AudioChunk]:
+        chunks, self.speaker.chunks = self.speaker.chunks, []
+        return chunks
+
+    # Connections
+
+    def connect(self, connection: Connection) -> None:
+        ledger, adapter = self.ledger, connection.adapter
+        self.connection, self._sender = connection, Sender(ledger, self.microphone, connection, self._take)
+        self.speaker.converter = connection.from_wire
+        for id, content in ledger.outbox.waiting.copy().items():
+            if isinstance(content, Update):
+                ledger.record(ev.InputJoined(id))  # the handshake carries the new setup
+        if not self.setup.call_id:
+            ledger.forget_unseeded_calls()
+        resumes = adapter.link.resumption is not None
+        adapter.open(ledger.conversation.seed()[0] if resumes else seed_for(ledger, adapter.profile))
+        self._take()
+
+    def receive(self, frame: bytes) -> None:
+        if connection := self.connection:
+            try:
+                connection.adapter.receive(frame)
+            except jsontext.Malformed as error:
+                connection.adapter.note_gap()
+                start = connection.redact(frame[: limits.DIAGNOSTIC_CHARS].decode(errors="replace"))[:120]
+                self._record(ev.FrameSkipped(Problem("malformed_frame", f"{error} in {start!r}")), connection)
+            self._take()
+
+    def disconnect(self, ending: Ending) -> None:
+        self._release_connection()
+        self.ledger.drop(ev.ConnectionDropped(ending.reason, ending.error, ending.close_code))
+        self.speaker.playback.remote.clear()
+        if ending.reason == "rollover":
+            self.microphone.repeat_recent()
+
+    def take_over(self) -> None:
+        """The log's last process stopped without a word, so its connection is gone."""
+        self.disconnect(Ending("crash", Problem("process_stopped", "the call was resumed from its log")))
+
+    # The end: `stop`, and once the socket is closed, `end` or `suspend`
+
+    def stop(self) -> None:
+        self._watchdog = Watchdog(self.ledger, math.inf)
+        self.speaker.playback.stop()
+        if self.connection:
+            self.connection.leave(Ending("closed", None))
+
+    def end(self, ended: ev.SessionEnded, *, had_listener: bool) -> None:
+        self._release_connection()
+        self.microphone.drop_all()
+        self._log_lost_audio("the session ended")
+        if ended.reason == "hangup" and self.speaker.playback.remote:
+            self.speaker.cut(None)
+        elif had_listener:
+            self.speaker.log_unheard()
+        self.ledger.end(ended)
+
+    def suspend(self, *, had_listener: bool) -> None:
+        self.disconnect(Ending("suspended", None))
+        if had_listener:
+            self.speaker.log_unheard()  # after the drop, so that a reply which was half spoken is still owed
+
+    # The app, its tools and its guardrails
+
+    def queue(self, content: Content, respond: bool) -> str:
+        outbox = self.ledger.outbox
+        if len(outbox.waiting) + len(outbox.in_flight) >= limits.QUEUED_SENDS:
+            raise LimitError(f"{limits.QUEUED_SENDS} sends are waiting for the provider; this one was not queued.")
+        id = self.ledger.queue(content, respond)
+        if isinstance(content, Commit | Clear):
+            self.microphone.mark(id)
+        commit, self._commit = self._commit, _LastCommit(id, self.clock.now) if isinstance(content, Commit) else None
+        if commit and isinstance(content, Request) and self.clock.now - commit.at < SAME_BREATH_SECONDS:
+            self._commit, commit.request = commit, id
+            self._refuse_request_of(commit)
+        return id
+
+    def store_image(self, data: bytes, media_type: str) -> ImageRef:
+        return self.ledger.store_image(data, media_type)
+
+    def update(self, setup: Setup) -> None:
+        if setup != self.setup:
+            self.queue(Update(), False)
+            self.ledger.record(ev.SessionConfigured(setup))
+
+    def send_audio(self, data: bytes) -> bool:
+        """True if `advance` is needed; otherwise any frame for it is ready."""
+        connection, sender, microphone = self.connection, self._sender, self.microphone
+        if microphone.batch_bytes:
+            was_watched = microphone.deadline < math.inf
+            if not (data := microphone.gather(data, self.clock.now)):
+                return not was_watched
+        if (
+            connection
+            and sender
+            and not microphone.queue
+            and len(data) <= microphone.piece_bytes
+            and sender.send_audio(data)
+        ):
+            return bool(connection.adapter.events)
+        microphone.add(data)
+        if not (connection and connection.phase is OPEN):
+            microphone.drop_oldest()
+        return True
+
+    def flush_audio(self) -> None:
+        self.microphone.end_batch()
+
+    @property
+    def sender_must_wait(self) -> bool:
+        """During an outage nobody waits: the oldest audio goes instead."""
+        is_open = self.connection is not None and self.connection.phase is OPEN
+        return is_open and self.microphone.size > self.microphone.capacity
+
+    def send_video(self, data: bytes, media_type: str) -> None:
+        if (connection := self.connection) and connection.phase is OPEN and not connection.congested:
+            connection.adapter.send_video(data, media_type)
+
+    def played(self, response_id: str, ms: int) -> None:
+        self.speaker.playback.report(response_id, ms)
+
+    def interrupt(self, played_ms: int | None = None, played_chars: int | None = None) -> None:
+        """Stop what is being said. Where the provider cannot be stopped, the rest goes unheard."""
+        for id in [id for id, response in self.ledger.lifecycle.responses.items() if not response.backend]:
+            if self.connection and self.connection.adapter.profile.cancel:
+                self.connection.adapter.cancel(id)
+            else:
+                self.ledger.give_up_on(id, "interrupted")
+        self._cut_playback(played_ms, played_chars)
+
+    def record(self, event: ev.Event) -> None:
+        """Log a fact from the shell, and do what follows from it."""
+        self.ledger.record(event)
+        match event:
+            case ev.Released():
+                self.speaker.release()
+            case ev.Blocked(subject_id=id):
+                response = self.ledger.lifecycle.responses.get(id)
+                if (response and not response.backend) or self.speaker.has_audio_of(id):
+                    self.interrupt()
+                connection = self.connection
+                if connection and connection.phase is HANDSHAKING and self.ledger.conversation.has_blocked_content():
+                    connection.leave(Ending("rollover", None))  # the seed that it is about to get has this
+            case ev.ApprovalDecided() if self.connection and self.ledger.rounds.calls[event.call_id].hosted:
+                self.connection.adapter.decide(event.call_id, event.approved, event.reason)
+                self._take()
+
+    def finish_call(self, call_id: str, status: str, output: Any) -> None:
+        """A model that is past its rounds is told so once. Then it is not asked again, and then it gets no result."""
+        ledger, call = self.ledger, self.ledger.rounds.calls[call_id]
+        self._watchdog.progress_at = self.clock.now
+        if call.rounds_too_many > 2:  # where a result prompts the model by itself, nothing else stops it
+            ledger.record(ev.CallVoided(call_id, "failed", _ENDLESS_ROUNDS))
+        ledger.finish_call(call_id, status, output)
+        if status == "blocked" and call_id in ledger.conversation.causes():
+            ledger.record(ev.ReplyGivenUp((call_id,), "blocked"))
+        if call.rounds_too_many > 1:
+            ledger.give_up_on(call.response_id, "failed", _ENDLESS_ROUNDS, also=(call_id,))
+        if call.rounds_too_many > 2 and self.connection:
+            self.connection.adapter.abandon(_ENDLESS_ROUNDS)
+
+    # What the adapter has to tell
+
+    def _take(self) -> None:
+        if (connection := self.connection) is None:
+            return
+        adapter = connection.adapter
+        if connection.phase is HANDSHAKING and adapter.ready:
+            connection.accept()
+        while adapter.events:
+            taken, adapter.events = adapter.events, []
+            for item in taken:
+                if isinstance(item, AudioReceived):
+                    self._watchdog.progress_at = self.clock.now
+                    self.speaker.add(item.response_id, item.data)
+                elif isinstance(item, ev.Event):
+                    self._record(item, connection)
+                else:
+                    self._obey(item, connection)
+            if self.ledger.rounds.broken:
+                self._ask_again([item.response_id for item in taken if isinstance(item, ev.ResponseEnded)])
+
+    def _record(self, event: ev.Event, connection: Connection) -> None:
+        if not isinstance(event, NO_PROGRESS):
+            self._watchdog.progress_at = self.clock.now
+        if error := getattr(event, "error", None):  # providers echo keys in their errors
+            event = structs.replace(event, error=connection.redacted(error))
+        if isinstance(event, ev.ResponseEnded):
+            self.speaker.end(event.response_id)
+        elif isinstance(event, ev.SpeechStopped):
+            self.microphone.forget()
+        elif isinstance(event, ev.ToolFinished) and event.status != "ok":
+            event = structs.replace(event, output={"error": connection.redact(_message_of(event.output))})
+        self.ledger.record(event)
+        if isinstance(event, ev.InputRejected) and self._commit and self._commit.id == event.id:
+            self._commit.error = event.error
+            self._refuse_request_of(self._commit)
+
+    def _obey(self, signal: BargedIn | RemotePlayback | Expiring | Failed, connection: Connection) -> None:
+        match signal:
+            case BargedIn():
+                self._cut_playback(None, None)
+            case RemotePlayback():
+                self.speaker.play_remotely(signal.response_id, signal.playing)
+            case Expiring() if self._rolls_over:
+                connection.rollover.plan(signal, self.clock.now)
+            case Failed():
+                connection.end(signal.ending)
+
+    def _ask_again(self, just_ended: list[str]) -> None:
+        """After a broken call: once in a row, and only if the model is not about to speak anyway."""
+        rounds = self.ledger.rounds
+        (response_id, cause), *later = rounds.broken.items()
+        if response_id in just_ended and not (
+            later or response_id in rounds.blocked or self.ledger.conversation.causes()
+        ):
+            is_voided = cause in rounds.calls and rounds.calls[cause].voided
+            self.ledger.record(ev.ReplyWanted(response_id if is_voided else cause))
+
+    def _refuse_request_of(self, commit: _LastCommit) -> None:
+        """A request made right after a commit is for that speech. If voice detection took it, it has its reply."""
+        if commit.request and commit.error and commit.request not in self.ledger.outbox.asked:
+            self.ledger.record(ev.InputRejected(commit.request, commit.error))
+
+    def _cut_playback(self, played_ms: int | None, played_chars: int | None) -> None:
+        if self.setup.output != "audio":
+            self.speaker.cut_text(played_chars if played_ms is None else round(played_ms * CHARS_PER_MS))
+            return
+        for cut in self.speaker.cut(played_ms):
+            if self.connection:
+                self.connection.adapter.truncate(cut.response_id, cut.heard_ms)
+
+    def _log_lost_audio(self, reason: str) -> None:
+        if lost := self.microphone.lost_bytes:
+            self.microphone.lost_bytes = 0
+            self.ledger.record(ev.AudioDiscarded(round(lost / self.microphone.bytes_per_ms), reason))
+
+    def _release_connection(self) -> None:
+        if self.connection:
+            self.connection.adapter.close()
+            self._take()
+        self.connection = self._sender = None
+
+
+def _message_of(output: Any) -> str:
+    return jsontext.as_text(output.get("error", output) if isinstance(output, dict) else output)

@@ -1,0 +1,38 @@
+"""When to leave a connection for a new one: between turns if possible, and before the provider ends it."""
+
+import math
+from typing import Any
+
+from turnlog.core.adapter import Adapter, Expiring
+from turnlog.core.state.ledger import Ledger
+
+ROLLOVER_SECONDS = 120  # how long before a connection's end to start looking for a pause between turns
+FORCED_ROLLOVER_SECONDS = 2  # and when to stop looking
+
+
+class Rollover:
+    __slots__ = ("earliest", "latest")
+
+    def __init__(self) -> None:
+        self.earliest = self.latest = math.inf
+
+    def plan(self, expiring: Expiring, now: float) -> None:
+        left = max(0.0, expiring.at - now)
+        self.earliest = min(self.earliest, expiring.at - min(ROLLOVER_SECONDS, left if expiring.warning else left / 4))
+        self.latest = min(self.latest, expiring.at - min(FORCED_ROLLOVER_SECONDS, left / 10))
+
+    def at_next_pause(self, now: float) -> None:
+        self.earliest = min(self.earliest, now)
+
+    def deadline(self, now: float) -> float:
+        return self.earliest if now < self.earliest else self.latest
+
+    def is_due(self, now: float, ledger: Ledger, adapter: Adapter[Any]) -> bool:
+        return now >= self.earliest and (now >= self.latest or _between_turns(ledger, adapter))
+
+
+def _between_turns(ledger: Ledger, adapter: Adapter[Any]) -> bool:
+    lifecycle, outbox = ledger.lifecycle, ledger.outbox
+    if lifecycle.responses or lifecycle.turns or outbox.in_flight or adapter.holds_input():
+        return False
+    return outbox.asked.isdisjoint(ledger.conversation.causes())

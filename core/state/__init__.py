@@ -1,0 +1,1 @@
+"""The ledger, which is the one way into the log, and the folds that decide what is sent."""

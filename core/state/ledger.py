@@ -1,0 +1,207 @@
+"""The one way into the log. It admits an event only if the lifecycles allow it, and adds what follows from it."""
+
+import hashlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+from msgspec import structs
+
+from turnlog.core import limits
+from turnlog.core.errors import LimitError
+from turnlog.core.log import events as ev
+from turnlog.core.log.records import Fold, Log, on
+from turnlog.core.log.values import Clock, Commit, Content, ImageRef, Message, Problem, Said, Seed, Setup
+from turnlog.core.state.connections import Connections
+from turnlog.core.state.lifecycle import Lifecycle
+from turnlog.core.state.outbox import Outbox
+from turnlog.core.state.rounds import Rounds
+
+
+class Conversation(Protocol):
+    """What the core needs to read from the projections."""
+
+    @property
+    def folds(self) -> Iterable[Fold]: ...
+
+    def causes(self) -> Mapping[str, float]:
+        """What is waiting for an answer, and since when."""
+
+    def seed(self) -> tuple[Seed, list[str]]:
+        """The conversation as it was heard, and the ids of turns that have no words to give."""
+
+    def latest_texts(self) -> dict[str, str]:
+        """The text of each response of the reply that the app is playing, by id."""
+
+    def has_blocked_content(self) -> bool: ...
+
+
+class Images(Fold):
+    """The newest images, which a new connection needs again."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self.kept: dict[str, bytes] = {}
+        self._outbox = outbox
+
+    @on(ev.ImageStored)
+    def _stored(self, event: ev.ImageStored) -> None:
+        self.kept[event.image.digest] = event.data
+
+    @on(ev.InputQueued)
+    def _queued(self, event: ev.InputQueued) -> None:
+        if isinstance(event.content, Message) and event.content.images:
+            undelivered = (self._outbox.waiting | self._outbox.in_flight).values()
+            needed = {image.digest for said in undelivered if isinstance(said, Message) for image in said.images}
+            excess = sum(map(len, self.kept.values())) - limits.SEEDABLE_IMAGE_BYTES
+            for digest in [digest for digest in self.kept if digest not in needed]:
+                if excess > 0:
+                    excess -= len(self.kept.pop(digest))
+
+
+class Ledger:
+    def __init__(self, clock: Clock, conversation: Conversation, checked: Collection[str] = ()) -> None:
+        """`checked` names what waits for guardrails: any of `input`, `tool_result` and `response`."""
+        self.conversation = conversation
+        self.lifecycle = Lifecycle()
+        self.rounds = Rounds()
+        self.outbox = Outbox(self.rounds, conversation.causes)
+        self.images = Images(self.outbox)
+        self.connections = Connections()
+        own = [self.lifecycle, self.rounds, self.outbox, self.images, self.connections]
+        self.log = Log(clock, [*conversation.folds, *own])
+        self.audio_ms: dict[str, float] = {}  # by open response; audio goes round the log, and its end tells the sum
+        self._checked = checked
+
+    def record(self, event: ev.Event) -> None:
+        if not self.lifecycle.admits(event):
+            return
+        match event:
+            case ev.TextGenerated():  # the same as the default, but spares the commonest event the tests below
+                self.log.append(event)
+            case ev.ResponseStarted():
+                self._hold("response", event.response_id)
+                self.log.append(event)
+            case ev.ResponseEnded():
+                self.log.append(structs.replace(event, audio_ms=round(self.audio_ms.pop(event.response_id, 0))))
+            case ev.CallAssembled() | ev.CallRejected():
+                self._record_call(event)
+            case ev.CallVoided():
+                self._record_void(event)
+            case ev.ToolFinished():
+                self.finish_call(event.call_id, event.status, event.output)
+            case _:
+                self.log.append(event)
+
+    def queue(self, content: Content, respond: bool) -> str:
+        id = f"in_{self.log.length}"
+        if isinstance(content, Message):
+            self._hold("input", id)
+        self.log.append(ev.InputQueued(id, content, respond))
+        return id
+
+    def is_input(self, id: object) -> bool:
+        number = id.removeprefix("in_") if isinstance(id, str) and id.startswith("in_") else ""
+        return number.isdecimal() and int(number) < self.log.length
+
+    def begin(self, setup: Setup, past: Sequence[Said]) -> None:
+        self.log.append(ev.SessionConfigured(setup, history_records=2 * len(past)))
+        for said in past:
+            self.add_history(said)
+
+    def add_history(self, said: Said) -> None:
+        """Record something from before the session began. It reaches the provider as part of a seed."""
+        id = f"in_{self.log.length}"
+        self.log.append(ev.InputQueued(id, said))
+        self.log.append(ev.InputJoined(id))
+
+    def store_image(self, data: bytes, media_type: str) -> ImageRef:
+        image = ImageRef(hashlib.sha256(data).hexdigest()[:32], media_type)
+        if image.digest not in self.images.kept:
+            self.log.append(ev.ImageStored(image, data))
+        return image
+
+    def give_up_on(self, response_id: str, status: str, error: Problem | None = None, also: ev.Causes = ()) -> None:
+        """Settle what waits on a response, without waiting for its end."""
+        response = self.lifecycle.responses.get(response_id)
+        causes = (*also, response_id, *(response.answers if response else ()))
+        if owed := tuple(cause for cause in causes if cause in self.conversation.causes()):
+            self.log.append(ev.ReplyGivenUp(owed, status, error))
+
+    def finish_call(self, call_id: str, status: str, output: Any) -> None:
+        if call := self.rounds.unfinished.get(call_id):
+            if call.started and not (call.voided or call.hosted):  # the provider has a hosted call's result already
+                self._hold("tool_result", call_id)
+            self.log.append(ev.ToolFinished(call_id, call.name, status, output))
+            if call.voided:
+                self.log.append(ev.InputDiscarded(call_id, "the provider voided the call"))
+
+    def drop(self, dropped: ev.ConnectionDropped) -> None:
+        """The connection is gone. What it was working on ends here; what is owed stays owed if it can be asked for."""
+        error = dropped.error or Problem("connection_lost", dropped.reason)
+        for id in [id for id, response in self.lifecycle.responses.items() if response.cut]:
+            self.give_up_on(id, "interrupted")
+        self._cut_off("lost", error)
+        for call in [call for call in self.rounds.unfinished.values() if call.hosted]:
+            if isinstance(call.approval, ev.ApprovalRequested):
+                self.finish_call(call.id, "not_run", {"error": "The connection ended before it was approved."})
+            else:
+                self.finish_call(call.id, "unknown", {"error": "The connection ended. It may have taken effect."})
+        if lost := tuple(cause for cause in self.conversation.causes() if cause in self.lifecycle.wordless):
+            self.log.append(ev.ReplyGivenUp(lost, "lost", error))
+        self.log.append(dropped)
+
+    def awaited_calls(self) -> list[str]:
+        undelivered = (*self.rounds.unfinished, *self.outbox.waiting, *self.outbox.in_flight)
+        return [id for id in undelivered if (call := self.rounds.calls.get(id)) and not call.voided]
+
+    def forget_unseeded_calls(self) -> None:
+        """A new connection is told of neither a broken call nor a blocked response, so it wants no result for them."""
+        for id in [*self.outbox.waiting, *self.rounds.unfinished]:
+            if (call := self.rounds.calls.get(id)) and call.response_id in self.rounds.blocked:
+                self.record(ev.CallVoided(id, "blocked"))
+            elif call and not call.runnable:
+                self.log.append(ev.InputDiscarded(id, "the next connection will not know the call"))
+
+    def end(self, ended: ev.SessionEnded) -> None:
+        """Make everything final."""
+        for call in list(self.rounds.unfinished.values()):
+            status = "cancelled" if call.started else "not_run"
+            self.log.append(ev.ToolFinished(call.id, call.name, status, {"error": "The session ended first."}))
+        self._cut_off("interrupted" if ended.error is None else "lost", ended.error, ending=True)
+        for id in [*self.outbox.in_flight, *filter(self.outbox.resending.__contains__, self.outbox.waiting)]:
+            self.log.append(ev.InputJoined(id, confirmed=False))
+        for id in list(self.outbox.waiting):
+            self.log.append(ev.InputDiscarded(id, "the session ended"))
+        self.log.append(ended)
+
+    def _cut_off(self, status: str, error: Problem | None, *, ending: bool = False) -> None:
+        # The audio behind a commit is gone, so the commit cannot be sent again. But the user did speak.
+        for id, content in list(self.outbox.in_flight.items()):
+            if isinstance(content, Commit):
+                if (turn_id := self.lifecycle.turn_for_commit()) is None:
+                    self.log.append(ev.SpeechStarted(turn_id := f"turn_{self.log.length}"))
+                self.log.append(ev.InputJoined(id, confirmed=False, turn_id=turn_id))
+        attached = bool(self.connections.setup.call_id) and not ending
+        for event in self.lifecycle.cut_off(status, error, backend_goes_on=attached):
+            if not (ending and isinstance(event, ev.ReplyGivenUp)):
+                self.record(event)
+
+    def _hold(self, kind: str, id: str) -> None:
+        if kind in self._checked:
+            self.log.append(ev.HeldForCheck(id))
+
+    def _record_call(self, event: ev.CallAssembled | ev.CallRejected) -> None:
+        if known := self.rounds.calls.get(event.call_id or ""):
+            if known.response_id != event.response_id:
+                self.log.append(ev.CallRepeated(event.response_id, known.id))
+            return
+        if isinstance(event, ev.CallAssembled) and len(self.rounds.unfinished) >= limits.OPEN_CALLS:
+            raise LimitError(f"The provider left more than {limits.OPEN_CALLS} tool calls open.")
+        self.log.append(event)
+        if isinstance(event, ev.CallRejected) and event.call_id:
+            self.finish_call(event.call_id, "not_run", {"error": f"The call was not run: {event.error.message}."})
+
+    def _record_void(self, event: ev.CallVoided) -> None:
+        if (call := self.rounds.calls.get(event.call_id)) and not call.voided:
+            self.log.append(event)
+            if call.id in self.outbox.waiting:
+                self.log.append(ev.InputDiscarded(call.id, "the provider voided the call"))

@@ -1,0 +1,1 @@
+"""What an app calls: `connect`, `resume`, `Session` and `replay`."""

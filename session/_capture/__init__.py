@@ -1,0 +1,1 @@
+"""Turning captures of wire frames into logs."""

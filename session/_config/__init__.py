@@ -1,0 +1,1 @@
+"""What an app sets a call up with, checked before anything is dialled."""

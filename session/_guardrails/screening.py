@@ -1,0 +1,257 @@
+"""Runs guardrails beside the call, and turns their verdicts into events.
+
+A *subject* is what is judged, by its id: a typed input, a spoken turn, a tool's result or a response. One that is
+held is blocked by the first objection, or released when no blocking check of it is left. A response also waits for,
+and falls with, the speech that it answers.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+
+import anyio
+
+from turnlog._guardrails.checks import Checks
+from turnlog._guardrails.guardrail import Check, Guardrail, Kind, held_kinds
+from turnlog._runtime.runtime import Runtime
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Message, Problem, ToolOutput
+from turnlog.projections.entries import UserEntry
+
+# Some providers end a response, and the transcript before it, only when its calls have results. So neither end can
+# be waited for, and what there is gets judged after this long.
+_SETTLE_SECONDS = 0.25
+_FIRST_WORD_SECONDS = 3  # how long a response waits for a transcript to begin
+_OPEN_SAMPLES = 4  # of one response; a checker that is further behind is spared the next
+
+
+@dataclass(eq=False)
+class _Speech:
+    id: str
+    has_words: bool = False
+    over: bool = False
+    sampled: str = ""  # the words that were judged before it was over
+    responses: set[str] = field(default_factory=set)
+    objection: Problem | None = None
+
+
+@dataclass
+class _Response:
+    answered: list[_Speech] = field(default_factory=list)
+    pieces: int = 0
+    last_call: str | None = None
+
+
+class Screening:
+    def __init__(self, runtime: Runtime, guardrails: list[Guardrail]) -> None:
+        self._runtime = runtime
+        self._engine, self._ledger = runtime.engine, runtime.ledger
+        self._history = runtime.projections.history
+        self._checks = Checks(runtime.engine, self._history)
+        self._guardrails = guardrails
+        self._blockers = [guardrail for guardrail in guardrails if guardrail.mode == "block"]
+        self._asking: Counter[str] = Counter()  # checks under way, by subject
+        self._awaited: Counter[str] = Counter()  # those of them that can block
+        self._speech: dict[str, _Speech] = {}  # by its turn's id, and by any other cause that stands for it
+        self._responses: dict[str, _Response] = {}
+        self._cleared_calls: set[str] = set()
+
+    def cleared(self, response_id: str, call_id: str) -> bool:
+        return response_id not in self._ledger.outbox.held or call_id in self._cleared_calls
+
+    def react(self, event: ev.Event) -> None:
+        match event:
+            case ev.InputQueued(content=Message() as message):
+                self._judge_message(event.id, message)
+            case ev.ToolFinished() if (call := self._ledger.rounds.calls[event.call_id]).started and call.output:
+                self._judge_result(call.output)
+            case ev.ResponseStarted():
+                self._link(event.response_id, event.answers)
+                if not self._blocks("response"):
+                    self._release_later(event.response_id)  # it is held only for the speech that it answers
+            case ev.TextGenerated(channel="text"):
+                self._sample(event.response_id)
+            case ev.CallAssembled() if event.response_id in self._ledger.outbox.held:
+                self._response(event.response_id).last_call = event.call_id
+                self._spawn(self._clear_calls_early, event.response_id, event.call_id)
+            case ev.ResponseEnded():
+                self._link(event.response_id, event.answers)
+                self._judge_whole_response(event.response_id)
+            case _ if any(guardrail.judges("input") for guardrail in self._guardrails):
+                self._follow_speech(event)
+
+    def recover(self) -> None:
+        """Check again what an earlier process left waiting. It is blocked if no guardrail is left to ask."""
+        ledger = self._ledger
+        held, turns = sorted(ledger.outbox.held), self._spoken_turns()
+        unjudged = [self._speech_of(id) for id in (*held, *ledger.lifecycle.turns) if id in turns]
+        for id in held:
+            message, call = ledger.outbox.waiting.get(id), ledger.rounds.calls.get(id)
+            if isinstance(message, Message):
+                if self._still_guarded(id, "input"):
+                    self._judge_message(id, message)
+            elif id in turns:
+                if self._still_guarded(id, "input"):
+                    self._judge_speech(self._speech_of(id), turns[id])
+            elif call and call.output:
+                if self._still_guarded(id, "tool_result"):
+                    self._judge_result(call.output)
+            elif self._history.response(id) is None:
+                self._engine.record(ev.Released(id))  # the log was cut before its subject
+            elif self._still_guarded(id, "response"):
+                self._link(id, (speech.id for speech in unjudged))  # which it answered is no longer known
+                if id not in ledger.lifecycle.responses:  # one that is open is about to end, and be judged
+                    self._judge_whole_response(id)
+
+    def _still_guarded(self, id: str, kind: Kind) -> bool:
+        if not (guarded := kind in held_kinds(self._guardrails)):
+            self._block(id, Problem("guardrail_missing", "the call was resumed without its guardrails"))
+        return guarded
+
+    # Typed input and tool results
+
+    def _judge_message(self, id: str, message: Message) -> None:
+        self._judge(id, "input", self._guardrails, lambda: self._checks.of_input(id, message))
+        self._release_later(id)
+
+    def _judge_result(self, output: ToolOutput) -> None:
+        self._judge(output.call_id, "tool_result", self._guardrails, lambda: self._checks.of_result(output))
+        self._release_later(output.call_id)
+
+    # Speech
+
+    def _follow_speech(self, event: ev.Event) -> None:
+        match event:
+            case ev.SpeechStarted():
+                self._speech_of(event.turn_id)
+            case ev.InputJoined(turn_id=str(turn_id)):
+                self._speech[event.id] = self._speech_of(turn_id)
+            case ev.TranscriptExtended() | ev.TranscriptRevised():
+                self._speech_of(event.turn_id).has_words = True
+            case ev.SpeechAbandoned():
+                self._speech_of(event.turn_id).over = True
+                if event.continued_as:
+                    self._speech[event.turn_id] = self._speech_of(event.continued_as)
+            case ev.TranscriptEnded():
+                self._judge_speech(self._speech_of(event.turn_id), event.text or self._words_of(event.turn_id))
+
+    def _speech_of(self, turn_id: str) -> _Speech:
+        return self._speech.setdefault(turn_id, _Speech(turn_id))
+
+    def _spoken_turns(self) -> dict[str, str]:
+        entries = (*self._history.entries, *self._history.pending)
+        return {entry.id: entry.text for entry in entries if isinstance(entry, UserEntry) and entry.spoken}
+
+    def _words_of(self, turn_id: str) -> str:
+        return self._spoken_turns().get(turn_id, "")
+
+    def _judge_speech(self, speech: _Speech, text: str) -> None:
+        speech.over = True
+        if text.strip() and not speech.objection:
+            if self._blocks("input") and speech.id not in self._ledger.outbox.held:
+                self._engine.record(ev.HeldForCheck(speech.id))  # so that a process that resumes the call asks again
+            self._judge(speech.id, "input", self._guardrails, lambda: self._speech_check(speech, text))
+        self._release_later(speech.id)
+
+    async def _await_words(self, speech: _Speech) -> None:
+        """Return once the speech is being judged, whole or as far as it has been transcribed."""
+        with anyio.move_on_after(_FIRST_WORD_SECONDS if self._engine.setup.transcription else 0):
+            await self._runtime.until(lambda: speech.over or speech.has_words)
+        with anyio.move_on_after(_SETTLE_SECONDS if speech.has_words else 0):
+            await self._runtime.until(lambda: speech.over)
+        if not (speech.over or speech.objection) and (text := self._words_of(speech.id)) not in ("", speech.sampled):
+            speech.sampled = text
+            self._judge(speech.id, "input", self._blockers, lambda: self._speech_check(speech, text))
+
+    def _speech_check(self, speech: _Speech, text: str) -> Check:
+        return self._checks.of_input(speech.id, Message("user", text), partial=not speech.over)
+
+    # Responses
+
+    def _response(self, id: str) -> _Response:
+        return self._responses.setdefault(id, _Response())
+
+    def _link(self, response_id: str, causes: Iterable[str]) -> None:
+        for cause in causes if self._blocks("input") else ():
+            if (speech := self._speech.get(cause)) and response_id not in speech.responses:
+                speech.responses.add(response_id)
+                self._response(response_id).answered.append(speech)
+                if speech.objection:
+                    self._block(response_id, speech.objection)
+
+    def _sample(self, id: str) -> None:
+        response = self._response(id)
+        response.pieces += 1
+        due = [g for g in self._guardrails if g.sample_every and response.pieces % g.sample_every == 0]
+        if due and self._asking[id] < _OPEN_SAMPLES * len(due):
+            self._judge_response(id, due, partial=True)
+
+    def _judge_whole_response(self, id: str) -> None:
+        self._judge_response(id, self._guardrails, partial=False)
+        self._release_later(id)
+
+    def _judge_response(self, id: str, guardrails: list[Guardrail], *, partial: bool) -> None:
+        response = self._history.response(id)
+        if response and (response.tool_calls or response.text.strip()) and id not in self._ledger.rounds.blocked:
+            self._judge(id, "response", guardrails, lambda: self._checks.of_response(response, partial=partial))
+
+    async def _clear_calls_early(self, response_id: str, call_id: str) -> None:
+        await anyio.sleep(_SETTLE_SECONDS)
+        response = self._history.response(response_id)
+        if response and response.status == "open" and self._response(response_id).last_call == call_id:
+            self._judge_response(response_id, self._blockers, partial=True)
+            await self._await_verdicts(response_id)
+            self._cleared_calls.update(call.call_id for call in response.tool_calls)
+            self._runtime.notify()
+
+    # Verdicts
+
+    def _blocks(self, kind: Kind) -> bool:
+        return any(guardrail.judges(kind) for guardrail in self._blockers)
+
+    def _spawn(self, task: Callable[..., Awaitable[None]], *arguments: object) -> None:
+        self._runtime.spawn(functools.partial(task, *arguments))
+
+    def _judge(self, id: str, kind: Kind, guardrails: list[Guardrail], build: Callable[[], Check]) -> None:
+        if judges := [guardrail for guardrail in guardrails if guardrail.judges(kind)]:
+            check = build()
+            for guardrail in judges:
+                self._asking[id] += 1
+                self._awaited[id] += guardrail.mode == "block"
+                self._spawn(self._ask, guardrail, id, check)
+
+    async def _ask(self, guardrail: Guardrail, id: str, check: Check) -> None:
+        verdict, error = await guardrail.ask(check)
+        self._asking[id] -= 1
+        self._awaited[id] -= guardrail.mode == "block"
+        if self._runtime.awake():
+            label = guardrail.label
+            self._engine.record(ev.VerdictGiven(id, label, verdict.flagged, verdict.reason, verdict.score, error))
+            if verdict.flagged and guardrail.mode == "block":
+                self._block(id, error or Problem(label, verdict.reason or "flagged"))
+            self._runtime.pump()
+
+    async def _await_verdicts(self, id: str) -> None:
+        answered = self._responses[id].answered if id in self._responses else []
+        for speech in answered:
+            await self._await_words(speech)
+        await self._runtime.until(lambda: not (self._awaited[id] or any(self._awaited[s.id] for s in answered)))
+
+    def _release_later(self, id: str) -> None:
+        if id in self._ledger.outbox.held:
+            self._spawn(self._release, id)
+
+    async def _release(self, id: str) -> None:
+        await self._await_verdicts(id)
+        if id in self._ledger.outbox.held:
+            self._runtime.record(ev.Released(id))
+
+    def _block(self, id: str, error: Problem) -> None:
+        if id in self._ledger.rounds.blocked:
+            return
+        self._engine.record(ev.Blocked(id, error))
+        if speech := self._speech.get(id):
+            speech.objection = error
+            for response_id in sorted(speech.responses):
+                self._block(response_id, error)

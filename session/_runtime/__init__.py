@@ -1,0 +1,1 @@
+"""Drives the engine: the clock, the connection, the store and the app's streams."""

@@ -1,0 +1,147 @@
+"""Gets records into the store without holding up audio."""
+
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+import anyio
+
+from turnlog._transport.network import NETWORK, Network
+from turnlog._transport.sockets import CLOSE_SECONDS
+from turnlog.core import jsontext, limits
+from turnlog.core.errors import LogError
+from turnlog.core.log.records import Record
+from turnlog.core.log.store import Store
+from turnlog.stores import FileStore, MemoryStore
+
+T = TypeVar("T")
+
+BACKLOG_BYTES = 64 * limits.MIB
+OUTAGE_SECONDS = 30
+BATCH_SECONDS = 0.05
+
+
+async def call_store(store: Store, function: Callable[[], T], *, reads_it_all: bool = False) -> T:
+    """An app's own store is called from a thread only if it says that it is remote."""
+    in_thread = store.remote or (reads_it_all and isinstance(store, FileStore | MemoryStore))
+    try:
+        return await NETWORK.get().in_thread(function, anyio.CapacityLimiter(1)) if in_thread else function()
+    except OSError as error:
+        raise LogError(f"Cannot use the log {store}: {error.strerror or error}.") from None
+
+
+class Journal:
+    def __init__(
+        self,
+        store: Store,
+        network: Network,
+        spawn: Callable[[Callable[[], Awaitable[None]]], None],
+        fail: Callable[[LogError], None],
+    ) -> None:
+        self.store = store
+        self._network, self._spawn, self._fail = network, spawn, fail
+        self._backlog: list[bytes] = []
+        self._backlog_bytes = 0
+        self._first = 0  # the number of the first record that the store has not confirmed
+        self._first_unsynced = 0
+        self._flushing = False
+        self._last_failure: OSError | None = None
+        self.error: LogError | None = None
+
+    # Made when first needed: a call with a local store and no tools gets by without them.
+
+    @functools.cached_property
+    def _lock(self) -> anyio.Lock:
+        return anyio.Lock(fast_acquire=True)
+
+    @functools.cached_property
+    def _threads(self) -> anyio.CapacityLimiter:
+        return anyio.CapacityLimiter(1)  # its own, so that busy tools cannot starve the log
+
+    def add(self, records: Sequence[Record]) -> None:
+        if self.error:
+            return None
+        lines = list(map(jsontext.encode, records))
+        if not self._backlog:
+            self._first = records[0].seq
+            if not self.store.remote:
+                try:
+                    self.store.append(self._first, lines)
+                    self._first += len(lines)
+                    return None
+                except OSError as error:
+                    self._last_failure = error
+                except Exception as error:
+                    return self._give_up(error)
+        self._backlog += lines
+        self._backlog_bytes += sum(map(len, lines))
+        if self._backlog_bytes > BACKLOG_BYTES:
+            self._give_up(self._outage())
+        elif not self._flushing:
+            self._flushing = True
+            self._spawn(self._flush_in_batches)
+        return None
+
+    async def close(self) -> None:
+        with anyio.move_on_after(CLOSE_SECONDS, shield=True), suppress(Exception):
+            await call_store(self.store, self.store.close)
+
+    async def make_durable(self, seconds: float = OUTAGE_SECONDS) -> bool:
+        """Whether all records so far are stored for good."""
+        await self._flush(seconds, sync=True)
+        return self.error is None
+
+    async def _flush_in_batches(self) -> None:
+        while self._backlog and not self.error:
+            await anyio.sleep(BATCH_SECONDS)
+            await self._flush(OUTAGE_SECONDS, sync=False)
+        self._flushing = False
+
+    async def _flush(self, seconds: float, *, sync: bool) -> None:
+        end = self._first + len(self._backlog)
+        with anyio.move_on_after(seconds) as patience:
+            delay = 0.05
+            while not self.error:
+                try:
+                    async with self._lock:
+                        await self._write_backlog()
+                        if sync and not self.error and self._first_unsynced < end:  # parallel tools share a sync
+                            await self._sync()
+                    self._last_failure = None
+                    return
+                except OSError as error:
+                    self._last_failure = error
+                    await anyio.sleep(delay := min(2 * delay, 1))
+                except Exception as error:
+                    self._give_up(error)
+        if patience.cancelled_caught:
+            self._give_up(self._outage())
+
+    async def _write_backlog(self) -> None:
+        if lines := self._backlog.copy():
+            append = functools.partial(self.store.append, self._first, lines)
+            await self._network.in_thread(append, self._threads) if self.store.remote else append()
+            del self._backlog[: len(lines)]
+            self._backlog_bytes -= sum(map(len, lines))
+            self._first += len(lines)
+
+    async def _sync(self) -> None:
+        covered = self._first
+        if not isinstance(self.store, MemoryStore):
+            await self._network.in_thread(self.store.sync, self._threads)
+        self._first_unsynced = covered
+
+    def _outage(self) -> LogError:
+        cause = (self._last_failure.strerror or self._last_failure) if self._last_failure else "it does not answer"
+        lost = f"{len(self._backlog)} records may be missing from it" if self._backlog else "Its end may not be durable"
+        return LogError(f"Cannot write the log {self.store}: {cause}. {lost}.")
+
+    def _give_up(self, error: Exception) -> None:
+        if not isinstance(error, LogError):  # a fault in the app's own store
+            cause, error = error, LogError(f"Cannot write the log {self.store}: it raised {error!r}.")
+            error.__cause__ = cause
+        if not self.error:
+            self.error = error
+            self._backlog.clear()
+            self._fail(error)

@@ -1,0 +1,30 @@
+"""How a tool's run is told to the model: a status, and an output."""
+
+import logging
+from typing import Any
+
+from turnlog.core import jsontext, limits
+
+Outcome = tuple[str, Any]
+logger = logging.getLogger("turnlog")
+
+ERROR_CHARS = 2000
+
+
+def failure(status: str, message: str) -> Outcome:
+    return status, {"error": message.encode(errors="replace").decode()[:ERROR_CHARS]}
+
+
+def delivered(result: Any) -> Outcome:
+    """The result as a replay will read it. If it cannot be sent, the model must still learn that the tool ran."""
+    try:
+        encoded = jsontext.encode(result)
+        if len(encoded) > limits.TEXT_CHARS:
+            raise ValueError(f"it is over {limits.TEXT_CHARS} bytes")
+        value = jsontext.decode(jsontext.ANY, encoded)
+        if jsontext.too_deep(value):
+            raise ValueError(f"it is nested more than {limits.NESTING} deep")
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        logger.warning("A tool's result cannot be sent: %s", error)
+        return failure("error", f"The tool ran, but its result cannot be sent: {error}.")
+    return "ok", value

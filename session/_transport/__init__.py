@@ -1,0 +1,1 @@
+"""The world outside a session: sockets, threads and audio conversion."""

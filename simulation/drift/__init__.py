@@ -1,0 +1,1 @@
+"""Keeping the simulated providers true to the real ones."""

@@ -1,0 +1,1 @@
+"""Searching random calls for broken invariants."""

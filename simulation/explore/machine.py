@@ -1,0 +1,226 @@
+"""The calls that turnlog itself is explored with: their settings, and what can happen next in one."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import turnlog
+from turnlog import adapters
+from turnlog.simulation.explore.run import BaseRun, Chooser, Options, Step, spelled
+from turnlog.simulation.providers import PROVIDERS, provider_named
+from turnlog.simulation.servers.base import Server
+from turnlog.simulation.world.call import Call
+from turnlog.simulation.world.world import World
+
+_GEMINI_MODELS = (
+    "gemini:gemini-2.5-flash-native-audio-latest",
+    "vertex:gemini-live-2.5-flash",
+    "gemini:gemini-3.1-flash-live-preview",
+    "gemini:gemini-3.8-live",
+    "gemini:gemini-3.8-live-extended-thinking",
+    "gemini:gemini-4-live",
+)
+_FAILOVER = ("openai", "azure", "xai", "gemini", "gpt-live")
+_TYPED_STEPS = ("send", "advance", "tool_returns", "approve")
+_CALL_ENDING = ("exhaust_quota", "end_for_content", "hang_up")
+
+
+@dataclass(frozen=True)
+class Scene:
+    """The arguments of a `Call`."""
+
+    models: list[str]
+    settings: dict[str, Any]
+
+
+def without(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    return {other: value for other, value in settings.items() if other != name}
+
+
+def choose_scene(provider: str, choose: Chooser) -> Scene:
+    def sometimes(chance: float) -> bool:
+        return choose([False, True], [1 - chance, chance])
+
+    def model_of(name: str) -> str:
+        choices = {"gemini": _GEMINI_MODELS, "azure": [PROVIDERS["azure"].model, PROVIDERS["voice-live"].model]}
+        return choose(choices.get(name, [provider_named(name).model]))
+
+    fails_over = sometimes(0.12) and not provider_named(provider).url  # `url=` would apply to both
+    others = [name for name in _FAILOVER if PROVIDERS[name].server is not provider_named(provider).server]
+    names = [provider, *([choose(others)] if fails_over else [])]
+    names = ["compatible"] if names == ["openai"] and sometimes(0.2) else names
+    models = [model_of(name) for name in names]
+    settings: dict[str, Any] = {"variants": {}}
+    for model in models:
+        name = model.partition(":")[0]
+        unknowns = provider_named(name).server.VARIANTS
+        variant = {option: choose(values) for option, values in unknowns.items()}
+        variant |= {"lifetime": 30} if sometimes(0.1) else {}
+        variant |= {"idle_frames": False} if name == "gpt-live" else {}
+        settings["variants"][name] = variant
+    if settings["variants"].get("gpt-live", {}).get("azure"):
+        models = [f"azure-{model}" if model.startswith("gpt-live") else model for model in models]
+    profiles = [adapters.resolve(model, {})[1] for model in models]
+    if len(models) == 1 and profiles[0].attach and sometimes(0.12):
+        settings["call_id"] = "rtc_1"  # its audio goes by another route, and so has no settings here
+        settings["variants"].get("gpt-live", {}).pop("item_cap", None)  # with no other session, it would be stuck
+    else:
+        if all(profile.push_to_talk for profile in profiles) and sometimes(0.3):
+            settings["turn_detection"] = None
+        if {*names} <= {"openai", "azure"} and sometimes(0.2):
+            settings["output"] = "text"
+        if "gemini" not in names and sometimes(0.7):
+            settings["audio_format"] = "ulaw"
+    if tool := choose([{}, {"background": True}, {"approval": True}, {"idempotent": True}], [4, 3, 1, 1]):
+        settings["tool"] = tool
+    if names in (["openai"], ["azure"], ["xai"]) and sometimes(0.15):
+        approval = "always" if tool.get("approval") else "never"
+        settings["options"] = {"tools": [{"type": "mcp", "server_label": "docs", "require_approval": approval}]}
+    if sometimes(0.12):
+        kinds: list[dict[str, Any]] = [
+            {},
+            {"mode": "monitor"},
+            {"fail": "open"},
+            {"sample_every": 2},
+            {"hold_audio": True},
+            {"on": ["input"]},
+        ]
+        settings["guardrail"] = {"timeout": 600} | choose(kinds)
+    if sometimes(0.05):
+        settings["limits"] = choose([turnlog.Limits(responses=2), turnlog.Limits(tokens=400)])
+    if sometimes(0.08):
+        settings["mic_batch_ms"] = 300
+    if sometimes(0.03):
+        settings["reconnect"] = False
+    return Scene(models, settings)
+
+
+class Run(BaseRun):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__()
+        self.scene = scene
+        self.call: Call = Call(scene.models, **scene.settings)
+
+    def begin(self) -> None:
+        """A `Call` connects as it is made."""
+
+    def finish(self) -> None:
+        self.call.finish()
+
+    def options(self) -> Options:
+        call, world = self.call, self.call.world
+        if call.app.ended:
+            return []
+        options = APP_STEPS + wire_steps(world)
+        if "call_id" not in call.settings:
+            options += _MICROPHONE_STEPS
+        if call.settings.get("turn_detection", True) is None:
+            options += _PUSH_TO_TALK_STEPS
+        if call.open_waits:
+            options.append((Step("cancel_wait"), 0.3))
+        if call.app.chunks:
+            options.append((Step("played"), 0.2))
+        for count, steps in (
+            (len(call.open_runs), (("tool_returns", 7), ("tool_raises", 1))),
+            (len(call.open_approvals), (("approve", 7), ("reject", 2))),
+            (len(call.open_checks), (("check_passes", 14), ("check_flags", 2), ("check_raises", 1))),
+        ):
+            for which in range(count):
+                options += [(Step(name, (which,), fault=weight < 3), weight / count) for name, weight in steps]
+        if world.pipe and len(call.models) > 1 and not world.unavailable:
+            options.append((Step("fail_over", fault=True), 1.5))
+        return options
+
+    def script(self) -> str:
+        models = self.scene.models
+        opening = f"with Call({spelled([models[0] if len(models) == 1 else models], self.scene.settings)}) as call:"
+        return "\n    ".join([opening, *([str(step) for step in self.steps] or ["pass"])])
+
+    def again(self) -> Self:
+        return type(self)(self.scene)
+
+    def simpler(self) -> Iterator[tuple[Self, list[Step]]]:
+        models, settings = self.scene.models, self.scene.settings
+        for name in settings:
+            if name != "variants" or not any(model.startswith("azure-") for model in models):
+                yield type(self)(Scene(models, without(settings, name))), self.steps
+        yield type(self)(Scene(models[:1], settings)), self.steps
+
+
+class TypedRun(Run):
+    """A call with the scene's first model and its tool, with no faults, in which the caller only types."""
+
+    def __init__(self, scene: Scene) -> None:
+        variants = {name: {**variant, "lifetime": 3600} for name, variant in scene.settings.get("variants", {}).items()}
+        super().__init__(Scene(scene.models[:1], {"variants": variants, "tool": scene.settings.get("tool")}))
+
+    def options(self) -> Options:
+        def belongs(step: Step) -> bool:
+            owner, _, name = step.name.rpartition(".")
+            return not step.fault and (not name.startswith("user_") if owner else name in _TYPED_STEPS)
+
+        return [(step, weight) for step, weight in super().options() if belongs(step)]
+
+
+def wire_steps(world: World) -> Options:
+    """What the network and the provider can do."""
+    options = [*_NETWORK_STEPS[world.holding_sends, world.holding_frames]]
+    if pipe := world.pipe:
+        options += _DROP_STEPS
+        if pipe.up and world.holding_sends:
+            options.append((Step("deliver_send"), 4))
+        if pipe.server.outgoing and world.holding_frames:
+            options.append((Step("deliver_frame"), 6))
+        options += [_provider_step(type(pipe.server), name) for name in pipe.server.possible_moves()]
+    return options
+
+
+@functools.cache
+def _provider_step(server: type[Server], name: str) -> tuple[Step, float]:
+    move = server.MOVES[name]
+    rarity = 0.03 if name in _CALL_ENDING else 0.25 if move.fault else 1
+    return Step(f"provider.{name}", fault=move.fault), move.weight * rarity * 1.5
+
+
+APP_STEPS = [
+    (Step("send"), 3.5),
+    (Step("send", kwargs={"respond": False}), 0.6),
+    (Step("send", kwargs={"image": True}), 0.3),
+    (Step("request_reply"), 0.7),
+    (Step("interrupt"), 0.8),
+    (Step("interrupt", (130,)), 0.3),
+    (Step("update"), 0.2),
+    (Step("update", kwargs={"tools": True}), 0.15),
+    (Step("wait"), 2),
+    (Step("close"), 0.08),
+    (Step("advance", (0.1,)), 1.5),
+    (Step("advance", (0.7,)), 0.8),
+    (Step("advance", (2.5,)), 0.5),
+    # Past every wait of an adapter's, and the longest past a tool's. Only a provider or a tool at fault is so slow.
+    (Step("advance", (4,), fault=True), 0.2),
+    (Step("advance", (12,), fault=True), 0.2),
+    (Step("advance", (35,), fault=True), 0.08),
+    (Step("fail_next_dial", fault=True), 0.1),
+    (Step("crash", fault=True), 0.15),
+    (Step("suspend", fault=True), 0.15),
+]
+_MICROPHONE_STEPS = [
+    (Step("send_audio"), 3),
+    (Step("send_audio", (40,), {"loud": False}), 0.3),
+    (Step("commit_audio"), 0.3),
+    (Step("clear_audio"), 0.4),
+]
+_PUSH_TO_TALK_STEPS = [(Step("commit_audio"), 2.5), (Step("commit_audio", kwargs={"respond": False}), 0.4)]
+_DROP_STEPS = [
+    (Step("drop", fault=True), 0.3),
+    (Step("drop", (1001,), {"after_frames": True}, fault=True), 0.2),
+    (Step("fail_next_send", fault=True), 0.2),
+]
+_NETWORK_STEPS = {
+    (sends, frames): [(Step("hold_sends", fault=True), 0.8)] * (not sends)
+    + [(Step("hold_frames", fault=True), 1.0)] * (not frames)
+    + [(Step("release"), 4.0)] * (sends or frames)
+    for sends in (False, True)
+    for frames in (False, True)
+}

@@ -1,0 +1,64 @@
+"""What can end a reply without an answer, and which status each thing accounts for."""
+
+from collections.abc import Iterable, Iterator
+
+from turnlog.core.limits import TOOL_ROUNDS
+from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, read, read_since, read_tick
+from turnlog.simulation.servers.truth import Response
+
+
+def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[str]:
+    """Those that are accounted for by what has befallen these responses since `tick`."""
+    work = list(work)
+    if sum(bool(response.calls) for response in work) > TOOL_ROUNDS:
+        yield "failed"
+    if "gpt-live" in call.world.providers:
+        work += filter(call.is_live_speech, call.truth.responses)  # tied to no input, so any may have been the answer
+    for response in work:
+        successors = call.truth.responses[call.truth.responses.index(response) + 1 :]
+        if read_since(tick, *([response.ended] if response.ended else [later.shown for later in successors])):
+            yield from _by_its_end(call, response)
+        if _talked_over(call, response, tick):
+            yield "interrupted"
+        if read_since(tick, *(made.voided for made in response.calls)):
+            yield from ("interrupted", "failed")
+        speech = [item for item in response.answers if item.kind == "speech"]
+        if any(at > tick for at in call.objections_to(response)) or call.objections_to(*speech):
+            yield "blocked"
+        # To block one response is to interrupt whichever is being spoken.
+        stops = (*call.cuts, *(at for at, _ in call.app.flagged))
+        its_end_says = call.provider_of(response) in ACKNOWLEDGING and read(response.ended)
+        if not its_end_says and any(at > tick and _under_way(call, response, at) for at in stops):
+            yield "interrupted"
+
+
+def seed_had_blocked_speech(call: Observed) -> bool:
+    """It may have: a verdict can follow the seed, and then the one reply to all of that is blocked too."""
+    return call.app.speech_was_blocked and len(call.truth.conversations) > 1
+
+
+def _by_its_end(call: Observed, response: Response) -> Iterator[str]:
+    is_cut_filler = call.provider_of(response) == "gemini" and not response.final
+    if response.status == "cancelled" or is_cut_filler or reported_as_empty(response):
+        yield "interrupted"
+    if response.status in ("failed", "incomplete") or not all(made.completed for made in response.calls):
+        yield "failed"
+
+
+def _under_way(call: Observed, response: Response, tick: int) -> bool:
+    """As far as the client could tell at `tick`. Gemini's turn lasts until its bill."""
+    ends = [bill.frame for bill in response.bills] if call.provider_of(response) == "gemini" else [response.ended]
+    return read(response.shown, tick) and not any(read(end, tick) for end in ends)
+
+
+def _talked_over(call: Observed, response: Response, tick: int) -> bool:
+    """GPT-Live has no frame for a barge-in. The turn that is waited for was read at `tick`, and is not one."""
+    since = max(tick + 1, read_tick(response.shown))
+    speech = (item.shown for item in call.truth.items if item.kind == "speech")
+    return call.is_live_speech(response) and read(response.shown) and read_since(since, *speech)
+
+
+def reported_as_empty(response: Response) -> bool:
+    """xAI reports a barge-in as a completed response with no output."""
+    end = response.ended.payload if response.ended else None
+    return isinstance(end, dict) and end.get("response", {}).get("output") == [] and bool(response.words)

@@ -1,0 +1,238 @@
+"""Where a protocol cannot show that a reply is new, or still to come. Each function counts its exemption."""
+
+import itertools
+import math
+
+import turnlog
+from turnlog.simulation.invariants.answers import Subject, holding, work_for
+from turnlog.simulation.invariants.evidence import Observed, last_frame, read, read_since, read_tick
+from turnlog.simulation.servers.truth import Frame, Item, Response
+from turnlog.simulation.world.app import Input
+
+# The shortest silence that ends a wait, less a hair for rounding.
+_SILENCE_SECONDS = {"gemini": 2.99, "gpt-live": 1.99, "xai": 4.99}
+_UTTERANCE_GAP_SECONDS = 0.59  # after which GPT-Live's speech is audible again, though it was interrupted
+
+
+def had_to_guess(call: Observed, input: Input, since: float, reply: turnlog.Reply) -> bool:
+    return (
+        could_not_tell(call, input.tick, since, work_for(call, input))
+        or (input.text is not None and answered_out_of_turn(call, holding(input.text)))
+        or (reply.inferred and (_another_reply_came_first(call, input) or _dropped_in_doubt(call, input)))
+        or _request_crossed_further_work(call, input, reply.response_ids)
+        or _delegations_may_be_swapped(call)
+        or _filler_was_cut(call, input, reply)
+        or _request_crossed_own_reply(call, input, reply.response_ids)
+    )
+
+
+def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | None) -> bool:
+    """`tick` and `at` say when the reply became owed, and `work` which responses may be for it."""
+    provider = call.provider
+    if any(map(call.spans_a_drop, work or ())) and _silence_since(call, at) >= _SILENCE_SECONDS[provider]:
+        return call.excuse("long_silence")  # its end may have come while we were away
+    if provider == "gpt-live" and _speech_was_unmarked(call, tick, at, work):
+        return True
+    former = [name.replace("vertex", "gemini") for name in call.world.providers if name != call.world.providers[-1]]
+    patient = _SILENCE_SECONDS.keys() & {*former, *({provider} - {"gpt-live"})}  # its own silences were judged above
+    if any(_silence_since(call, at) >= _SILENCE_SECONDS[name] for name in patient):
+        return call.excuse("long_silence")
+    return _turn_was_ambiguous(call, tick) or _speech_followed_hosted_call(call, tick)
+
+
+def _silence_since(call: Observed, at: float) -> float:
+    shown = [response for response in call.truth.responses if read(response.shown)]
+    signs = {frame for r in shown for frame in (r.shown, r.ended, *(frame for frame, _ in r.words))}
+    return call.world.loop.time() - max([at, *(when for when, frame in call.world.reads if frame in signs)])
+
+
+def _request_crossed_own_reply(call: Observed, input: Input, taken_for_it: tuple[str, ...]) -> bool:
+    """A reply that the provider starts by itself began late, and the request that it beat was not refused in time."""
+    own = (r for r in call.truth.responses if r.id in taken_for_it and not r.requested)
+    crossed = any(refusal.sent_tick < read_tick(r.shown) for r in own for refusal in call.truth.refusals)
+    return crossed and call.provider != "gpt-live" and call.excuse("unnamed_delegation")
+
+
+def _speech_followed_hosted_call(call: Observed, tick: int) -> bool:
+    """xAI answers both by itself."""
+    hosted = {id for id, made in call.made.items() if made.hosted}
+    later = (r for r in call.truth.responses if read_since(tick, r.shown))
+    unasked = (r for r in later if call.provider_of(r) == "xai" and not r.requested)
+    to_speech = (r for r in unasked if any(item.kind == "speech" for item in r.answers))
+    return any(item.call_id in hosted for r in to_speech for item in r.saw) and call.excuse("merged_prompts")
+
+
+# Gemini
+
+
+def may_seem_a_barge_in(call: Observed, since: int) -> bool:
+    """A frame that was read since this tick would be the same if the caller had cut in."""
+    return _transcript_trailed(call, since) or cut_was_unnamed(call, since)
+
+
+def _transcript_trailed(call: Observed, since: int) -> bool:
+    """A piece came after the end of the reply to its turn, as the first of a new turn's would."""
+    for response in (r for r in call.truth.responses if call.provider_of(r) == "gemini"):
+        speech = (item for item in response.saw if item.kind == "speech")
+        pieces = (frame for item in speech for frame, _ in item.transcripts if read_since(since, frame))
+        if any(read(bill.frame, read_tick(piece)) for piece in pieces for bill in response.bills):
+            return call.excuse("unmarked_transcript")
+    return False
+
+
+def cut_was_unnamed(call: Observed, since: int) -> bool:
+    """A result that interrupts had been sent, and so had something of the caller's."""
+    frames = (frame.payload for _, frame in call.world.reads if read_since(since, frame))
+    if not (call.world.results and any("'interrupted': True" in str(payload)[:40] for payload in frames)):
+        return False
+    result_cuts = any(b'"INTERRUPT"' in frame for frame in call.world.results)
+    return result_cuts and (call.spoke or len(call.app.inputs) > 1) and call.excuse("unnamed_cut")
+
+
+def _turn_was_ambiguous(call: Observed, tick: int) -> bool:
+    shown = [r for r in call.truth.responses if read(r.shown) and call.provider_of(r) == "gemini"]
+    recent = [r for r in shown if read_since(tick, r.shown, last_frame(call, r), r.ended)]
+    batched = {made.id for response in shown if len(response.calls) > 1 for made in response.calls}
+    if any(item.kind == "tool_result" and item.call_id in batched for r in recent for item in r.answers):
+        return call.excuse("second_answer")
+    if any(len({"results" if i.call_id else i for i in r.answers if i.kind != "image"}) > 1 for r in recent):
+        return call.excuse("merged_prompts")
+    unseen = any(i.kind == "speech" and not read(i.shown, read_tick(r.shown)) for r in recent for i in r.answers)
+    return (unseen and call.excuse("unseen_prompt")) or _transcript_trailed(call, tick - 1)
+
+
+def _another_reply_came_first(call: Observed, input: Input) -> bool:
+    """It began to show once the input was on its way, so it may have been the answer."""
+    sent = next((item for item in call.truth.items if input.text and holding(input.text)(item)), None)
+    tick = sent.sent_tick if sent else input.tick
+    shown = (r for r in call.truth.responses if call.provider_of(r) == "gemini" and read_since(tick, _first_sign(r)))
+    foreign = any(
+        any(item.sent_tick < tick or item.kind == "speech" for item in r.answers) or not r.answers for r in shown
+    )
+    return foreign and call.excuse("unseen_prompt")
+
+
+def _dropped_in_doubt(call: Observed, input: Input) -> bool:
+    """Its reply may have been another prompt's, and the connection ended before a silence could show which."""
+    gone = any(call.provider_of(r) == "gemini" and call.is_gone(r) and read(r.shown) for r in work_for(call, input))
+    return gone and (call.spoke or len(call.app.inputs) > 1) and call.excuse("merged_prompts")
+
+
+def _first_sign(response: Response) -> Frame | None:
+    return response.shown if response.words or response.calls or not response.bills else response.bills[0].frame
+
+
+def answered_out_of_turn(call: Observed, subject: Subject) -> bool:
+    """Gemini's latest reply, or its latest with words, saw the subject but was to a later prompt."""
+
+    def to_later(response: Response) -> bool:
+        seen_at = next((index for index, item in enumerate(response.saw) if subject(item)), None)
+        return seen_at is not None and not any(item in response.answers for item in response.saw[: seen_at + 1])
+
+    ended = [response for response in call.truth.responses if read(response.ended)]
+    latest = [response for response in ended if response.words][-1:] + ended[-1:]
+    return any(call.provider_of(r) == "gemini" and to_later(r) for r in latest) and call.excuse("out_of_turn")
+
+
+# GPT-Live
+
+
+def _speech_was_unmarked(call: Observed, tick: int, at: float, work: list[Response] | None) -> bool:
+    """Frames mark a backend's work, so nothing is excused until that is done. After it, only a pause is a sign."""
+    if work is not None and (work == [] or any(r.id for r in work) or not read(work[0].shown, tick + 1)):
+        done = min((_backend_done(call, response) for response in work if response.id), default=math.inf)
+        if done == math.inf:
+            return False
+        tick, at = int(done), call.time_of(int(done))
+    spoken = {frame for response in call.truth.responses for frame, _ in response.words if not read(frame, tick)}
+    said_at = [when for when, frame in call.world.reads if frame in spoken]
+    marks = [at, *said_at, call.world.loop.time()]
+    paused = any(later - earlier >= _SILENCE_SECONDS["gpt-live"] for earlier, later in itertools.pairwise(marks))
+    user_spoke = any(i.kind == "speech" and read_since(tick, i.shown) for i in call.truth.items)
+    if said_at:
+        return (paused or user_spoke) and call.excuse("unmarked_speech")
+    return paused and call.excuse("long_silence")
+
+
+def _filler_was_cut(call: Observed, input: Input, reply: turnlog.Reply) -> bool:
+    """What was being said while the work was under way may have been about it."""
+    speech = (r for r in call.truth.responses if call.is_live_speech(r))
+    spoke = any(read_since(input.tick, frame) for response in speech for frame, _ in response.words)
+    return reply.status in ("interrupted", "failed") and spoke and call.excuse("unmarked_speech")
+
+
+def _backend_done(call: Observed, response: Response) -> float:
+    """The tick at which the client read the end of this work, tool rounds included."""
+    if not (read(response.ended) or call.is_gone(response)):
+        return math.inf
+    if read(response.ended) and not any(read(made.completed) and not read(made.voided) for made in response.calls):
+        return read_tick(response.ended)
+    later = call.truth.responses[call.truth.responses.index(response) + 1 :]
+    return min((_backend_done(call, other) for other in later if other.id), default=math.inf)
+
+
+def runs_on_from_interrupted_speech(call: Observed, response: Response) -> bool:
+    """This stretch of speech follows one that the app cut off, with no pause that would have ended that."""
+    if not call.is_live_speech(response):
+        return False
+    began = shown = read_tick(response.shown)
+    earlier = (read_tick(frame) for other in call.truth.responses for frame, _ in (*other.words, *other.audio))
+    for tick in sorted(earlier, reverse=True):
+        if 0 < tick < began and call.time_of(began) - call.time_of(tick) < _SILENCE_SECONDS["gpt-live"] + 0.01:
+            began = tick
+    silenced_at = (*call.app.interruptions, *(at for at, _ in call.app.flagged))
+    return any(began < at < shown for at in silenced_at) and call.excuse("short_pause")
+
+
+def runs_on_from_earlier_turn(call: Observed, speech: Item) -> bool:
+    """Then the reply to that turn seems to be the reply to this one."""
+    earlier = call.truth.items[: call.truth.items.index(speech)] if call.provider_of(speech) == "gpt-live" else []
+    began = call.time_of(read_tick(speech.shown))
+    ends = (item.transcripts[-1][0].read_at for item in earlier if item.transcripts)
+    return any(began - end < _SILENCE_SECONDS["gpt-live"] for end in ends) and call.excuse("short_pause")
+
+
+def speech_may_have_moved_on(call: Observed, response: Response, cut: int, frame: Frame) -> bool:
+    """It paused after a cut, or something became due around then, so what follows may be a new utterance."""
+    if not call.is_live_speech(response):
+        return False
+    since = max((read_tick(said) for said, text in response.words if text != "." and read(said, cut)), default=cut)
+    signs = [work.ended for work in call.truth.responses if work.id]
+    signs += [item.shown for item in call.truth.items if item.kind == "speech"]
+    due = any(read(sign, read_tick(frame)) and not read(sign, since) for sign in signs)
+    sounds = sorted(f.read_at for f, _ in response.audio if read_since(since, f) and read(f, read_tick(frame) + 1))
+    paused = any(b - a >= _UTTERANCE_GAP_SECONDS for a, b in itertools.pairwise([_last_sound(response, cut), *sounds]))
+    return (due and call.excuse("unmarked_speech")) or (paused and call.excuse("long_silence"))
+
+
+def _last_sound(response: Response, tick: int) -> float:
+    return max(frame.read_at for frame, what in (*response.words, *response.audio) if what != "." and read(frame, tick))
+
+
+def _request_crossed_further_work(call: Observed, input: Input, taken_for_it: tuple[str, ...]) -> bool:
+    """The backend went on by itself just as it was asked to. No `delegation.created` says whose such work is."""
+    for response in call.truth.responses:
+        start = response.shown.payload if response.shown else None
+        further = isinstance(start, dict) and start.get("type") == "response.event" and not response.requested
+        if further and response.id in taken_for_it and read_tick(response.shown) > input.tick:
+            return call.excuse("unnamed_delegation")
+    return False
+
+
+def _delegations_may_be_swapped(call: Observed) -> bool:
+    """On Azure, one for speech came between a request and its own. From there on they can be off by one."""
+    if not (server := call.world.servers.get("gpt-live")) or not server.variant.azure:  # type: ignore[attr-defined]
+        return False
+    work = [r for r in call.truth.responses if r.id and call.provider_of(r) == "gpt-live" and read(r.shown)]
+    for for_speech in (r for r in work if r.answers and all(item.kind == "speech" for item in r.answers)):
+        began = read_tick(for_speech.shown)
+        for input in (input for input in call.app.inputs if input.respond and input.tick < began):
+            if not any(read(r.shown, began) and r in work for r in work_for(call, input) if _is_for(r, input)):
+                return call.excuse("unnamed_delegation")
+    return False
+
+
+def _is_for(response: Response, input: Input) -> bool:
+    if input.text is None:
+        return not any(item.kind == "speech" for item in response.answers)
+    return any(map(holding(input.text), response.answers))

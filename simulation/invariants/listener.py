@@ -1,0 +1,162 @@
+"""The listener gets all the audio of a reply up to a cut, none after it, and the provider is told where that was.
+
+A *cut* is a barge-in or an `interrupt()`. It silences every response that the client knows of by then. After a few
+other things, such as a guardrail's objection, audio may stop but need not, so what is owed to the listener has a least
+and a most. The listener plays what it is given back to back, from the moment it comes.
+"""
+
+import turnlog
+from turnlog.projections.entries import AssistantEntry, CutEntry
+from turnlog.simulation.invariants import endings, exemptions
+from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, read, read_since, read_tick
+from turnlog.simulation.providers import PROVIDERS
+from turnlog.simulation.servers import sound
+from turnlog.simulation.servers.truth import Frame, Response
+
+ev = turnlog.events
+
+
+class Listener:
+    """For one process's `audio()`."""
+
+    def __init__(self, call: Observed) -> None:
+        self._call = call
+        self._format = call.app.session.output_format
+        self._tick, self._chunks, self._records = call.world.tick, len(call.app.chunks), len(call.app.records)
+        self._least = self._most = 0.0  # milliseconds that have been received, and not yet given
+        self._playing: list[tuple[float, turnlog.AudioChunk]] = []  # since the last cut, each with its start time
+        self._quiet_at = 0.0
+        self._reports = len(call.app.played)
+
+    def each_step(self) -> None:
+        call, app = self._call, self._call.app
+        since, self._tick = self._tick + 1, call.world.tick
+        chunks, self._chunks = app.chunks[self._chunks :], len(app.chunks)
+        logged, self._records = [record.event for record in app.records[self._records :]], len(app.records)
+        barge_ins = [frame for frame in call.truth.barge_ins if read_since(since, frame)]
+        interruptions = [tick for tick in app.interruptions if tick >= since]
+        cuts = [*map(read_tick, barge_ins), *interruptions]
+        may_cut = any(tick >= since for tick in self._doubts()) or app.speech_was_blocked or call.provider_stalled
+        cleared = any(chunk.clear for chunk in chunks)
+        may_cut = may_cut or (cleared and not cuts and exemptions.may_seem_a_barge_in(call, since))
+        if barge_ins and self._playing and not (cleared or interruptions) and exemptions.cut_was_unnamed(call, since):
+            cuts, may_cut = [], True
+        demand(cuts or may_cut or not cleared, "audio.clear", "playback was cleared, and nothing had cut in")
+        if cuts or cleared:
+            self._least, self._most = 0, 0 if cuts else self._most
+            at = barge_ins[0].read_at if barge_ins else call.world.loop.time()
+            played_ms = app.interruptions[interruptions[0]] if interruptions else None
+            self._stop(at, played_ms, cleared, [event for event in logged if isinstance(event, ev.PlaybackCut)])
+        given = [*zip(app.chunk_times[len(app.chunks) - len(chunks) :], chunks, strict=True)]
+        if cuts and cleared:  # what came in this very step, and was cleared in it, has not been played
+            del given[: max(number for number, chunk in enumerate(chunks) if chunk.clear)]
+        for response in call.truth.responses:
+            for frame, ms in response.audio:
+                if read_since(max([since, *cuts]), frame):
+                    self._receive(response, frame, ms)
+        self._least *= not may_cut
+        for at, chunk in given:
+            self._play(at, chunk)
+        demand(self._most > -1, "audio.extra", f"the listener got {-self._most:g} ms too much")
+        if not (self._converted or (call.guardrail and call.guardrail.hold_audio)):  # these may keep some back
+            self.all_was_given()
+            self._most = 0
+
+    @property
+    def _converted(self) -> bool:
+        format = (self._format.encoding, self._format.rate)
+        return any(format not in PROVIDERS[name].outputs for name in self._call.world.providers)
+
+    def all_was_given(self) -> None:
+        # A converter keeps its last samples back, and they go with a connection that drops.
+        demand(
+            self._least < 1 + 40 * len(self._call.world.losses) * self._converted,
+            "audio.missing",
+            f"the listener never got {self._least:g} ms",
+        )
+
+    def _doubts(self) -> list[int]:
+        """The ticks of what may stop playback: an objection, or a first sign of speech where that is no barge-in."""
+        call = self._call
+        audible = (response for response in call.truth.responses if response.audio)
+        answered = [item for r in audible for item in r.answers if read(r.shown, read_tick(item.shown))]
+        speech = (item for item in call.truth.items if item.kind == "speech" and item not in answered)
+        signs = [read_tick(item.shown) for item in speech if call.provider_of(item) not in ACKNOWLEDGING]
+        return [*signs, *(tick for tick, _ in call.app.flagged)]
+
+    def _receive(self, response: Response, frame: Frame, ms: int) -> None:
+        call, began, now = self._call, read_tick(response.shown), read_tick(frame)
+        if cuts := [tick for tick in (*call.cuts, *call.objections_to(response)) if began < tick < now]:
+            anew = call.spans_a_drop(response) or exemptions.speech_may_have_moved_on(call, response, max(cuts), frame)
+            self._most += ms * anew
+            return
+        doubtful = call.app.speech_was_blocked or any(began < tick < now for tick, _ in call.app.flagged)
+        self._most += ms
+        self._least += 0 if doubtful or exemptions.runs_on_from_interrupted_speech(call, response) else ms
+
+    def _play(self, at: float, chunk: turnlog.AudioChunk) -> None:
+        if chunk.clear:
+            return
+        ms, start = len(chunk.data) / self._format.bytes_per_ms, max(at, self._quiet_at)
+        self._playing.append((start, chunk))
+        self._quiet_at = start + ms / 1000
+        if self._converted or sound.is_loud(chunk.data, self._format.encoding):  # GPT-Live also sends its pauses
+            self._least, self._most = max(0, self._least - ms), self._most - ms
+            spoken = sound.hum(round(ms), self._format.encoding, self._format.rate)
+            demand(self._converted or chunk.data == spoken, "audio.extra", f"{chunk.response_id} sounds wrong")
+
+    def _stop(self, at: float, played_ms: int | None, cleared: bool, logged: list[ev.PlaybackCut]) -> None:
+        given, heard = self._positions(at)
+        self._playing, self._quiet_at = [], 0
+        cuts = {cut.response_id: cut.heard_ms for cut in logged}
+        if played_ms is not None:  # it is the app's word on the first that is not over
+            first = next((id for id in given if id in cuts or heard[id] <= given[id] - 1), None)
+            for number, id in enumerate([*given][[*given].index(first) :] if first else ()):
+                heard[id] = 0 if number else min(played_ms, given[id])
+        for id, ms in given.items():
+            demand(cleared or heard[id] > ms - 1, "audio.clear", f"{id} was cut at {heard[id]:g} ms, with no clear")
+            logged_ms = cuts.get(id, ms)
+            demand(abs(logged_ms - heard[id]) <= 1, "audio.cut", f"{heard[id]:g} ms of {id} was heard, not {logged_ms}")
+
+    def _positions(self, at: float) -> tuple[dict[str, float], dict[str, float]]:
+        """By response: how much was given, and how much of it was heard. Once the app reports, its word counts."""
+        given: dict[str, float] = {}
+        heard: dict[str, float] = {}
+        reports = [chunk for chunk in self._call.app.played[self._reports :] if not chunk.clear]
+        reported = next((n for n, (_, chunk) in enumerate(self._playing) if reports and chunk is reports[-1]), -1)
+        for number, (start, chunk) in enumerate(self._playing):
+            id, ms = chunk.response_id, len(chunk.data) / self._format.bytes_per_ms
+            share = ms * (number <= reported) if reports else min(ms, max(0, at - start) * 1000)
+            given[id], heard[id] = given.get(id, 0) + ms, heard.get(id, 0) + share
+        return given, heard
+
+
+def cancels(call: Observed) -> None:
+    """Once an `interrupt()` has arrived, a provider that can be stopped is no longer generating."""
+    if call.app.interruptions and (pipe := call.world.pipe) and not pipe.up and call.provider in ACKNOWLEDGING:
+        for response in call.truth.responses:
+            goes_on = response.status == "open" and not response.told_to_stop
+            goes_on &= read(response.shown, max(call.app.interruptions))
+            demand(not goes_on, "audio.uncancelled", f"{response.id} was interrupted, and is still being generated")
+
+
+def context(call: Observed) -> None:
+    """The cuts in history have been checked against the listener, so here they can say what was heard."""
+    server = call.world.server
+    heard = {entry.response_id: entry.heard_ms for entry in call.state.history if isinstance(entry, CutEntry)}
+    truncates = PROVIDERS[call.provider].truncates and call.world.variants.get(call.provider, {}).get("truncates", True)
+    for response in server.conversation if truncates else ():
+        if isinstance(response, Response) and response.connection == server.connection:
+            generated = sum(ms for _, ms in response.audio)
+            kept, wanted = generated - response.truncated_ms, heard.get(response.id or "", generated)
+            right = abs(kept - wanted) <= 1 or not generated or endings.reported_as_empty(response)
+            demand(right, "audio.context", f"the provider keeps {kept} ms of {response.id}, and {wanted} was heard")
+
+
+def lengths(call: Observed) -> None:
+    """By id, where the wire has ids. A crash takes the count of an open response with it."""
+    recorded = {entry.id: entry for entry in call.state.history if isinstance(entry, AssistantEntry)}
+    for response in call.truth.responses:
+        if (entry := recorded.get(response.id or "")) and read(response.ended) and not entry.inferred:
+            received = sum(ms for frame, ms in response.audio if frame.read)
+            demand(abs(entry.audio_ms - received) <= 1, "audio.length", f"{entry.id} had {received} ms: {entry}")

@@ -1,0 +1,97 @@
+"""A reply holds its own answer: all of it, in order, and nothing else."""
+
+from collections import Counter
+
+import turnlog
+from turnlog.projections.entries import UserEntry
+from turnlog.simulation.invariants import answers, endings, exemptions
+from turnlog.simulation.invariants.evidence import Observed, demand, read, read_tick, received_words, words
+from turnlog.simulation.world.app import Input
+
+_ANSWERS = ("answered", "silent")
+
+
+def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool:
+    """Whether something befell this very input, or the work for it, that ends a reply with this status."""
+    work = answers.true_answer(call, [answers.holding(input.text)]) if input.text else answers.work_for(call, input)
+    audio_was_lost = input.text is None and any(at > input.tick for at in call.world.losses)
+    if reply.status == "lost":
+        return audio_was_lost
+    if reply.status == "refused":
+        failed_over = len(call.models) > 1 and reply.error is not None and reply.error.code == "unsupported"
+        calls = {made.id for response in work for made in response.calls}
+        refused = (i for i in call.truth.refused if (input.text and input.text in i.text) or i.call_id in calls)
+        return input.may_be_empty or audio_was_lost or failed_over or any(read(item.refused) for item in refused)
+    if reply.status == "blocked" and (endings.seed_had_blocked_speech(call) or call.objections_to(input.text or "")):
+        return True
+    return reply.status in endings.statuses(call, input.tick, work)
+
+
+def in_order(call: Observed, reply: turnlog.Reply) -> None:
+    got = words(reply.text)
+    said = [word for response in call.truth.responses for word in received_words(response) if word in got]
+    demand(got == said, "reply.text", f"{reply.text!r} was said as {said}")
+
+
+def own_text(call: Observed, input: Input, since: float, reply: turnlog.Reply) -> None:
+    if input.text and reply.status != "blocked":
+        got, (answer, filler) = {*words(reply.text)}, _own_words(call, input.text)
+        shares = answers.true_answer(call, [answers.holding(input.text)]) if reply.status in _ANSWERS else {}
+        missing = {word for r, share in shares.items() if share.certain for word in received_words(r)} - got
+        if wrong := sorted(got - answer - filler | missing):
+            _demand_a_guess(call, input, since, reply, "reply.text", f"differs from its answer in {wrong}")
+
+
+def own_status(call: Observed, input: Input, since: float, reply: turnlog.Reply) -> None:
+    if reply.status in _ANSWERS:
+        spoken = [response for response in call.truth.responses if {*received_words(response)} & {*words(reply.text)}]
+        answer = [*answers.true_answer(call, [answers.holding(input.text)])] if input.text else []
+        cut = any(last in answer[-1:] and last.status == "cancelled" and read(last.ended) for last in spoken[-1:])
+        right = answers.input_answered(call, input) and not cut and not (reply.text and reply.status == "silent")
+    else:
+        right = is_accounted_for(call, input, reply)
+    if not right:
+        _demand_a_guess(call, input, since, reply, "reply.status", "has a status that nothing accounts for")
+
+
+def _demand_a_guess(call: Observed, input: Input, since: float, reply: turnlog.Reply, code: str, fault: str) -> None:
+    detail = f"the reply to {input.text or input.id} ({reply.status}, {reply.text!r}) {fault}"
+    demand(exemptions.had_to_guess(call, input, since, reply), code, detail)
+    demand(reply.inferred, "reply.inferred", f"{detail}, and does not say that it is inferred")
+
+
+def accuracy(call: Observed) -> Counter[str]:
+    """How the replies to typed inputs compare with their true answers. No exemption applies here."""
+    counts: Counter[str] = Counter()
+    for input in call.app.inputs:
+        if input.text and (reply := input.reply) and reply.status != "closed":
+            got, (answer, filler) = {*words(reply.text)}, _own_words(call, input.text)
+            counts["replies"] += 1
+            counts["inferred"] += reply.inferred
+            counts["without_their_answer"] += bool(answer) and not got & answer
+            counts["with_others_words"] += bool(got - answer - filler)
+    return counts
+
+
+def _own_words(call: Observed, text: str) -> tuple[set[str], set[str]]:
+    """Those of its answer, and GPT-Live's filler: what the voice said, to no prompt, once the work had begun."""
+    parts = answers.true_answer(call, [answers.holding(text)]).items()
+    answer = {word for r, (start, _) in parts for frame, said in r.words[start:] if frame.read for word in words(said)}
+    began = min((read_tick(response.shown) for response, _ in parts if response.id), default=float("inf"))
+    filler = {
+        word
+        for speech in filter(call.is_live_speech, call.truth.responses)
+        for frame, said in speech.words[: min(speech.words_before.values(), default=None)]
+        if not read(frame, began)
+        for word in words(said)
+    }
+    return answer, filler
+
+
+def lost(call: Observed) -> None:
+    """Whatever has words can be asked for again. History is checked for every transcript that was received."""
+    given_up = (record.event for record in call.app.records if isinstance(record.event, turnlog.events.ReplyGivenUp))
+    causes = {cause for event in given_up if event.status == "lost" for cause in event.causes}
+    for entry in call.state.history:
+        if isinstance(entry, UserEntry) and entry.id in causes:
+            demand(not entry.text, "reply.lost", f"the reply to {entry.text!r} was given up as lost")

@@ -1,0 +1,86 @@
+"""A new connection has the conversation as it was heard: all of it, once, in its roles and order, and no more.
+
+History is itself checked against the truth, so here it can say what the provider should have.
+"""
+
+import itertools
+from collections import Counter
+
+import turnlog
+from turnlog.projections import entries as en
+from turnlog.simulation.invariants.evidence import Observed, contents, demand, words
+from turnlog.simulation.servers.truth import Item
+
+ev = turnlog.events
+_ROLES = {"t": ("text", "context"), "s": ("text", "speech"), "w": ("assistant",)}  # by a word's first letter
+
+
+def _heard(call: Observed) -> list[tuple[str, str]]:
+    """Each word, with the id of its entry. A result follows its call. This shares no code with the product's seed."""
+    history = call.state.history
+    corrected = {e.response_id: e.heard_text for e in history if isinstance(e, en.CutEntry)}
+    corrected |= {e.turn_id: e.text for e in history if isinstance(e, en.TranscriptEntry)}
+    results = {e.call_id: str(e.output) for e in history if isinstance(e, en.ToolResultEntry) and e.delivered}
+    blocked = {e.subject_id for e in history if isinstance(e, en.BlockedEntry)}
+    texts = []
+    for entry in history:
+        if isinstance(entry, en.UserEntry | en.ContextEntry | en.AssistantEntry) and entry.id not in blocked:
+            texts.append((entry.id, corrected.get(entry.id, entry.text)))
+            for made in getattr(entry, "tool_calls", ()):
+                texts += [(entry.id, str(made.arguments)), (made.call_id, results.get(made.call_id, ""))]
+    return [(id, word) for id, text in texts if id not in blocked for word in words(text)]
+
+
+def complete(call: Observed) -> None:
+    events = [record.event for record in call.app.records]
+    left_out = {id for event in events if isinstance(event, ev.SeedTrimmed) for id in event.ids}
+    left_out |= {id for id, made in call.made.items() if made.voided}
+    # The provider has speech as audio. Its transcript matters only where it was seeded.
+    openings = [number for number, event in enumerate(events) if isinstance(event, ev.ConnectionOpened)]
+    opened = openings[0 if "call_id" in call.settings else -1]
+    left_out |= {event.turn_id for event in events[opened:] if isinstance(event, ev.SpeechStarted)}
+    conversation = call.truth.conversations[-1]
+    has = {word for fact in conversation for word in contents(fact)}
+    missing = [word for id, word in _heard(call) if id not in left_out and word not in has]
+    demand(not missing, "history.not_restored", f"the provider lacks {missing}")
+    # GPT-Live's voice and backend are each told once; the voice's copy is the context.
+    told = [fact for fact in conversation if getattr(fact, "kind", "") != "context"]
+    counts = Counter(word for fact in told for word in {*contents(fact)})
+    repeated = Counter(word for _, word in _heard(call) if word[0] == "s")  # as a stalled provider may do
+    twice = [word for word, count in counts.items() if count > (repeated[word] or 1) and word[0] != "k"]
+    excused = twice and call.goes_on_without_us and call.excuse("unacknowledged_send")
+    demand(not twice or excused, "history.not_restored", f"the provider has {twice} twice")
+
+
+def faithful(call: Observed) -> None:
+    """What the latest connection was sent, that is. A provider that resumes keeps what it had."""
+    connection = call.world.server.connection
+    items = [f for f in call.truth.conversations[-1] if isinstance(f, Item) and f.connection == connection]
+    sent = [(item, word) for item in items if item.kind != "speech" for word in contents(item)]
+    heard = [word for _, word in _heard(call)]
+    for item, word in sent:
+        kind = "assistant" if item.text.startswith("model: ") else item.kind  # quoted, after a seed was refused
+        role_is_right = kind in _ROLES.get(word[0], (kind,))
+        demand(role_is_right, "history.misrestored", f"{word} was given to the provider as {item.kind}")
+    # What is cut or blocked once it has been seeded cannot be taken back.
+    events = (record.event for record in reversed(call.app.records))
+    since = itertools.takewhile(lambda event: not isinstance(event, ev.ConnectionDropped), events)
+    unheard = [word for _, word in sent if word[0] == "w" and word not in heard]
+    unheard *= not any(isinstance(event, ev.PlaybackCut | ev.Blocked) for event in since)
+    demand(not unheard, "history.misrestored", f"the provider was given {unheard}, which nobody heard")
+    order = [word for item, word in sent if heard.count(word) == 1 and word[0] in _ROLES and item.kind != "context"]
+    for earlier, later in itertools.pairwise(order):
+        demand(heard.index(earlier) < heard.index(later), "history.misrestored", f"{earlier} was given before {later}")
+
+
+def nothing_blocked(call: Observed) -> None:
+    """Once a guardrail has objected to something, it is not sent, and no later connection resumes with it."""
+    for tick, what in call.app.flagged:
+        blocked = {word for word in words(what) if word[0] != "k"}  # the model may use a key again
+        for connection, conversation in enumerate(call.truth.conversations):
+            dialled_since = tick < [0, *call.world.losses][connection] and "call_id" not in call.settings
+            for fact in conversation:
+                sent_since = isinstance(fact, Item) and fact.kind != "speech" and fact.sent_tick > tick
+                if sent_since or (dialled_since and fact.connection < connection):
+                    found = blocked.intersection(contents(fact))
+                    demand(not found, "history.blocked_sent", f"the provider has {found}, which was blocked")

@@ -1,0 +1,1 @@
+"""An app's own handler against a scripted provider."""

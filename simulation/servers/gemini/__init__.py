@@ -1,0 +1,1 @@
+"""Simulated Gemini Live."""

@@ -1,0 +1,1 @@
+"""Simulated GPT-Live."""

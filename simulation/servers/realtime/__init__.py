@@ -1,0 +1,1 @@
+"""Simulated OpenAI Realtime, and its dialects."""

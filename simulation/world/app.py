@@ -1,0 +1,186 @@
+"""The app in a simulated call: a real `Session`, and a record of all that it was asked and answered."""
+
+import asyncio
+from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import turnlog
+from turnlog.simulation.world.world import World
+
+_ENDS = (turnlog.events.ConnectionDropped, turnlog.events.SessionEnded)
+_DOCUMENTED = (
+    turnlog.UnsupportedError,
+    turnlog.SessionClosedError,
+    turnlog.LimitError,
+    turnlog.ProviderError,
+    turnlog.ConnectionLostError,
+)
+
+
+@dataclass(eq=False)
+class Wait:
+    """One `wait_for_reply()`."""
+
+    to: "Input | None"
+    tick: int
+    at: float
+    task: asyncio.Task[None] | None = None
+    reply: turnlog.Reply | None = None
+    error: turnlog.TurnlogError | None = None
+    checked: bool = False
+
+    @property
+    def done(self) -> bool:
+        return self.reply is not None or self.error is not None
+
+
+@dataclass(eq=False)
+class Input:
+    id: str
+    text: str | None  # none for a commit or a request
+    tick: int
+    respond: bool
+    wait: Wait | None = None
+    may_be_empty: bool = False  # a commit that the provider would have no speech for
+
+    @property
+    def reply(self) -> turnlog.Reply | None:
+        return self.wait.reply if self.wait else None
+
+
+@dataclass(eq=False)
+class Job:
+    """A tool run or a guardrail check, which lasts until the script ends it."""
+
+    subject: str
+    tick: int
+    outcome: asyncio.Future[Any]
+    process: int
+    key: str = ""
+    is_speech: bool = False  # a check of something that the user said
+
+
+@dataclass
+class App:
+    world: World
+    session: turnlog.Session = field(init=False)
+    process: int = 0  # counts crashes and handovers
+    suspended: bool = False  # this process has left the call, and the next has yet to resume it
+    inputs: list[Input] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)
+    runs: list[Job] = field(default_factory=list)
+    checks: list[Job] = field(default_factory=list)
+    flagged: list[tuple[int, str]] = field(default_factory=list)  # when a check objected, and to what text
+    instructions: str | None = None  # these two are as the last `update` left them
+    tool_names: list[str] = field(default_factory=lambda: ["lookup"])
+    speech_was_blocked: bool = False
+    interruptions: dict[int, int | None] = field(default_factory=dict)  # the `played_ms` of each, by tick
+    approved: dict[str, int] = field(default_factory=dict)  # the tick, by call id
+    played: list[turnlog.AudioChunk] = field(default_factory=list)
+    chunks: list[turnlog.AudioChunk] = field(default_factory=list)
+    chunk_times: list[float] = field(default_factory=list)
+    replies: list[turnlog.Reply] = field(default_factory=list)
+    records: list[turnlog.Record] = field(default_factory=list)
+    unexpected: list[BaseException] = field(default_factory=list)
+    error: turnlog.TurnlogError | None = None  # what the session died of
+    ended: bool = False
+    tasks: list[asyncio.Task[None]] = field(default_factory=list)
+
+    def start(self, coroutine: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
+        async def watched() -> None:
+            try:
+                await coroutine
+            except _DOCUMENTED:
+                pass
+            except Exception as error:
+                self.unexpected.append(error)
+
+        task = self.world.loop.create_task(watched(), context=self.world.context.copy())
+        task.add_done_callback(lambda _: coroutine.close())  # it may be cancelled before it starts
+        self.tasks.append(task)
+        return task
+
+    async def hold_open(self, opening: AbstractAsyncContextManager[turnlog.Session]) -> None:
+        process = self.process
+        try:
+            async with opening as session:
+                self.session = session
+                self.records = list(turnlog.replay(session.log).records())
+                self.start(self._listen(session.audio()))
+                self.start(_collect(session.replies(), self.replies))
+                events = session.events()
+                for sent in self.inputs:
+                    if sent.wait and not sent.wait.done:
+                        self._begin(sent.wait)
+                await _collect(events, self.records)
+        except turnlog.TurnlogError as error:
+            if process == self.process:
+                self.error = error
+                for wait in self.waits:
+                    if wait.task and wait.task.done() and not wait.done:  # the last process left it, to no avail
+                        wait.error = error
+            raise
+        finally:
+            if process == self.process:
+                reasons = [record.event.reason for record in self.records if isinstance(record.event, _ENDS)]
+                self.suspended = reasons[-1:] == ["suspended"] and not self.error
+                self.ended = not self.suspended
+
+    async def _listen(self, audio: AsyncIterable[turnlog.AudioChunk]) -> None:
+        async for chunk in audio:
+            self.chunks.append(chunk)
+            self.chunk_times.append(self.world.loop.time())
+
+    async def queue(self, sending: Awaitable[str], text: str | None, respond: bool, may_be_empty: bool) -> None:
+        tick = self.world.next_tick()
+        self.inputs.append(sent := Input(await sending, text, tick, respond, None, may_be_empty))
+        if respond:
+            sent.wait = self.wait(sent)
+
+    async def interrupt(self, played_ms: int | None) -> None:
+        tick = self.world.next_tick()
+        await self.session.interrupt(played_ms)
+        self.interruptions[tick] = played_ms  # only if it was not refused
+
+    async def update(self, instructions: str, tools: list[turnlog.Tool] | None) -> None:
+        await self.session.update(instructions=instructions, tools=tools)
+        self.instructions, self.tool_names = instructions, [str(tool.name) for tool in tools or ()] or self.tool_names
+
+    def wait(self, to: Input | None) -> Wait:
+        self.waits.append(wait := Wait(to, self.world.next_tick(), self.world.loop.time()))
+        self._begin(wait)
+        return wait
+
+    def _begin(self, wait: Wait) -> None:
+        async def waiting() -> None:
+            try:
+                wait.reply = await self.session.wait_for_reply(wait.to.id if wait.to else None)
+            except _DOCUMENTED as error:
+                wait.error = error
+
+        wait.task = self.start(waiting())
+
+    def tool(self) -> Callable[[str], Awaitable[str]]:
+        async def lookup(key: str) -> str:
+            """Look a key up."""
+            result: str = await self._job(self.runs, turnlog.current_call().id, key)
+            return result
+
+        return lookup
+
+    async def check(self, check: turnlog.Check) -> turnlog.Verdict:
+        outcome = self._job(self.checks, str(check.subject))
+        self.checks[-1].is_speech = check.kind == "input" and check.text not in (sent.text for sent in self.inputs)
+        verdict: turnlog.Verdict = await outcome
+        return verdict
+
+    def _job(self, jobs: list[Job], subject: str, key: str = "") -> asyncio.Future[Any]:
+        jobs.append(Job(subject, self.world.next_tick(), self.world.loop.create_future(), self.process, key))
+        return jobs[-1].outcome
+
+
+async def _collect(stream: Any, into: list[Any]) -> None:
+    async for item in stream:
+        into.append(item)

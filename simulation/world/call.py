@@ -1,0 +1,313 @@
+"""A call as a script: each method is one step, after which everything settles and the invariants are checked."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Any, Self
+
+import turnlog
+from turnlog.simulation import invariants
+from turnlog.simulation.providers import provider_named
+from turnlog.simulation.servers import sound
+from turnlog.simulation.servers.live.server import LiveServer
+from turnlog.simulation.world.app import App, Input, Job, Wait
+from turnlog.simulation.world.steps import WorldSteps
+from turnlog.simulation.world.world import World
+from turnlog.stores import MemoryStore
+
+_HEALING_SECONDS = 45  # far below the reply timeout, so that a wait which only the timeout would end is a hang
+_HEALING_STEPS = 2000
+_PNG = b"\x89PNG\r\n\x1a\n"
+
+
+class Call(WorldSteps):
+    """Leaving the `with` block calls `finish`.
+
+    Args:
+        models: A provider such as "gemini", a model string, or a list of them for failover.
+        variants: Arguments for the simulated servers, by provider.
+        tool: Settings for the one tool, `lookup(key)`, whose runs last until `tool_returns` or `tool_raises`.
+        guardrail: If given, settings for a guardrail whose checks last until `check_passes` and the like.
+        settings: Passed to `turnlog.connect`. With any `call_id`, the provider has a call to attach to.
+    """
+
+    def __init__(
+        self,
+        models: str | Sequence[str],
+        *,
+        variants: Mapping[str, Mapping[str, Any]] | None = None,
+        tool: Mapping[str, Any] | None = None,
+        guardrail: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        names = [models] if isinstance(models, str) else models
+        self.models = [name if ":" in name else provider_named(name).model for name in names]
+        super().__init__(World(variants))
+        self.app = App(self.world)
+        self.truth = self.world.truth
+        self.tool = turnlog.Tool(self.app.tool(), **tool or {})
+        self.guardrail = None if guardrail is None else turnlog.Guardrail(self.app.check, **guardrail)
+        self.settings: dict[str, Any] = {"tools": [self.tool], "reply_timeout": 600, **settings}
+        if self.guardrail:
+            self.settings["guardrails"] = [self.guardrail]
+        if settings.get("call_id") and isinstance(host := self.world.server_of(self.models[0]), LiveServer):
+            backend = {"type": "responses", "responses": {"model": "gpt-5.6-sol"}}
+            self.settings["call_id"] = host.place_call({"model": "gpt-live-1", "delegation": backend})
+        if url := provider_named(self.models[0].partition(":")[0].removeprefix("azure-")).url:
+            self.settings.setdefault("url", url)
+        self._spoken_on: object = None  # the connection whose buffer has speech in it
+        self._uncommitted = False
+        self.judge = invariants.Judge(self.app, self.models, self.settings, self.tool, self.guardrail)
+        self.app.start(self.app.hold_open(turnlog.connect(self.models, **self.settings)))
+        self.world.settle()
+        if not hasattr(self.app, "session"):
+            self.world.close()
+            raise self.app.error or next(iter(self.app.unexpected), RuntimeError("The session did not connect."))
+        self.judge.begin()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        try:
+            if error is None:
+                self.finish()
+        finally:
+            self.world.close()
+
+    @property
+    def session(self) -> turnlog.Session:
+        return self.app.session
+
+    def settle(self) -> None:
+        self.world.settle()
+        if self.app.suspended:
+            self._resume()
+        self.judge.each_step()
+
+    def transcript(self) -> list[str]:
+        """History without its times, as `who: what`."""
+        lines = turnlog.to_transcript(self.session.history).splitlines()
+        return [": ".join(line.split(None, 2)[1:]) for line in lines]
+
+    def do(self, coroutine: Any) -> None:
+        """Any other call of the session's, as a step."""
+        self.app.start(coroutine)
+        self.settle()
+
+    def word(self, prefix: str) -> str:
+        self.truth.serial += 1
+        return f"{prefix}{self.truth.serial}x"
+
+    # The app
+
+    def send(self, text: str | None = None, *, respond: bool = True, image: bool = False) -> Input | None:
+        """Each input that wants a reply gets a wait of its own: `call.send().reply`."""
+        text = text or self.word("t")
+        content = [text, turnlog.Image(_PNG + text.encode())] if image else text
+        return self._queue(self.session.send(content, respond), text, respond)  # type: ignore[arg-type]
+
+    def send_audio(self, ms: int = 200, *, loud: bool = True) -> None:
+        format, self._uncommitted, self.judge.spoke = self.session.input_format, True, True
+        self._spoken_on = self.world.pipe if loud and ms >= 100 else self._spoken_on
+        self.do(self.session.send_audio((sound.hum if loud else sound.silence)(ms, format.encoding, format.rate)))
+
+    def commit_audio(self, *, respond: bool = True) -> Input | None:
+        # With voice detection, or on xAI, the provider too takes audio out of the buffer.
+        ours_alone = self.settings.get("turn_detection", True) is None and "xai" not in self.world.providers
+        spoken, self._spoken_on = self._spoken_on, None
+        self._uncommitted &= not respond
+        may_be_empty = not (ours_alone and self.world.pipe and spoken is self.world.pipe)
+        return self._queue(self.session.commit_audio(respond), None, respond, may_be_empty)
+
+    def request_reply(self) -> Input | None:
+        return self._queue(self.session.request_reply(), None, True, any(i.may_be_empty for i in self.app.inputs[-1:]))
+
+    def clear_audio(self) -> None:
+        self._spoken_on, self.judge.cleared_at = None, self.world.next_tick()
+        self.do(self.session.clear_audio())
+
+    def interrupt(self, played_ms: int | None = None) -> None:
+        self.do(self.app.interrupt(played_ms))
+
+    def update(self, *, tools: bool = False) -> None:
+        """With `tools`, a handoff: a tool of a new name, which works like the first, becomes the only one."""
+        tool = [dataclasses.replace(self.tool, name=f"lookup_{len(self.settings['tools'])}")] if tools else None
+        self.settings["tools"] = [*self.settings["tools"], *(tool or ())]  # a later process is given them all
+        self.do(self.app.update(f"Be brief. {self.word('i')}", tool))
+        if tool and tool[0].name not in self.app.tool_names:  # it was refused
+            self.settings["tools"].pop()
+
+    def played(self) -> None:
+        self.app.played.append(self.app.chunks[-1])
+        self.session.played(self.app.chunks[-1])
+        self.settle()
+
+    def wait(self) -> Wait:
+        wait = self.app.wait(None)
+        self.settle()
+        return wait
+
+    def cancel_wait(self) -> None:
+        wait = self.open_waits[0]
+        self.app.waits.remove(wait)
+        assert wait.task
+        wait.task.cancel()
+        self.settle()
+
+    def close(self) -> None:
+        self.do(self.session.close())
+
+    @property
+    def open_waits(self) -> list[Wait]:
+        return [wait for wait in self.app.waits if wait.to is None and not wait.done]
+
+    def _queue(self, sending: Any, text: str | None, respond: bool, may_be_empty: bool = False) -> Input | None:
+        before = len(self.app.inputs)
+        self.do(self.app.queue(sending, text, respond, may_be_empty))
+        return self.app.inputs[-1] if len(self.app.inputs) > before else None
+
+    # Tools, approvals and checks. `which` counts among those that are open.
+
+    @property
+    def open_runs(self) -> list[Job]:
+        return [job for job in self.app.runs if not job.outcome.done()]
+
+    @property
+    def open_checks(self) -> list[Job]:
+        return [job for job in self.app.checks if not job.outcome.done()]
+
+    @property
+    def open_approvals(self) -> list[str]:
+        waiting: dict[str, None] = {}
+        for record in self.app.records if self.tool.approval else ():
+            if isinstance(event := record.event, turnlog.events.ApprovalRequested):
+                waiting[event.call_id] = None
+            elif isinstance(event, turnlog.events.ApprovalDecided | turnlog.events.ToolFinished):
+                waiting.pop(event.call_id, None)
+        return list(waiting)
+
+    def tool_returns(self, which: int = 0, output: Any = None) -> None:
+        self.open_runs[which].outcome.set_result(self.word("r") if output is None else output)
+        self.settle()
+
+    def tool_raises(self, which: int = 0) -> None:
+        self.open_runs[which].outcome.set_exception(RuntimeError(self.word("r")))
+        self.settle()
+
+    def approve(self, which: int = 0) -> None:
+        self.app.approved[id := self.open_approvals[which]] = self.world.next_tick()
+        self.do(self.session.approve(id))
+
+    def reject(self, which: int = 0) -> None:
+        self.app.flagged.append((self.world.next_tick(), id := self.open_approvals[which]))
+        self.do(self.session.reject(id))
+
+    def check_passes(self, which: int = 0) -> None:
+        self.open_checks[which].outcome.set_result(turnlog.Verdict(False))
+        self.settle()
+
+    def check_flags(self, which: int = 0) -> None:
+        self._object(which, True).outcome.set_result(turnlog.Verdict(True, "flagged"))
+        self.settle()
+
+    def check_raises(self, which: int = 0) -> None:
+        fails_closed = self.guardrail is not None and self.guardrail.fail == "closed"
+        self._object(which, fails_closed).outcome.set_exception(RuntimeError("the checker is down"))
+        self.settle()
+
+    def _object(self, which: int, counts: bool) -> Job:
+        job = self.open_checks[which]
+        if counts and self.guardrail and self.guardrail.mode == "block":
+            self.app.flagged.append((self.world.next_tick(), job.subject))
+            self.app.speech_was_blocked |= job.is_speech
+        return job
+
+    # Time, and larger faults
+
+    def advance(self, seconds: float) -> None:
+        end = self.world.loop.time() + seconds
+        while (left := end - self.world.loop.time()) > 1e-9:
+            self.world.loop.run_for(min(left, 0.5))
+            self.settle()
+
+    def fail_over(self) -> None:
+        """The provider goes down for good."""
+        self.world.unavailable.add(self.world.providers[-1])
+        self.drop()
+
+    def suspend(self) -> None:
+        """Another process resumes the call as soon as this one has left it, which may be some steps later."""
+        self.do(self.session.suspend())
+
+    def crash(self) -> None:
+        """The process is killed, and another resumes the call from what the store has."""
+        self._resume()
+        self.settle()
+
+    def _resume(self) -> None:
+        app, world = self.app, self.world
+        store = MemoryStore(self.session.log.read())
+        if world.pipe:
+            world.pipe.server.disconnect()
+        world.pipe, world.holding_sends, world.holding_frames = None, False, False
+        app.process, app.suspended = app.process + 1, False
+        for wait in app.waits:
+            if (wait.reply and wait.reply.status == "closed") or isinstance(wait.error, turnlog.SessionClosedError):
+                wait.reply, wait.error, wait.checked = None, None, False  # the next process waits again
+        app.waits = [wait for wait in app.waits if wait.to or wait.done]
+        for task in app.tasks:
+            task.cancel()
+        world.advance(4, step=4)  # for the old session to go, unseen by the provider
+        passed_on = ("tools", "guardrails", "reply_timeout", "limits", "reconnect", "delegate", "mic_batch_ms", "url")
+        app.start(app.hold_open(turnlog.resume(store, **{k: v for k, v in self.settings.items() if k in passed_on})))
+        world.next_send_fails, world.failing_dials = False, 0
+        before = self.session
+        while self.session is before and not app.ended:
+            world.advance(0.1)
+        self.judge.store = store
+
+    # The end
+
+    def heal(self) -> None:
+        """Stop all faults, and let the provider, the tools and the checks do what they owe."""
+        world = self.world
+        self._stop_faults()
+        if self.settings.get("turn_detection", True) is None and self._uncommitted and not self.app.ended:
+            self.commit_audio()
+        end, busy_at = world.loop.time() + _HEALING_SECONDS, world.loop.time()
+        for _ in range(_HEALING_STEPS):
+            if world.loop.time() >= end or self.app.ended:
+                return
+            if self.open_checks:
+                self.check_passes()
+            elif self.open_approvals:
+                self.approve()
+            elif self.open_runs:
+                self.tool_returns()
+            elif self.connected and self.server.proceed():
+                self.settle()
+            elif self._at_rest:
+                return
+            elif self.connected:
+                self.judge.while_idle(world.loop.time() - busy_at)
+                self.advance(0.5)
+                continue
+            else:
+                self.advance(0.5)
+            busy_at = world.loop.time()
+        raise invariants.Violation("wait.hang", "the session and the provider keep each other busy for ever")
+
+    @property
+    def _at_rest(self) -> bool:
+        busy = self.session.owed or self.session.pending or self.session._runtime.ledger.outbox.waiting
+        return self.connected and not busy and self.judge.all_sends_arrived()
+
+    def finish(self) -> None:
+        """Heal, demand that everything settles, close, and check the whole call."""
+        self.heal()
+        self.judge.at_rest()
+        self.close()
+        while not self.app.ended:
+            self.advance(0.5)
+        self.judge.after_close()

@@ -1,0 +1,213 @@
+"""An in-memory network between real sessions and simulated providers, with the faults that a network has."""
+
+import asyncio
+import contextvars
+import re
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import anyio
+import msgspec
+
+from turnlog._transport.network import NETWORK, Network
+from turnlog._transport.sockets import DialFailed, Listener, Socket
+from turnlog.core.adapter import Endpoint
+from turnlog.core.log.values import Problem
+from turnlog.simulation.providers import PROVIDERS, provider_named
+from turnlog.simulation.servers.base import Server
+from turnlog.simulation.servers.truth import Close, Frame, Truth
+from turnlog.simulation.world.loop import VirtualLoop
+
+T = TypeVar("T")
+
+EPOCH = 1_800_000_000.0
+_UNACKNOWLEDGED_TEXT = re.compile(rb'{"clientContent"|{"type":"response.item.create"')
+
+
+class _Pipe:
+    def __init__(self, world: "World", server: Server, listener: Listener) -> None:
+        self.world, self.server, self.listener = world, server, listener
+        self.up: deque[tuple[int, bytes]] = deque()
+
+    def write(self, frame: bytes) -> None:
+        world = self.world
+        world.written.append(frame)
+        if world.pipe is self:
+            if world.next_send_fails:
+                world.next_send_fails = False
+                world.truth.triggers.append("send_failed")
+                world.pipe = None
+                self.server.disconnect()
+                world.loop.call_soon(self.listener.on_closed, 1006, "the connection was lost")
+                return
+            world.results += [frame] if b'"functionResponses"' in frame else []
+            world.unacknowledged_texts += [frame] if _UNACKNOWLEDGED_TEXT.match(frame) else []
+            self.up.append((world.next_tick(), frame))
+            world.turn_starts += [world.tick] if frame.startswith(b'{"realtimeInput":{"activityStart"') else []
+            world.carry_soon()
+
+
+class World(Network):
+    """In its `context`, or while `installed`, `turnlog.connect` reaches simulated providers and needs no key.
+
+    Time is virtual on its `loop`.
+    """
+
+    environ = {name: value for provider in PROVIDERS.values() for name, value in provider.environ.items()}  # noqa: RUF012
+
+    def __init__(self, variants: Mapping[str, Mapping[str, Any]] | None = None) -> None:
+        """`variants` has the arguments of each provider's server, by provider."""
+        self.loop = VirtualLoop()
+        self.truth = Truth()
+        self.servers: dict[str, Server] = {}
+        self.providers: list[str] = []  # by connection
+        self.pipe: _Pipe | None = None
+        self.tick = 0  # orders writes and reads
+        self.reads: list[tuple[float, Frame]] = []
+        self.written: list[bytes] = []  # all that sessions wrote
+        self.results: list[bytes] = []  # those written to Gemini, whether they arrived or not
+        self.unacknowledged_texts: list[bytes] = []  # likewise, on the protocols that acknowledge none
+        self.turn_starts: list[int] = []  # the tick of each push-to-talk turn that was begun on Gemini
+        self.losses: list[int] = []  # the tick at which each connection ended
+        self.holding_sends = self.holding_frames = self.next_send_fails = False
+        self.failing_dials = 0
+        self.unavailable: set[str] = set()  # providers that refuse the upgrade for good
+        self.context = contextvars.copy_context()
+        self.context.run(NETWORK.set, self)
+        self.variants = variants or {}
+        self._carrying = False
+
+    @property
+    def server(self) -> Server:
+        """The one that was last connected to."""
+        return self.servers[self.providers[-1]]
+
+    def server_of(self, model: str) -> Server:
+        """A provider's server, with its clock set. It is made on first use."""
+        name = model.partition(":")[0].replace("azure-gpt-live", "gpt-live")
+        if name not in self.servers:
+            self.servers[name] = provider_named(name).server(self.truth, **self.variants.get(name, {}))
+        self.servers[name].advance(self.wall_time())
+        return self.servers[name]
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        token = NETWORK.set(self)
+        try:
+            yield
+        finally:
+            NETWORK.reset(token)
+
+    def next_tick(self) -> int:
+        self.tick += 1
+        return self.tick
+
+    # Driving, from outside the loop
+
+    def settle(self) -> None:
+        """Run until nothing more happens without time passing."""
+        self.carry_soon()
+        self.loop.run_for(0)
+
+    def advance(self, seconds: float, step: float = 0.5) -> None:
+        end = self.loop.time() + seconds
+        while (left := end - self.loop.time()) > 1e-9:
+            self.loop.run_for(min(step, left))
+            self.settle()
+
+    def close(self) -> None:
+        """Cancel whatever still runs. It may be called again."""
+        while tasks := asyncio.all_tasks(self.loop):
+            for task in sorted(tasks, key=asyncio.Task.get_name):
+                task.cancel()
+            self.holding_sends = self.holding_frames = False
+            self.advance(5, step=5)
+        self.loop.close()
+
+    # Faults
+
+    def drop(self, code: int = 1006, reason: str = "", *, after_frames: bool = False) -> None:
+        """Lose the socket and all that is in transit. With `after_frames`, what the server sent arrives first."""
+        if pipe := self.pipe:
+            if not after_frames:
+                pipe.server.outgoing.clear()
+            pipe.up.clear()
+            pipe.server.disconnect()
+            pipe.server.outgoing.append(Frame(Close(code, reason)))
+            self.loop.call_soon(self.deliver_frames, context=self.context)
+
+    # The session's side
+
+    @asynccontextmanager
+    async def dial(self, endpoint: Endpoint, listener: Listener) -> AsyncIterator[Socket]:
+        await asyncio.sleep(0)
+        name = next(name for name in reversed(PROVIDERS) if PROVIDERS[name].url_part in endpoint.url)
+        name = "compatible" if name == "openai" and "Authorization" not in endpoint.headers else name
+        if self.failing_dials:
+            self.failing_dials -= 1
+            raise DialFailed(Problem("dial_failed", "connection refused"))
+        server, address = self.server_of(name), urlsplit(endpoint.url)
+        headers = {header.lower(): value for header, value in endpoint.headers.items()}
+        path = f"{address.path}?{address.query}".rstrip("?")
+        if status := 403 if name in self.unavailable else server.accept(path, headers):
+            raise DialFailed(Problem(f"http_{status}"), status)
+        self.providers.append(name)
+        self.pipe = pipe = _Pipe(self, server, listener)
+        self.carry_soon()
+        try:
+            yield pipe
+        finally:
+            self.losses.append(self.next_tick())
+            if self.pipe is pipe:  # an orderly close: what was sent arrives, and what was not read is lost
+                self.deliver_sends()
+                self.pipe = None
+                server.disconnect()
+
+    async def in_thread(self, function: Callable[[], T], limiter: anyio.CapacityLimiter | None = None) -> T:
+        await asyncio.sleep(0)
+        return function()
+
+    def wall_time(self) -> float:
+        return EPOCH + self.loop.time()
+
+    def random(self) -> float:
+        return 0.5
+
+    # Carrying frames, inside the loop
+
+    def carry_soon(self) -> None:
+        if not self._carrying:
+            self._carrying = True
+            self.loop.call_soon(self._carry, context=self.context)
+
+    def _carry(self) -> None:
+        self._carrying = False
+        if self.pipe:
+            self.pipe.server.advance(self.wall_time())
+        if not self.holding_sends:
+            self.deliver_sends()
+        if not self.holding_frames:
+            self.deliver_frames()
+
+    def deliver_sends(self, count: int = -1) -> None:
+        while (pipe := self.pipe) and pipe.up and count:
+            count -= 1
+            pipe.server.sent_tick, frame = pipe.up.popleft()
+            if pipe.server.open:
+                pipe.server.receive(msgspec.json.decode(frame))
+
+    def deliver_frames(self, count: int = -1) -> None:
+        """Each frame is a read of its own, which gives the client the most chances to act too early."""
+        while (pipe := self.pipe) and count and pipe.server.outgoing:
+            count -= 1
+            frame = pipe.server.outgoing.popleft()
+            frame.read_tick, frame.read_at = self.next_tick(), self.loop.time()
+            self.reads.append((self.loop.time(), frame))
+            if isinstance(frame.payload, Close):
+                self.pipe = None
+                pipe.listener.on_closed(frame.payload.code, frame.payload.reason)
+            else:
+                pipe.listener.on_frames([msgspec.json.encode(frame.payload)])

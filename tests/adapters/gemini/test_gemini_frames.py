@@ -1,0 +1,255 @@
+"""The Gemini adapter alone: frames and sends in, events and frames out.
+
+A row is what happens, then all that the adapter makes of it. A number is that many seconds passing.
+"""
+
+import json
+import re
+
+import pytest
+
+from turnlog import adapters
+from turnlog import events as ev
+from turnlog.core.adapter import AudioReceived, BargedIn, Expiring, Failed, Link
+from turnlog.core.log.values import Clock, Commit, Message, Setup, ToolOutput, ToolSpec
+from turnlog.core.state.ledger import Ledger
+from turnlog.projections.state import Projections
+
+V2_5, CASCADE = "gemini:gemini-2.5-flash-native-audio-latest", "vertex:gemini-live-2.5-flash"
+V3_1 = "gemini:gemini-3.1-flash-live-preview"
+V3_8, THINKING = "gemini:gemini-3.8-live", "gemini:gemini-3.8-live-extended-thinking"
+TOOLS = (
+    ToolSpec("f", "", {"type": "object", "properties": {}}),
+    ToolSpec("g", "", {"type": "object", "properties": {}}, True),
+)
+
+
+def content(**fields):
+    return {"serverContent": fields}
+
+
+def say(text):
+    return content(outputTranscription={"text": text})
+
+
+def heard(text):
+    return content(inputTranscription={"text": text})
+
+
+def end(**fields):
+    return content(turnComplete=True, **fields) | {"usageMetadata": {"promptTokenCount": 10}}
+
+
+def calls(*ids):
+    """`f1` calls the blocking tool, and `g1` the background one."""
+    return {"toolCall": {"functionCalls": [{"id": id, "name": id[0]} for id in ids]}}
+
+
+GC, INT, TC = content(generationComplete=True), content(interrupted=True), end()
+AUDIO = content(modelTurn={"parts": [{"inlineData": {"data": "AAAA"}}]})
+THOUGHT = content(modelTurn={"parts": [{"text": "Hm", "thought": True}]})
+START, STOP = ({"voiceActivity": {"type": f"ACTIVITY_{edge}"}} for edge in ("START", "END"))
+
+
+def told(event):
+    match event:
+        case ev.ResponseStarted():
+            return f"start {event.response_id} {'+'.join(event.answers)}"
+        case ev.ResponseEnded():
+            marks = ["not-final"] * (not event.final) + ["inferred"] * event.inferred
+            return " ".join([event.status, event.response_id, "+".join(event.answers), *marks])
+        case ev.TextGenerated():
+            return f"{event.channel} {event.text}"
+        case ev.InputJoined():
+            return f"{'joined' if event.confirmed else 'unconfirmed'} {event.id}"
+        case ev.ReplyGivenUp():
+            return f"{event.status} {'+'.join(event.causes)} {event.response_id or ''}"
+        case ev.UsageReported():
+            return f"bill {event.response_id} {event.usage.input_tokens}"
+        case ev.TranscriptExtended() | ev.TranscriptRevised():
+            return f"{event.type} {event.turn_id} {event.text}"
+        case ev.TranscriptEnded():
+            return f"{event.status} {event.turn_id}"
+        case AudioReceived():
+            return f"audio {event.response_id}"
+        case Expiring():
+            return f"expiring {event.at:g}"
+        case Failed():
+            return event.ending.next
+        case BargedIn():
+            return "barge-in"
+    named = (getattr(event, name, None) for name in ("call_id", "turn_id", "id"))
+    return f"{event.type} {next(filter(None, named), '')}"
+
+
+class Bench:
+    def __init__(self, model, ready=True, **settings):
+        adapter_type, profile = adapters.resolve(model, {})
+        link = Link.to(Ledger(Clock(), Projections()))
+        self.adapter = adapter_type(Setup(model=model, tools=TOOLS, **settings), profile, link)
+        self.adapter.open([])
+        self.take({"setupComplete": {}} if ready else 0)
+
+    def take(self, step):
+        adapter, held = self.adapter, []
+        if isinstance(step, dict):
+            adapter.receive(json.dumps(step).encode())
+        elif not isinstance(step, str):
+            until = adapter.clock.now + step
+            while adapter.deadline <= until:
+                adapter.clock.now = adapter.deadline
+                adapter.tick()
+            adapter.clock.now = until
+        elif step == "mic":
+            adapter.send_audio(b"\0\0")
+        else:
+            verb, id = step.split()
+            sent = {"result": ToolOutput(id, id[0], "ok", 1), "commit": Commit()}.get(verb, Message("user", id))
+            if adapter.takes(sent):
+                adapter.send(id, sent)
+                adapter.request((id,)) if verb == "ask" else adapter.flush()
+            else:
+                held = ["held"]
+        events = [told(event) for event in adapter.events if not isinstance(event, ev.ReplyRequested)]
+        adapter.events, adapter.frames = [], []
+        names = re.sub(r"(resp|turn)_0_", lambda match: match[1][0], ", ".join(held + events))
+        return " ".join(names.split()).replace(" ,", ",")
+
+
+ASKED = [("ask A", ""), (say("a"), "joined A, start r1 A, text a")]
+CALLED = [("ask A", ""), (calls("f1"), "joined A, start r1 A, call.assembled f1")]
+FILLER = [*ASKED, (calls("f1"), "call.assembled f1"), ("result f1", ""), (0.02, "")]
+SPOKEN = [(START, "speech.started t1, barge-in"), (STOP, "speech.stopped t1, speech.joined t1")]
+
+# fmt: off
+TABLES = {
+    "a plain turn": (V3_8, [
+        ("ask A", ""), (content(), ""), ({}, ""), (say("a"), "joined A, start r1 A, text a"), (AUDIO, "audio r1"),
+        (GC, ""), (TC, "bill r1 10, completed r1 A")]),
+    "text is held until the last reply shows, and cuts it": (V3_8, [
+        ("ask A", ""), ("ask B", "held"), (say("a"), "joined A, start r1 A, text a"), ("ask B", ""), ("ask C", "held"),
+        (INT, "barge-in"), (TC, "bill r1 10, interrupted r1 A"), (say("b"), "joined B, start r2 B, text b")]),
+    "text queues on 2.5": (V2_5, [
+        *ASKED, ("ask B", ""), (say("a"), "text a"), (TC, "bill r1 10, completed r1 A"), ("ask C", "held"),
+        (say("b"), "joined B, start r2 B, text b"), (TC, "bill r2 10, completed r2 B")]),
+    "a cut after generationComplete leaves the reply whole": (V3_8, [
+        *ASKED, (GC, ""), ("ask B", ""), (INT, "barge-in"), (TC, "bill r1 10, completed r1 A")]),
+    "a turn that has only thought passes its causes on": (V3_8, [
+        ("ask A", ""), (THOUGHT, "joined A, start r1 A, reasoning Hm"), ("ask B", ""), (INT, "barge-in"),
+        (TC, "bill r1 10, interrupted r1 A not-final"), (say("b"), "joined B, start r2 A+r1+B, text b")]),
+    "a blocking round is two responses and one bill": (V3_8, [
+        *CALLED, (calls("f1"), ""), (60, ""), ("result f1", "completed r1 A"),
+        (say("b"), "joined f1, start r2 f1, text b"), (TC, "bill r2 10, completed r2 f1")]),
+    "the cascade model closes the calling turn": (CASCADE, [
+        *CALLED, ("result f1", "completed r1 A"), (GC, ""), (TC, "bill r1 10"),
+        (say("b"), "joined f1, start r2 f1, text b")]),
+    "the last audio of filler crosses the result": (V3_8, [
+        *FILLER, (AUDIO, "audio r1"), (GC, ""), (TC, "completed r1 A, bill r1 10"), (0.4, ""),
+        (say("b"), "joined f1, start r2 f1, text b"), (TC, "bill r2 10, completed r2 f1")]),
+    "the last words of filler cross the result": (V3_8, [
+        *FILLER, (say("a"), "completed r1 A, joined f1, start r2 f1, text a"), (GC, ""),
+        (TC, "bill r2 10, completed r2 f1 not-final"), (0.4, ""), (say("b"), "start r3 f1+r2, text b")]),
+    "a result crosses its cancellation": (V3_8, [
+        *CALLED, ("result f1", "completed r1 A"),
+        ({"toolCallCancellation": {"ids": ["f1", "unknown"]}}, "input.discarded f1, call.voided f1")]),
+    "text cancels the calls on 3.1, and one reply answers both": (V3_1, [
+        *CALLED, ("ask B", ""), ({"toolCallCancellation": {"ids": ["f1"]}}, "call.voided f1"), (INT, "barge-in"),
+        (TC, "bill r1 10, interrupted r1 A not-final"), (say("b"), "joined B, start r2 A+r1+B, text b")]),
+    "text queues behind a blocking round on 2.5": (V2_5, [
+        *CALLED, ("ask B", ""), ("result f1", "completed r1 A"), (say("a"), "joined B, joined f1, start r2 f1, text a"),
+        ("ask C", "held"), (TC, "bill r2 10, completed r2 f1"), (9, ""), (say("b"), "start r3 B, text b")]),
+    "a background result cuts in": (V3_8, [
+        *ASKED, (calls("g1"), "call.assembled g1"), ("result g1", ""), (say("a"), "text a"), (INT, ""),
+        (TC, "bill r1 10, interrupted r1 A not-final"), (say("b"), "joined g1, start r2 g1, text b"),
+        (TC, "bill r2 10, completed r2 g1")]),
+    "text goes ahead of half a batch": (V3_8, [
+        *ASKED, (calls("g1", "g2"), "call.assembled g1, call.assembled g2"), (TC, "bill r1 10, completed r1 A"),
+        ("result g1", ""), ("ask B", "held"), (3, ""), ("ask B", ""), (1, ""),
+        (say("b"), "joined g1, joined B, start r2 B, text b"), (TC, "bill r2 10, completed r2 B inferred"), (60, ""),
+        ("result g2", ""), (1, ""), (say("c"), "joined g2, start r3 g1+g2, text c")]),
+    "filler of extended thinking": (THINKING, [
+        *ASKED, (end(interactionStatus="IN_PROGRESS"), "bill r1 10, completed r1 A not-final"), (39, ""),
+        (say("b"), "start r2 A+r1, text b")]),
+    "a malformed call": (V3_8, [
+        ("ask A", ""),
+        (end(turnCompleteReason="MALFORMED_FUNCTION_CALL"),
+         "joined A, start r1 A, bill r1 10, call.rejected, failed r1 A")]),
+    "a late answer is the overdue prompt's": (V2_5, [
+        ("ask A", ""), (9.9, ""), (0.2, "unconfirmed A, silent A"), ("ask B", ""), (1, ""),
+        (say("a"), "joined B, start r1, text a"), (TC, "bill r1 10, completed r1 inferred"),
+        (say("b"), "start r2 B, text b"), (TC, "bill r2 10, completed r2 B inferred")]),
+    "or, if nothing follows, the next prompt's": (V2_5, [
+        ("ask A", ""), (10, "unconfirmed A, silent A"), ("ask B", ""), (1, ""),
+        (say("b"), "joined B, start r1, text b"),
+        (TC, "bill r1 10, completed r1 inferred"), (2.9, ""), (0.2, "silent B r1"), ("ask C", ""), (1, ""),
+        (say("c"), "joined C, start r2 C, text c")]),
+    "speech cuts a turn that has not shown": (V3_8, [
+        ("ask A", ""), (START, "speech.started t1, barge-in"), (INT, "barge-in"), (1, ""),
+        (TC, "start r2, bill r2 10, interrupted r2 inferred"), (STOP, "speech.stopped t1, joined A, speech.joined t1"),
+        (say("b"), "start r3 A+t1, text b")]),
+    "text during speech shares its reply": (V3_8, [
+        SPOKEN[0], ("ask A", ""), (1, ""), (heard("Hi"), "joined A, speech.joined t1, transcript.extended t1 Hi"),
+        (STOP, "speech.stopped t1"), (say("b"), "start r2 t1, text b"), (2, ""),
+        (TC, "bill r2 10, final t1, completed r2 t1+A inferred")]),
+    "a frame that may have crossed a text is no receipt for it": (V3_8, [
+        SPOKEN[0], ("ask A", ""), (0.9, ""),
+        (heard("Hi"), "unconfirmed A, speech.joined t1, transcript.extended t1 Hi")]),
+    "a transcript trails the turn": (V3_8, [
+        *SPOKEN, (say("b"), "start r2 t1, text b"), (TC, "bill r2 10, completed r2 t1"),
+        (heard("Hi"), "transcript.extended t1 Hi"), (1, "final t1"),
+        (heard(" you"), "transcript.revised t1 Hi you, final t1")]),
+    "a transcript never comes": (V3_8, [
+        *SPOKEN, (say("b"), "start r2 t1, text b"), (TC, "bill r2 10, completed r2 t1"), (2.9, ""),
+        (0.2, "given_up t1")]),
+    "a place is kept for speech that has not shown": (V2_5, [
+        ("mic", ""), ("ask A", ""), (1, ""), (say("a"), "joined A, speech.joined t1, start r2 A, text a"),
+        (TC, "bill r2 10, speech.abandoned t1, completed r2 A inferred")]),
+    "a stalled transcript comes again": (V2_5, [
+        (heard(" Hi you"), "speech.started t1, barge-in, speech.joined t1, transcript.extended t1 Hi you"),
+        (55, "final t1, silent t1"), (heard(" Hi"), ""), (heard(" you"), ""),
+        (say("b"), "speech.joined t2, start r3, text b")]),
+    "other words after a stall are a new turn": (V2_5, [
+        (heard(" Hi you"), "speech.started t1, barge-in, speech.joined t1, transcript.extended t1 Hi you"),
+        (55, "final t1, silent t1"), (heard(" Hi"), ""),
+        (heard(" there"), "speech.started t2, barge-in, speech.joined t2, transcript.extended t2 Hi there"),
+        (10, "final t2, silent t2")]),
+    "voice detection takes no commit": (V3_8, [("commit C", "input.rejected C")]),
+    "input from tools is input": (V3_8, [
+        *ASKED, ({"usageMetadata": {"promptTokenCount": 10, "toolUsePromptTokenCount": 5}}, "bill r1 15")]),
+    "handles and warnings": (V3_8, [
+        ({"sessionResumptionUpdate": {"resumable": False}}, ""),
+        ({"sessionResumptionUpdate": {"newHandle": "h"}}, "connection.resumption_point"),
+        (2, ""), ({"goAway": {"timeLeft": "1.5s"}}, "expiring 3.5")]),
+    "a gateway's error fails the prompt": (V3_8, [
+        ("ask A", ""), ({"error": {"status": "INTERNAL"}}, "provider.error, joined A, failed A"), (60, "")]),
+}
+# fmt: on
+
+
+def play(bench, rows):
+    assert [(step, bench.take(step)) for step, _ in rows] == rows
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_table(name):
+    model, rows = TABLES[name]
+    play(Bench(model), rows)
+
+
+def test_push_to_talk():
+    rows = [
+        ("commit C", "input.rejected C"),
+        ("tell X", ""),
+        ("mic", "speech.started t1"),
+        (START, ""),
+        ("commit D", "speech.stopped t1, joined D"),
+        (heard("Hi"), "joined X, speech.joined t1, transcript.extended t1 Hi"),
+        (say("a"), "start r2 D, text a"),
+        (TC, "bill r2 10, final t1, completed r2 D"),
+    ]
+    play(Bench(V3_8, turn_detection=None), rows)
+
+
+@pytest.mark.parametrize(("status", "then"), [("UNAVAILABLE", "redial"), ("INVALID_ARGUMENT", "give_up")])
+def test_a_gateways_error_during_the_handshake(status, then):
+    play(Bench(V3_8, ready=False), [({"error": {"status": status}}, f"provider.error, {then}")])

@@ -1,0 +1,311 @@
+"""The adapter alone: frames in, events and frames out. A number in a script is that many seconds passing."""
+
+import ast
+import json
+import re
+from itertools import cycle
+
+import msgspec
+import pytest
+from support import ROOT
+
+from turnlog import adapters
+from turnlog import events as ev
+from turnlog.core.adapter import BargedIn, Failed, Link
+from turnlog.core.log.values import Clock, Commit, Message, Problem, Setup, Usage
+from turnlog.core.state.ledger import Ledger
+from turnlog.projections.state import Projections
+
+TURN, NEXT_TURN = "turn_0_1", "turn_0_2"
+BUSY = "conversation_already_has_active_response"
+
+
+def opened(model="openai:gpt-realtime", **setup):
+    kind, profile = adapters.resolve(model, {})
+    adapter = kind(Setup(model=model, **setup), profile, Link.to(Ledger(Clock(), Projections())))
+    adapter.open([])
+    return adapter
+
+
+def play(adapter, script):
+    adapter.events.clear()
+    for step in script:
+        if isinstance(step, dict):
+            adapter.receive(json.dumps(step).encode())
+        elif callable(step):
+            step(adapter)
+        else:
+            adapter.clock.now += step
+            adapter.tick()
+    return [event for event in adapter.events if not isinstance(event, ev.ProviderComplained)]
+
+
+def ready(model="openai:gpt-realtime", **setup):
+    play(adapter := opened(model, **setup), [{"type": "session.updated"}])
+    return adapter
+
+
+def written(adapter):
+    return [json.loads(frame) for frame in adapter.frames]
+
+
+def speech(step, item="u"):
+    return {"type": f"input_audio_buffer.{step}", "item_id": item}
+
+
+def transcript(step, **fields):
+    return {"type": f"conversation.item.input_audio_transcription.{step}", "item_id": "u", **fields}
+
+
+def created(id="r", **fields):
+    return {"type": "response.created", "response": {"id": id, **fields}}
+
+
+def done(id="r", status="completed", **fields):
+    return {"type": "response.done", "response": {"id": id, "status": status, **fields}}
+
+
+def of_response(kind, **fields):
+    return {"type": f"response.{kind}", "response_id": "r", "item_id": "i", **fields}
+
+
+def error(code=None, **fields):
+    return {"type": "error", "error": {"code": code, **fields}}
+
+
+def ask(adapter):
+    adapter.request(("q",))
+
+
+def send(adapter):
+    adapter.send("in", Message("user", "Hi"))
+
+
+ECHO = {"type": "conversation.item.added", "item": {"id": "theirs", "role": "user", "content": [{"text": "Hi"}]}}
+OURS = {"turnlog_request": "ask_0_1"}
+SPOKEN = [speech("speech_started"), speech("speech_stopped"), speech("committed")]
+HEARD = [ev.SpeechStarted(TURN, True), BargedIn(), ev.SpeechStopped(TURN), ev.SpeechJoined(TURN)]
+MCP = {"id": "i", "type": "mcp_call", "name": "search", "arguments": "{}"}
+HOSTED = [ev.ResponseStarted("r"), ev.CallAssembled("r", "i", "search", {}, True), ev.ResponseEnded("r", "completed")]
+LIMITED = {"code": "rate_limit_exceeded", "message": "Try again in 2s."}
+
+OPENAI = {
+    "an item is known by its text where its id is not kept": ([send, ECHO], [ev.InputJoined("in")]),
+    "another participant's message": (
+        [ECHO],
+        [ev.InputQueued("in_0_1", Message("user", "Hi")), ev.InputJoined("in_0_1")],
+    ),
+    "a response shows that earlier items arrived": (
+        [send, ask, created(metadata=OURS)],
+        [ev.InputJoined("in"), ev.ResponseStarted("r", ("q",))],
+    ),
+    "an error that names nothing is about the one open item": (
+        [send, error("odd"), 3],
+        [ev.InputRejected("in", Problem("odd"))],
+    ),
+    "a late cancel is harmless": ([ask, error("response_cancel_not_active"), 5], []),
+    "a refusal retracts a guess": (
+        [ask, created(), error(BUSY), done()],
+        [ev.ResponseStarted("r", ("q",)), ev.RequestLapsed(("q",), BUSY), ev.ResponseEnded("r", "completed")],
+    ),
+    "a refusal may have its code as its type": ([ask, error(type=BUSY)], [ev.RequestLapsed(("q",), BUSY)]),
+    "a request that is rate limited lapses": (
+        [ask, error(event_id="ask_0_1", **LIMITED)],
+        [ev.RequestLapsed(("q",), "rate_limit_exceeded")],
+    ),
+    "a rate-limited response is not the last word": (
+        [created(), done(status="failed", status_details={"error": LIMITED})],
+        [
+            ev.ResponseStarted("r"),
+            ev.RequestLapsed(("r",), "rate_limit_exceeded"),
+            ev.ResponseEnded("r", "failed", final=False, error=Problem(**LIMITED)),
+        ],
+    ),
+    "a repeated end is billed once": (
+        [done(usage={"input_tokens": 5})] * 2,
+        [
+            ev.ResponseStarted("r"),
+            ev.UsageReported(Usage(input_tokens=5, responses=1), "r"),
+            ev.ResponseEnded("r", "completed"),
+        ],
+    ),
+    "an end that never comes is inferred": (
+        [created(), created("s"), 5],
+        [ev.ResponseStarted("r"), ev.ResponseStarted("s"), ev.ResponseEnded("r", "interrupted", inferred=True)],
+    ),
+    "the whole text completes its pieces, or replaces them": (
+        [
+            of_response("output_text.delta", delta="A"),
+            of_response("output_text.done", text="AB"),
+            of_response("output_text.done", text="C"),
+        ],
+        [ev.ResponseStarted("r"), ev.TextGenerated("r", "A"), ev.TextGenerated("r", "B"), ev.TextRevised("r", "C")],
+    ),
+    "someone else cuts a response that has ended and had no audio frames": (
+        [
+            of_response("output_audio_transcript.delta", delta="A"),
+            done(status="cancelled"),
+            {"type": "conversation.item.truncated", "item_id": "i", "audio_end_ms": 700},
+        ],
+        [
+            ev.ResponseStarted("r"),
+            ev.TextGenerated("r", "A"),
+            ev.ResponseEnded("r", "interrupted"),
+            ev.PlaybackCut("r", 700, 0),
+        ],
+    ),
+    "the reply to speech is not ours": ([*SPOKEN, ask, created()], [*HEARD, ev.ResponseStarted("r", (TURN,))]),
+    "a reply that does not begin is asked for": (
+        [*SPOKEN, 3],
+        [*HEARD, ev.RequestLapsed((TURN,), "the provider started no reply")],
+    ),
+    "a new start supersedes an uncommitted turn": (
+        [speech("speech_started"), speech("speech_started", "v")],
+        [*HEARD[:2], ev.SpeechStarted(NEXT_TURN, True), ev.SpeechAbandoned(TURN, NEXT_TURN), BargedIn()],
+    ),
+    "a commit of nothing is not sent": (
+        [lambda adapter: adapter.send("c", Commit())],
+        [ev.InputRejected("c", Problem("input_audio_buffer_commit_empty", "there was no speech to commit"))],
+    ),
+    "a hosted call whose output never comes": (
+        [done(output=[MCP]), {"type": "response.mcp_call.completed", "item_id": "i"}, 0.5],
+        [*HOSTED, ev.ToolFinished("i", "search", "ok", None)],
+    ),
+    "a hosted call that never begins": (
+        [done(output=[MCP]), 30],
+        [*HOSTED, ev.ToolFinished("i", "search", "unknown", {"error": "The provider never began it."})],
+    ),
+    "a hosted call that was cut off before it was whole": (
+        [of_response("output_item.added", item=MCP), done(status="cancelled", output=[MCP]), 30],
+        [ev.ResponseStarted("r"), ev.ResponseEnded("r", "interrupted")],
+    ),
+    "an approval request may come ahead of its call": (
+        [
+            done(output=[MCP | {"type": "mcp_approval_request"}]),
+            of_response("output_item.done", item=MCP | {"id": "j", "approval_request_id": "i", "output": "Found."}),
+        ],
+        [
+            *HOSTED[:2],
+            ev.ApprovalRequested("i", "search", {}),
+            HOSTED[2],
+            ev.ToolFinished("i", "search", "ok", "Found."),
+        ],
+    ),
+}
+XAI = {
+    "a stale snapshot after the final transcript": (
+        [*SPOKEN, *[transcript("completed", transcript="A B")] * 2, transcript("updated", transcript="A")],
+        [*HEARD, ev.TranscriptEnded(TURN, "final", "A B")],
+    ),
+    "a barge-in is a completed response with no output": (
+        [of_response("output_audio_transcript.delta", delta="A"), done(output=[])],
+        [ev.ResponseStarted("r"), ev.TextGenerated("r", "A"), ev.ResponseEnded("r", "interrupted")],
+    ),
+    "a committed turn starts again": (
+        [*SPOKEN, created(), *SPOKEN, created("s")],
+        [
+            *HEARD,
+            ev.ResponseStarted("r", (TURN,)),
+            ev.ResponseEnded("r", "interrupted", (TURN,), final=False, inferred=True),
+            BargedIn(),
+            ev.SpeechStopped(TURN),
+            ev.ResponseStarted("s", (TURN,)),
+        ],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPENAI)
+def test_openai(name):
+    script, events = OPENAI[name]
+    assert play(ready(), script) == events
+
+
+@pytest.mark.parametrize("name", XAI)
+def test_xai(name):
+    script, events = XAI[name]
+    assert play(ready("xai:grok-voice-latest"), script) == events
+
+
+@pytest.mark.parametrize(
+    ("fields", "next", "retry_after"),
+    [
+        ({"type": "session_limit_reached"}, "redial", 0),
+        ({"code": "server_overloaded"}, "redial", 0),
+        ({"type": "invalid_request_error", "message": "Too many concurrent sessions."}, "redial", 0),
+        ({"code": "rate_limit_exceeded", "message": "Please try again in 1m26.5s."}, "redial", 86.5),
+        ({"code": "rate_limit_exceeded", "message": "Retry after 7 seconds."}, "redial", 7),
+        ({"code": "insufficient_quota", "type": "rate_limit_error"}, "give_up", 0),
+        ({"code": "invalid_value"}, "give_up", 0),
+    ],
+)
+def test_an_error_in_the_handshake(fields, next, retry_after):
+    adapter = opened()
+    [failed] = play(adapter, [error(**fields)])
+    assert isinstance(failed, Failed)
+    assert {(ending.next, ending.retry_after) for ending in (failed.ending, adapter.diagnose(1008, ""))} == {
+        (next, retry_after)
+    }
+
+
+@pytest.mark.parametrize(
+    ("code", "reason", "next"),
+    [
+        (1008, "All session slots are in use", "redial"),
+        (1008, "Server is at capacity", "redial"),
+        (1008, "policy violation", "give_up"),
+        (1013, "", "redial"),
+        (1013, "insufficient_quota.insufficient_quota", "give_up"),
+    ],
+)
+def test_a_close_in_the_handshake(code, reason, next):
+    assert opened().diagnose(code, reason).next == next
+
+
+def test_a_compatible_server_is_sent_a_key_only_if_there_is_one():
+    adapter = opened("compatible:local")
+    assert adapter.endpoint("", "ws://host/v1/realtime", {}) == ("ws://host/v1/realtime?model=local", {})
+    assert adapter.endpoint("k", "ws://host/v1/realtime", {}).headers == {"Authorization": "Bearer k"}
+
+
+def echo(**heard):
+    return {"type": "session.updated", "session": {"audio": {"input": heard}}}
+
+
+def test_an_attached_call_keeps_its_settings_and_is_read_by_them():
+    adapter = opened(call_id="rtc_1")
+    detection = {"type": "semantic_vad", "create_response": False, "interrupt_response": False}
+    play(adapter, [echo(transcription={"model": "theirs"}, turn_detection=detection)])
+    assert [frame["session"] for frame in written(adapter)] == [
+        {"type": "realtime", "audio": {"input": {}, "output": {}}}
+    ]
+    assert play(adapter, [speech("speech_started")]) == [ev.SpeechStarted(TURN, expects_reply=False)]
+
+
+def test_an_attached_call_takes_what_the_app_chose():
+    [update] = written(opened(call_id="rtc_1", output="text", turn_detection=None, transcription="mine"))
+    assert update["session"]["output_modalities"] == ["text"]
+    assert update["session"]["audio"]["input"] == {"transcription": {"model": "mine"}, "turn_detection": None}
+
+
+@pytest.mark.parametrize(("transcription", "updates"), [(True, 2), (False, 1)])
+def test_an_attached_call_with_no_transcription_is_given_it(transcription, updates):
+    adapter = opened(call_id="rtc_1", transcription=transcription)
+    assert play(adapter, [echo(transcription=None)] * updates) == [ev.ConnectionOpened()]
+    assert len(written(adapter)) == updates
+
+
+def test_an_attached_call_on_xai_is_configured_by_us():
+    [update] = written(opened("xai:grok-voice-latest", call_id="sip_1"))
+    assert update["session"]["turn_detection"] == {"type": "server_vad"}
+
+
+def test_the_manual_has_each_profile_key_with_its_default():
+    page = (ROOT / "docs/realtime.md").read_text()
+    rows = [
+        [re.findall("`(.+?)`", cell) for cell in row.split("|")[1:3]]
+        for row in page.split("| Key |")[1].splitlines()[2:]
+    ]
+    stated = {key: ast.literal_eval(value) for keys, values in rows for key, value in zip(keys, cycle(values))}
+    profile = json.loads(msgspec.json.encode(adapters.resolve("compatible:local", {})[1]))
+    assert stated == {key: value for key, value in profile.items() if key not in ("video", "delegate")}

@@ -1,0 +1,177 @@
+import subprocess
+import sys
+from decimal import Decimal
+
+import pytest
+from autopilot_support import call as simulated_call
+from autopilot_support import virtual
+from msgspec import structs
+from written_call import WrittenCall, spoken_bill
+
+import turnlog
+from turnlog import Usage
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Setup
+from turnlog.cost import cost
+
+# Field case F14: of 400 text and 600 audio tokens, 300 and 500 are cached.
+MOSTLY_CACHED = Usage(
+    input_tokens=1000,
+    input_text_tokens=400,
+    input_audio_tokens=600,
+    cached_tokens=800,
+    cached_text_tokens=300,
+    cached_audio_tokens=500,
+    responses=1,
+)
+
+
+def per_million(dollars):
+    return Decimal(str(dollars)) / 1_000_000
+
+
+def priced(call, **options):
+    return cost(turnlog.replay(call.end().log), **options)
+
+
+def one_reply(model, usage, **setup):
+    call = WrittenCall(model, **setup)
+    call.model_says(call.user_says("Hello"), "Hi there", usage=usage)
+    return call
+
+
+def test_cached_tokens_are_part_of_the_input_and_not_an_addition_to_it():
+    price = priced(one_reply("openai:gpt-realtime", MOSTLY_CACHED))
+    assert price.total == per_million(100 * 4 + 100 * 32 + 300 * 0.4 + 500 * 0.4)
+    assert str(price) == "$0.0039"
+
+
+def test_audio_and_image_tokens_have_their_own_rates():
+    usage = spoken_bill(100, 200) + Usage(input_tokens=50, input_image_tokens=50)
+    price = priced(one_reply("openai:gpt-realtime", usage))
+    assert price.total == per_million(400 * 4 + 100 * 32 + 50 * 5 + 20 * 16 + 200 * 64)
+
+
+def test_thoughts_are_added_to_the_output_but_reasoning_is_in_it_already():
+    thinking = Usage(output_tokens=100, output_audio_tokens=100, thought_tokens=40, responses=1)
+    assert priced(one_reply("gemini:gemini-3.8-live", thinking)).total == per_million(100 * 12 + 40 * 4.5)
+    reasoning = Usage(output_tokens=100, reasoning_tokens=40, responses=1)
+    assert priced(one_reply("openai:gpt-realtime-2.1", reasoning)).total == per_million(100 * 24)
+
+
+def test_shares_follow_a_failover():
+    call, usage = WrittenCall("openai:gpt-realtime"), Usage(input_tokens=1000, responses=1)
+    first = call.model_says(call.user_types("One"), "Yes", usage=usage)
+    call.drop()
+    call.add(ev.SessionConfigured(Setup(model="gemini:gemini-3.8-live")), ev.ConnectionOpened())
+    second = call.model_says(call.user_types("Two"), "Yes", usage=usage)
+    price = priced(call)
+
+    dear, cheap = per_million(4000), per_million(750)
+    assert {id: share.total for id, share in price.by_response.items()} == {first: dear, second: cheap}
+    assert [share.total for share in price.by_model.values()] == [dear, cheap]
+    assert price.total == dear + cheap
+
+
+def test_a_replay_is_priced_as_far_as_it_goes():
+    call = one_reply("openai:gpt-realtime", MOSTLY_CACHED)
+    halfway = call.ledger.log.length - 1
+    call.model_says(call.user_says("Again"), "Hi", usage=MOSTLY_CACHED)
+    assert 2 * cost(turnlog.replay(call.log, at=halfway)).total == priced(call).total
+
+
+@pytest.mark.parametrize(("started_at", "per_hour"), [(1_780_000_000, "3"), (1_798_000_000, "4.8")])
+def test_xai_is_priced_by_time_and_by_message_at_the_rates_of_the_day(started_at, per_hour):
+    call = WrittenCall("xai:grok-voice-latest", started_at)
+    call.model_says(call.user_types("Hello"), "Hi", usage=Usage(input_tokens=9, billed_seconds=36, responses=1))
+    assert priced(call).total == Decimal(per_hour) / 100 + Decimal("0.004")
+
+
+def test_gpt_live_is_priced_by_time_and_its_backend_by_tokens():
+    call = one_reply("gpt-live:gpt-live-1", None)
+    call.add(ev.UsageReported(Usage(input_tokens=1000, responses=1), "resp_9", "openai:gpt-4o"))
+    assert cost(turnlog.replay(call.log)).total is None  # no seconds have been reported yet
+    call.add(ev.UsageReported(Usage(billed_seconds=60)))
+    shares = {model: share.total for model, share in priced(call).by_model.items()}
+    assert shares == {"openai:gpt-4o": per_million(2500), "gpt-live:gpt-live-1": Decimal("0.05")}
+
+
+def test_the_seconds_before_a_drop_are_unknown():
+    call = WrittenCall("gpt-live:gpt-live-1")
+    call.add(60, ev.UsageReported(Usage(billed_seconds=60)), 10)
+    call.drop()
+    assert str(priced(call)) == "at least $0.0500"
+
+
+@pytest.mark.parametrize(
+    ("transcription", "usage", "expected"),
+    [
+        (True, Usage(transcription_seconds=60), Decimal("0.017")),
+        ("whisper-1", Usage(transcription_seconds=60), Decimal("0.006")),
+        ("gpt-4o-transcribe", Usage(transcription_input_tokens=100, transcription_output_tokens=10), per_million(700)),
+        ("gpt-4o-transcribe", Usage(transcription_seconds=60), None),
+        ("whisper-1", Usage(transcription_input_tokens=100), None),
+        ("not-listed", Usage(transcription_seconds=60), None),
+    ],
+)
+def test_transcription_is_priced_as_its_own_model(transcription, usage, expected):
+    call = WrittenCall(transcription=transcription)
+    call.add(ev.UsageReported(usage))
+    price = priced(call)
+    assert price.total == expected
+    assert list(price.by_model) == [f"openai:{'gpt-realtime-whisper' if transcription is True else transcription}"]
+
+
+@pytest.mark.parametrize(
+    ("model", "usage", "reason"),
+    [
+        ("openai:not-listed", MOSTLY_CACHED, "not in the price list"),
+        ("voice-live:gpt-realtime", MOSTLY_CACHED, "not in the price list"),
+        ("openai:gpt-realtime", Usage(billed_seconds=5), "billed seconds"),
+        ("openai:gpt-4o", spoken_bill(10, 10), "audio tokens"),
+        ("xai:grok-voice-latest", MOSTLY_CACHED, "time that the provider did not report"),
+        ("openai:gpt-realtime", structs.replace(MOSTLY_CACHED, cached_audio_tokens=0), "text or audio"),
+        ("openai:gpt-realtime", Usage(input_tokens=5, input_audio_tokens=9), "do not fit"),
+        ("openai:gpt-realtime", None, "bill never came"),
+    ],
+)
+def test_what_cannot_be_priced_is_unknown_and_not_zero(model, usage, reason):
+    price = priced(one_reply(model, usage))
+    (unknown,) = price.unknown
+    assert unknown.startswith(model) and reason in unknown
+    assert (price.total, str(price)) == (None, "unknown")
+    assert [share.total for share in price.by_response.values()] == [None]
+
+
+def test_a_response_lost_with_its_connection_leaves_a_lower_bound():
+    call = one_reply("openai:gpt-realtime", MOSTLY_CACHED)
+    lost = call.model_begins(call.user_says("More"), "Well")
+    call.drop()
+    price = priced(call)
+    assert (price.total, price.by_response[lost].total, str(price)) == (None, None, "at least $0.0039")
+
+
+def test_a_deployment_can_be_priced_as_its_model():
+    price = priced(one_reply("azure:front-desk", MOSTLY_CACHED), priced_as={"azure:front-desk": "azure:gpt-realtime"})
+    assert price.by_model["azure:front-desk"].total == per_million(3920)
+
+
+def test_a_path_is_refused_with_the_way_out():
+    with pytest.raises(turnlog.UsageError, match=r"turnlog\.replay"):
+        cost("call.jsonl")
+
+
+@pytest.mark.parametrize(("extra", "package"), [("cost", "genai_prices"), ("otel", "opentelemetry")])
+def test_a_missing_extra_names_its_install_command(extra, package):
+    code = f"import sys; sys.modules['{package}'] = None; import turnlog.{extra}"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60).stderr
+    assert "ConfigError" in error and f"pip install 'turnlog[{extra}]'" in error
+
+
+@virtual
+async def test_a_live_session_is_priced_so_far():
+    async with simulated_call("openai") as session:
+        assert cost(session).total == 0
+        await session.send("Hello")
+        reply = await session.wait_for_reply()
+        assert cost(session).by_response[reply.response_ids[0]].total == cost(session).total > 0

@@ -1,0 +1,138 @@
+"""History has what the caller heard: when the call ends, when the app speaks the text itself, and after a crash."""
+
+import anyio
+import pytest
+from session.stores.calls import ask
+from session.stores.virtual import run_virtually
+from support import PROVIDERS
+
+import turnlog
+from turnlog.simulation.world.call import Call
+
+TEN_WORDS = "aaa bbb ccc ddd eee fff ggg hhh iii jjj"
+
+
+def said(state):
+    return [message["content"] for message in turnlog.to_messages(state.history) if message["role"] == "assistant"]
+
+
+def speak(call, text, ms=0):
+    call.provider.begin()
+    call.provider.say(text, ms) if ms else call.provider.say(text)
+    call.provider.finish()
+
+
+@pytest.mark.parametrize("provider", ["openai", "azure", "xai", "gemini"])
+@pytest.mark.parametrize(("seconds", "heard"), [(0.7, "aaa bbb ccc"), (2.1, TEN_WORDS)])
+def test_a_hang_up_cuts_what_was_not_played(provider, seconds, heard):
+    with Call(provider) as call:
+        call.send()
+        speak(call, TEN_WORDS, 2000)
+        call.advance(seconds)
+        call.close()
+    assert said(call.session) == said(turnlog.replay(call.session.log)) == [heard]
+    assert not any(chunk.clear for chunk in call.app.chunks)
+
+
+def test_a_hang_up_goes_by_what_the_app_reported():
+    with Call("openai") as call:
+        call.send()
+        call.provider.begin()
+        call.provider.say("aaa bbb ", 400)
+        call.played()
+        call.provider.say("ccc ddd", 400)
+        call.provider.finish()
+        call.advance(5)
+    assert said(call.session) == ["aaa bbb"]
+
+
+def test_a_call_that_is_suspended_goes_on_from_what_was_heard():
+    with Call("openai") as call:
+        call.send()
+        speak(call, TEN_WORDS, 2000)
+        call.advance(0.7)
+        call.suspend()
+        call.heal()
+        assert said(call.session) == ["aaa bbb ccc"]
+
+
+@pytest.mark.parametrize("listens", [False, True])
+def test_an_app_that_never_read_the_audio_keeps_the_whole_reply(listens):
+    async def listen(audio):
+        async for _ in audio:
+            pass
+
+    async def main():
+        async with anyio.create_task_group() as tasks, turnlog.connect("openai:gpt-realtime-2.1") as session:
+            if listens:
+                tasks.start_soon(listen, session.audio())
+            reply = await ask(session, TEN_WORDS)
+        return said(session) == [reply.text]
+
+    assert run_virtually(main()) is not listens
+
+
+@pytest.mark.parametrize(
+    ("position", "heard"),
+    [
+        ({"played_chars": 7}, ["aaa bbb"]),
+        ({"played_chars": 0}, []),
+        ({"played_chars": 500}, [TEN_WORDS]),
+        ({"played_ms": 200}, ["aaa"]),
+        ({}, [TEN_WORDS]),
+    ],
+)
+def test_text_that_the_app_speaks_is_cut_where_it_says(position, heard):
+    with Call("openai", output="text") as call:
+        call.send()
+        speak(call, TEN_WORDS)
+        call.do(call.session.interrupt(**position))
+        assert said(call.session) == heard
+
+
+def test_a_place_in_the_text_counts_over_all_the_responses_of_a_reply():
+    with Call("openai", output="text") as call:
+        sent = call.send()
+        call.provider.begin()
+        call.provider.say("One moment.")
+        call.provider.call()
+        call.provider.finish()
+        call.tool_returns()
+        speak(call, TEN_WORDS)
+        call.do(call.session.interrupt(played_chars=sent.reply.text.index(" bbb")))
+        assert said(call.session) == ["One moment.", "aaa"]
+
+
+def test_text_that_comes_after_an_interruption_was_not_heard():
+    with Call("openai", output="text") as call:
+        call.send()
+        call.provider.begin()
+        call.provider.say("aaa bbb")
+        call.hold_sends()
+        call.interrupt()
+        call.provider.say("ccc ddd")
+        call.heal()
+        assert said(call.session) == ["aaa bbb"]
+
+
+@pytest.mark.parametrize(("output", "position"), [("audio", 3), ("text", -1), ("text", "3")])
+def test_a_place_that_makes_no_sense_is_refused(output, position):
+    with Call("openai", output=output) as call:
+        task = call.world.loop.create_task(call.session.interrupt(played_chars=position))
+        call.settle()
+        assert "played_chars" in str(task.exception()) and isinstance(task.exception(), turnlog.UsageError)
+
+
+@pytest.mark.parametrize(("provider", "output"), [*((provider, "audio") for provider in PROVIDERS), ("openai", "text")])
+def test_a_reply_that_was_interrupted_stays_so_after_a_crash(provider, output):
+    with Call(provider, output=output) as call:
+        sent = call.send()
+        while "say" not in call.server.possible_moves() or not (call.app.chunks or output == "text"):
+            call.server.proceed() or call.advance(0.1)
+            call.settle()
+        call.hold_sends()
+        call.interrupt()
+        responses = len(call.truth.responses)
+        call.crash()
+        call.heal()
+        assert (sent.reply.status, len(call.truth.responses)) == ("interrupted", responses)

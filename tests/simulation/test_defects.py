@@ -1,0 +1,58 @@
+"""The checks can fail: exploration exposes a planted defect for each invariant."""
+
+import pytest
+from defects import DEFECTS
+
+import turnlog
+from turnlog.simulation.explore import search
+from turnlog.simulation.explore.run import shrink
+from turnlog.simulation.invariants import CODES, Violation
+from turnlog.simulation.world.call import Call
+
+MOST_RUNS = 1500  # most defects show within ten, and the rarest in about one run of 250
+
+
+def first_catch(defect):
+    """A defect can break other invariants too, so only its own counts."""
+    others = set()
+    with defect.planted():
+        for seed in map(str, range(MOST_RUNS)):
+            run = search.play_seed(defect.provider, seed)
+            if run.failure == defect.code:
+                return seed, run
+            others |= {run.failure} - {None}
+    pytest.fail(f"{MOST_RUNS} runs never broke {defect.code}; they broke {sorted(others) or 'nothing'}")
+
+
+def test_every_invariant_has_a_defect():
+    assert {defect.code for defect in DEFECTS} == set(CODES)
+
+
+@pytest.mark.parametrize("provider", ["gemini", "gpt-live"])
+def test_the_invariants_with_exemptions_have_a_defect_where_those_apply(provider):
+    codes = {defect.code for defect in DEFECTS if defect.provider == provider}
+    assert codes >= {"wait.early", "wait.hang", "history.order"}
+
+
+@pytest.mark.parametrize("defect", DEFECTS, ids=str)
+def test_exploration_catches(defect):
+    seed, _ = first_catch(defect)
+
+    assert search.play_seed(defect.provider, seed).error is None  # without the defect
+
+
+def test_a_failure_shrinks_to_a_script_that_fails_alike_when_pasted():
+    defect = next(defect for defect in DEFECTS if str(defect) == "wait.early-openai-a_wait_ends_at_a_tool_call")
+    _, run = first_catch(defect)
+    with defect.planted():
+        short = shrink(run)
+    assert len(short.steps) <= 6
+    assert len(short.steps) < len(run.steps)
+
+    def paste():
+        exec(short.script(), {"Call": Call, "turnlog": turnlog})
+
+    with defect.planted(), pytest.raises(Violation) as pasted:
+        paste()
+    assert (pasted.value.code, pasted.value.detail) == (defect.code, short.error.detail)
+    paste()  # with the defect gone, it is a passing regression test

@@ -1,0 +1,220 @@
+"""Each exemption is needed: two histories of a provider differ in what matters, and give the client the same frames."""
+
+import json
+import re
+
+import pytest
+
+from turnlog.simulation.findings.finding import GEMINI_2_5
+from turnlog.simulation.invariants import EXEMPTIONS
+from turnlog.simulation.servers.truth import Item
+from turnlog.simulation.world.call import Call
+
+TWINS = {}
+
+
+def twins(model, **settings):
+    """The script plays one history or the other, and returns the fact in which they differ."""
+    return lambda script: TWINS.setdefault(script.__name__, (script, model, settings))
+
+
+def frames(call):
+    """With their times. Ids and bills are drawn from a counter of the simulator's, so only their shape counts."""
+    text = json.dumps([(at, frame.payload) for at, frame in call.world.reads], default=repr)
+    text = re.sub(r'("\w*(?:[tT]oken\w*|id)": )"?[\w-]+"?', r"\1_", text)
+    return re.sub(r"handle-\d+", "handle", text)
+
+
+def prompts(call):
+    return [item.text for item in call.truth.responses[-1].answers]
+
+
+def speak(call, text):
+    call.send_audio()
+    call.provider.user_starts(text)
+    call.provider.user_stops()
+
+
+def reply(call, text):
+    call.provider.begin()
+    call.provider.say(text)
+    call.provider.finish()
+
+
+@twins(GEMINI_2_5)
+def unseen_start(call, overtaken):
+    call.send_audio()
+    call.hold_sends()
+    call.send("Typed", respond=False)
+    if not overtaken:
+        call.deliver_send()
+    speak(call, "Spoken")
+    call.release()
+    call.provider.transcribe()
+    return [fact.text for fact in call.server.conversation if isinstance(fact, Item)]
+
+
+def pause(call, seconds, begins_anew):
+    call.advance(0.2)
+    call.provider.begin()
+    call.provider.say("One")
+    if begins_anew:
+        call.provider.finish()
+    call.advance(seconds)
+    if begins_anew:
+        call.provider.begin()
+    call.provider.say(" two")
+    return len(call.truth.responses)
+
+
+@twins("gpt-live")
+def long_silence(call, begins_anew):
+    return pause(call, 5, begins_anew)
+
+
+@twins("gpt-live")
+def short_pause(call, begins_anew):
+    return pause(call, 0.4, begins_anew)
+
+
+@twins("gpt-live")
+def unmarked_speech(call, takes_it_up):
+    call.advance(0.2)
+    call.send("Question")
+    call.provider.backend_begin()
+    call.provider.begin()
+    call.provider.say("One")
+    call.provider.backend_finish("Found")
+    (call.provider.say if takes_it_up else call.provider.talk_on)(" two")
+    return prompts(call)
+
+
+@twins("vertex:gemini-live-2.5-flash-native-audio", tool={"background": True}, either="answer_per_result")
+def second_answer(call, _):
+    call.send("Question")
+    call.provider.begin()
+    call.provider.call([("lookup", {"key": "a"}), ("lookup", {"key": "b"})])
+    call.provider.finish()
+    call.provider.complete_turn()
+    call.tool_returns(0, "A")
+    call.tool_returns(0, "B")
+    reply(call, "Answer")
+    return prompts(call)
+
+
+@twins(GEMINI_2_5, either="every_turn_completes")
+def merged_prompts(call, _):
+    call.send("First")
+    call.advance(11)
+    call.send("Second")
+    reply(call, "Answer")
+    return prompts(call)
+
+
+@twins(GEMINI_2_5)
+def unmarked_transcript(call, two_turns):
+    speak(call, "One" if two_turns else "One two")
+    call.provider.transcribe()
+    reply(call, "Answer")
+    call.provider.overtake_transcript()
+    speak(call, "two") if two_turns else call.send_audio()
+    call.provider.transcribe()
+    return [item.text for item in call.truth.items]
+
+
+@twins(GEMINI_2_5, tool={"background": True})
+def unnamed_cut(call, by_the_caller):
+    call.send_audio()
+    call.send("Question")
+    call.provider.begin()
+    call.provider.call([("lookup", {"key": "a"})])
+    call.provider.say("Looking")
+    call.hold_sends()
+    call.tool_returns(0, "A")
+    call.provider.user_starts("Stop") if by_the_caller else call.release()
+    return len(call.truth.barge_ins)
+
+
+@twins(GEMINI_2_5, options={"proactivity": {"proactiveAudio": True}})
+def out_of_turn(call, declines):
+    call.send("First")
+    call.provider.begin()
+    if declines:
+        call.provider.ignore()
+    call.advance(11)
+    call.send("Second")
+    if declines:
+        call.provider.begin()
+    call.provider.say("Answer")
+    return prompts(call)
+
+
+@twins("azure-gpt-live:gpt-live-1", variants={"gpt-live": {"azure": True}})
+def unnamed_delegation(call, for_speech):
+    call.advance(0.2)
+    call.hold_sends()
+    call.send("Typed")
+    while len(call.world.pipe.up) > 1:  # all but the request arrives
+        call.deliver_send()
+    call.provider.user_starts("Spoken")
+    call.provider.user_stops()
+    if for_speech:
+        call.provider.delegate()
+    else:
+        call.release()
+        call.provider.backend_begin()
+    return prompts(call)
+
+
+@twins(GEMINI_2_5)
+def unseen_prompt(call, to_speech):
+    call.send_audio()
+    call.hold_sends()
+    call.send("Typed")
+    speak(call, "Spoken") if to_speech else call.release()
+    reply(call, "Answer")
+    return prompts(call)
+
+
+@twins("gemini", reconnect=False)
+def unacknowledged_send(call, lost):
+    if lost:
+        call.hold_sends()
+    call.send("Typed")
+    call.drop()
+    return [item.text for item in call.truth.items]
+
+
+@twins("gemini")
+def no_warning(call, forgets):
+    call.provider.issue_handle()
+    if forgets:
+        call.provider.forget_handles()
+    return len(call.server.sessions.handles)
+
+
+@twins("openai")
+def crossed_on_the_wire(call, is_over):
+    call.send("Question")
+    call.provider.begin()
+    call.provider.say("Answer")
+    call.hold_frames()
+    if is_over:
+        call.provider.finish()
+    call.interrupt()
+    return [refusal.reason.partition(":")[0] for refusal in call.truth.refusals]
+
+
+@pytest.mark.parametrize("exemption", EXEMPTIONS)
+def test_two_histories_give_the_same_frames(exemption):
+    script, model, settings = TWINS[exemption]
+    seen, facts = [], []
+    for way in (False, True):
+        given = dict(settings)
+        if unknown := given.pop("either", None):
+            given["variants"] = {model.partition(":")[0]: {unknown: way}}
+        with Call(model, **given) as call:
+            facts.append(script(call, way))
+            seen.append(frames(call))
+    assert seen[0] == seen[1]
+    assert facts[0] != facts[1]
