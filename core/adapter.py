@@ -14,7 +14,7 @@ from msgspec import Struct, structs
 
 from turnlog.core import jsontext
 from turnlog.core.log.events import Causes, Event, ProfileAdjusted
-from turnlog.core.log.values import AudioFormat, Clock, Content, ImageRef, Json, Problem, Said, Seed, Setup, Update
+from turnlog.core.log.values import AudioFormat, Clock, Content, ImageRef, Json, Problem, Request, Said, Seed, Setup
 from turnlog.core.state.connections import Connections
 from turnlog.core.state.ledger import Ledger
 from turnlog.core.state.lifecycle import Lifecycle
@@ -40,6 +40,8 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     video: bool = False
     attach: bool = False
     delegate: bool = False
+    updates_detection: bool = False  # its settings for voice detection can change in mid-connection
+    two_connections: bool = True  # a call may have a second one: for an aside, or ready to take over
     seed_entry_bytes: int = 32_000  # about 8,000 tokens; a longer entry is shortened, or it would crowd out the rest
 
 
@@ -77,6 +79,11 @@ class RemotePlayback(Struct):
     playing: bool
 
 
+class KeyPressed(Struct):
+    key: str
+    model_has_it: bool = False  # the provider gives it to the model by itself
+
+
 class Expiring(Struct):
     at: float  # on the session's clock
     warning: bool = False  # the provider says to leave now
@@ -88,7 +95,7 @@ class Failed(Struct):
     ending: Ending
 
 
-Signal = AudioReceived | BargedIn | RemotePlayback | Expiring | Failed
+Signal = AudioReceived | BargedIn | RemotePlayback | KeyPressed | Expiring | Failed
 
 
 class Followed(NamedTuple):
@@ -128,6 +135,7 @@ P = TypeVar("P", bound=Profile)
 class Adapter(ABC, Generic[P]):
     def __init__(self, setup: Setup, profile: P, link: Link) -> None:
         self.setup = setup
+        self._detection = link.past.setup.turn_detection  # as the app set it; `setup` has it as the provider does
         learned = link.past.adjustments if link.past.setup.model == setup.model else {}
         self.profile = structs.replace(profile, **{k: v for k, v in learned.items() if k in profile.__struct_fields__})
         self.link = link
@@ -140,6 +148,11 @@ class Adapter(ABC, Generic[P]):
         self._timers: dict[Hashable, tuple[float, Callable[[], object]]] = {}
 
     # Connecting
+
+    @staticmethod
+    def without_tools(options: Json) -> Json:
+        """`options=` for a connection on which the provider is to run nothing."""
+        return {key: value for key, value in options.items() if key not in ("tools", "tool_choice")}
 
     @abstractmethod
     def check(self, setup: Setup) -> None:
@@ -186,7 +199,7 @@ class Adapter(ABC, Generic[P]):
         return True
 
     def can_update(self, setup: Setup) -> bool:
-        """Whether this connection can change to `setup`. If not, the session moves to a new one."""
+        """Whether it can change to these instructions and tools. If not, the session moves to a new connection."""
         return True
 
     @abstractmethod
@@ -207,6 +220,17 @@ class Adapter(ABC, Generic[P]):
 
     @abstractmethod
     def request(self, causes: Causes) -> None: ...
+
+    def takes_direction(self) -> bool:
+        """Unlike a request, a direction cuts nothing short, and shares its response with nothing."""
+        return self.takes_request()
+
+    @abstractmethod
+    def direct(self, id: str, direction: Request) -> None: ...
+
+    def waits_for_result(self) -> bool:
+        """Whether the model can say nothing until it has a tool's result."""
+        return False
 
     def flush(self) -> None:
         """No more sends follow for now."""
@@ -280,7 +304,18 @@ class Adapter(ABC, Generic[P]):
 
     def reconfigure(self, setup: Setup) -> None:
         """Take over what `update()` can change. The audio formats stay those of the wire."""
-        self.setup = structs.replace(self.setup, instructions=setup.instructions, tools=setup.tools)
+        detection = self.setup.turn_detection if setup.turn_detection == self._detection else setup.turn_detection
+        self._detection = setup.turn_detection
+        self.setup = structs.replace(
+            self.setup, instructions=setup.instructions, tools=setup.tools, turn_detection=detection
+        )
 
-    def accepts(self, content: Content, setup: Setup) -> bool:
-        return self.can_update(setup) if isinstance(content, Update) else self.takes(content)
+    def serves(self, setup: Setup) -> bool:
+        """Whether this connection can take the setup. No provider is known to change a voice that has spoken."""
+        detections = (setup.turn_detection, self._detection)
+        detects_alike = detections[0] == detections[1] or (self.profile.updates_detection and all(detections))
+        return (
+            (setup.model, setup.voice) == (self.setup.model, self.setup.voice)
+            and detects_alike
+            and self.can_update(setup)
+        )

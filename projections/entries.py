@@ -63,6 +63,14 @@ class ContextEntry(_Kind, frozen=True, tag="context"):
     text: str
 
 
+class KeysEntry(_Kind, frozen=True, tag="keys"):
+    """What the caller pressed on the keypad."""
+
+    id: str
+    at: float
+    text: str
+
+
 class AssistantEntry(_Kind, frozen=True, tag="assistant"):
     id: str
     at: float
@@ -71,6 +79,7 @@ class AssistantEntry(_Kind, frozen=True, tag="assistant"):
     error: Problem | None = None
     inferred: bool = False
     audio_ms: int = 0
+    given: bool = False  # the app gave the audio, so the words are exact
 
     @property
     def text(self) -> str:
@@ -113,4 +122,12 @@ class BlockedEntry(_Kind, frozen=True, tag="blocked"):
     error: Problem
 
 
-Entry = UserEntry | ContextEntry | AssistantEntry | ToolResultEntry | CutEntry | TranscriptEntry | BlockedEntry
+class SummaryEntry(_Kind, frozen=True, tag="summary"):
+    id: str
+    at: float
+    text: str
+    covers: int  # the model has it in place of this many entries, from the first on
+
+
+Said = UserEntry | ContextEntry | KeysEntry | AssistantEntry
+Entry = Said | ToolResultEntry | CutEntry | TranscriptEntry | BlockedEntry | SummaryEntry

@@ -9,7 +9,7 @@ import msgspec
 from turnlog.core import jsontext
 from turnlog.core.calls import parse_arguments
 from turnlog.core.errors import ConfigError
-from turnlog.core.log.values import Json, Message, PastCall, Said, ToolOutput
+from turnlog.core.log.values import Json, Message, PastCall, Said, Seed, ToolOutput
 from turnlog.projections import entries as en
 from turnlog.projections.heard import as_heard
 
@@ -24,8 +24,11 @@ def printable(text: str) -> str:
 
 def to_messages(history: Iterable[en.Entry], instructions: str | None = None) -> list[Json]:
     """The conversation as it was heard, as OpenAI chat messages. Each call is followed by its result."""
-    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-    heard = as_heard(history)
+    return [{"role": "system", "content": instructions}] * bool(instructions) + chat_messages(as_heard(history))
+
+
+def chat_messages(heard: Seed) -> list[Json]:
+    messages: list[Json] = []
     results = {said.call_id: jsontext.as_text(said.output) for _, said in heard if isinstance(said, ToolOutput)}
     speaker: tuple[str, Json] | None = None
     for id, said in heard:
@@ -135,8 +138,8 @@ def _describe(entry: en.Entry, cuts: dict[str, en.CutEntry], late: dict[str, str
         case en.UserEntry():
             text = message_text(Message("user", late.get(entry.id, entry.text), entry.images))
             yield "user", text if entry.status == "complete" or entry.id in late else f"{text} [{entry.status}]"
-        case en.ContextEntry():
-            yield "context", entry.text
+        case en.ContextEntry() | en.KeysEntry() | en.SummaryEntry():
+            yield entry.kind, entry.text
         case en.ToolResultEntry():
             status = "" if entry.status == "ok" else f" [{entry.status}]"
             yield "result", f"{entry.name}: {jsontext.as_text(entry.output)}{status}"

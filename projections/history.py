@@ -36,6 +36,7 @@ class _Turn:
 class _Response:
     id: str
     at: float
+    given: bool
     parts: dict[tuple[str, int], list[str] | en.Part] = field(default_factory=dict)
     final: en.AssistantEntry | None = None
 
@@ -46,20 +47,19 @@ class _Response:
             _TEXT_PARTS.get(channel, en.ReasoningPart)("".join(part)) if isinstance(part, list) else part
             for (channel, _), part in self.parts.items()
         )
-        return en.AssistantEntry(self.id, self.at, "open", tuple(parts))
+        return en.AssistantEntry(self.id, self.at, "open", tuple(parts), given=self.given)
 
 
 class History(Fold):
     def __init__(self) -> None:
         self.responses: dict[str, en.AssistantEntry] = {}  # those that have ended, empty ones too
         self.has_blocked = False
+        self.summary: en.SummaryEntry | None = None  # the latest
         self._entries: list[en.Entry] = []
         self._snapshot: tuple[en.Entry, ...] = ()
         self._pending: list[en.Entry | _Turn | _Response] = []
         self._inputs: dict[str, tuple[float, Said]] = {}
-        self._sent: dict[
-            str, None
-        ] = {}  # inputs that have no place yet, since the provider has not shown that it has them
+        self._sent: dict[str, None] = {}  # inputs with no place yet: the provider has not shown that it has them
         self._turns: dict[str, _Turn] = {}  # open, or ended without a final transcript
         self._open: dict[str, _Response] = {}
         self._calls: dict[str, str] = {}  # the names of calls that await their result
@@ -81,6 +81,10 @@ class History(Fold):
 
     def response(self, id: str) -> en.AssistantEntry | None:
         return self._open[id].entry() if id in self._open else self.responses.get(id)
+
+    def transcript(self, turn_id: str) -> str:
+        """Of a turn that is open."""
+        return "".join(self._turns[turn_id].pieces) if turn_id in self._turns else ""
 
     def _place(self, slot: en.Entry | _Turn | _Response) -> None:
         self._pending.append(slot)
@@ -108,8 +112,8 @@ class History(Fold):
 
     @on(ev.InputQueued)
     def _queued(self, event: ev.InputQueued) -> None:
-        if isinstance(event.content, Message | PastCall | ToolOutput):
-            self._inputs[event.id] = (self.at, event.content)
+        if isinstance(said := event.content, Said) and not (isinstance(said, Message) and said.role == "spoken"):
+            self._inputs[event.id] = (self.at, said)
 
     @on(ev.ToolFinished)
     def _tool_finished(self, event: ev.ToolFinished) -> None:
@@ -183,7 +187,7 @@ class History(Fold):
 
     @on(ev.ResponseStarted)
     def _response_started(self, event: ev.ResponseStarted) -> None:
-        self._open[event.response_id] = response = _Response(event.response_id, self.at)
+        self._open[event.response_id] = response = _Response(event.response_id, self.at, event.given)
         self._pending.append(response)
 
     @on(ev.TextGenerated)
@@ -223,7 +227,12 @@ class History(Fold):
     @on(ev.PlaybackCut)
     def _cut(self, event: ev.PlaybackCut) -> None:
         if response := self.response(event.response_id):
-            self._place(en.CutEntry(response.id, self.at, event.heard_ms, _heard(response.text, event)))
+            self._place(en.CutEntry(response.id, self.at, event.heard_ms, heard_share(response.text, event)))
+
+    @on(ev.Compacted)
+    def _compacted(self, event: ev.Compacted) -> None:
+        self.summary = en.SummaryEntry(event.id, self.at, event.summary, event.covers)
+        self._place(self.summary)
 
     @on(ev.Blocked)
     def _blocked(self, event: ev.Blocked) -> None:
@@ -244,10 +253,10 @@ def _input_entry(id: str, at: float, said: Said, confirmed: bool) -> en.Entry:
         return en.AssistantEntry(id, at, "completed", (en.TextPart(said.text),))
     if said.role == "user":
         return en.UserEntry(id, at, said.text, "complete" if confirmed else "unconfirmed", images=said.images)
-    return en.ContextEntry(id, at, said.text)
+    return (en.KeysEntry if said.role == "keys" else en.ContextEntry)(id, at, said.text)
 
 
-def _heard(text: str, cut: ev.PlaybackCut) -> str:
+def heard_share(text: str, cut: ev.PlaybackCut) -> str:
     """The share of the text that matches the share of the audio, in whole words where the script has any."""
     if cut.heard_chars is not None:
         return text[: cut.heard_chars]

@@ -12,9 +12,10 @@ from typing import Literal, cast
 
 from msgspec import Struct
 
+from turnlog.core.audio.given import AUDIO_GONE
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, on
-from turnlog.core.log.values import Problem, Usage
+from turnlog.core.log.values import Problem, Request, Usage
 from turnlog.projections.entries import AssistantEntry, ToolCall
 from turnlog.projections.history import History
 from turnlog.projections.usage import NOTHING, Bills
@@ -22,6 +23,8 @@ from turnlog.projections.usage import NOTHING, Bills
 Status = Literal[
     "answered", "interrupted", "failed", "refused", "blocked", "silent", "lost", "timed_out", "closed", "none"
 ]
+
+_PLAIN = Request()
 
 
 class Reply(Struct, frozen=True, repr_omit_defaults=True):
@@ -41,6 +44,8 @@ class Obligation(Struct, frozen=True):
     kind: str  # input, speech, tool or response
     since: float
     waits_on: tuple[str, ...]
+    words: str | None = None  # what `say` was given
+    needs_audio: bool = False  # another process was given the audio for them
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +60,7 @@ class _Debt:
     inferred: bool = False
     guessed_in: set[str] = field(default_factory=set)  # responses that may or may not be to it
     has_words: bool = False
+    needs_audio: bool = False
 
 
 @dataclass(slots=True)
@@ -62,6 +68,7 @@ class _Generation:
     answers: ev.Causes
     calls: list[str] = field(default_factory=list)
     rejection: Problem | None = None
+    cut: bool = False
 
 
 class Obligations(Fold):
@@ -73,6 +80,8 @@ class Obligations(Fold):
         self._start_order: dict[str, int] = {}  # not by time, which the frames of one read share
         self._unchecked: set[str] = set()  # held for a guardrail's verdict, which a reply waits for
         self._causes: dict[str, float] | None = None  # a cache; reset it whenever a `waits_on` changes
+        self.directions: dict[str, Request] = {}
+        self.unheard: dict[str, None] = {}  # responses whose playback a reply waits for
         self.settled: dict[str, Reply] = {}
         self.latest: Reply | None = None
         # Set this to a list to be told of each: the ids, their reply, and whether `replies()` should yield it.
@@ -80,7 +89,11 @@ class Obligations(Fold):
 
     @property
     def owed(self) -> tuple[Obligation, ...]:
-        return tuple(Obligation(d.id, d.kind, d.since, tuple(d.waits_on)) for d in self._debts.values())
+        words = {id: request.words for id, request in self.directions.items()}
+        debts = self._debts.values()
+        return tuple(
+            Obligation(d.id, d.kind, d.since, tuple(d.waits_on), words.get(d.id), d.needs_audio) for d in debts
+        )
 
     @property
     def open_ids(self) -> list[str]:
@@ -116,6 +129,8 @@ class Obligations(Fold):
     def _queued(self, event: ev.InputQueued) -> None:
         if event.respond:
             self._open(event.id, "input")
+            if isinstance(event.content, Request) and event.content.is_direction:
+                self.directions[event.id] = event.content
 
     @on(ev.SpeechStarted)
     def _speech_started(self, event: ev.SpeechStarted) -> None:
@@ -133,6 +148,8 @@ class Obligations(Fold):
         self._start_order[event.response_id] = len(self._start_order)
         if self.causes().keys().isdisjoint(event.answers):
             self._open(event.response_id, "response")
+        for debt in self._waiting_on(event.answers if event.given else ()):
+            debt.needs_audio = False
         for debt in self._waiting_on(event.guessed):
             debt.guessed_in.add(event.response_id)
 
@@ -164,6 +181,8 @@ class Obligations(Fold):
         status, error = self._outcome(event, generation)
         debts = self._waiting_on(taken)
         for debt in debts:
+            if event.audio_ms and not generation.cut and self.directions.get(debt.id, _PLAIN).must_be_heard:
+                self.unheard[id] = None
             debt.responses.append(id)
             debt.guessed_in -= set() if event.inferred else {id}
             debt.status, debt.inferred = status, debt.inferred or (event.inferred and event.status != "lost")
@@ -192,6 +211,30 @@ class Obligations(Fold):
             return "answered", event.error
         return "failed" if event.error else "silent", event.error
 
+    @on(ev.PlaybackFinished, ev.PlaybackCut)
+    def _played(self, event: ev.PlaybackFinished | ev.PlaybackCut) -> None:
+        id, is_cut = event.response_id, isinstance(event, ev.PlaybackCut)
+        if generation := self._generations.get(id):
+            generation.cut = True
+        elif id in self.unheard:
+            del self.unheard[id]
+            debts = [debt for debt in self._debts.values() if id in debt.responses]
+            for debt in debts if is_cut else ():
+                debt.status = "interrupted"
+            self._settle(debts)
+
+    @on(ev.ConnectionDropped)
+    def _dropped(self, event: ev.ConnectionDropped) -> None:
+        """What may not be interrupted is owed again from its beginning, if its process left before it was heard."""
+        for id, request in list(self.directions.items()) if event.ends_process else ():
+            debt = self._debts[id]
+            if request.given and request.interruptible:
+                self._give_up([debt], "lost", AUDIO_GONE)
+            elif request.must_be_heard and (request.given or not debt.waits_on):
+                self._debts[id], self._causes = _Debt(id, debt.kind, debt.since, [id], needs_audio=request.given), None
+        if event.ends_process:
+            self.unheard.clear()
+
     @on(ev.ReplyGivenUp)
     def _given_up(self, event: ev.ReplyGivenUp) -> None:
         debts = self._waiting_on(event.causes)
@@ -219,6 +262,7 @@ class Obligations(Fold):
     @on(ev.SessionEnded)
     def _session_ended(self, event: ev.SessionEnded) -> None:
         self._unchecked.clear()
+        self.unheard.clear()
         self._give_up(list(self._debts.values()), "failed" if event.error else "closed", event.error)
 
     @on(ev.HeldForCheck)
@@ -264,7 +308,8 @@ class Obligations(Fold):
         self._causes = None
         batches: dict[str, list[_Debt]] = {}
         for debt in debts:
-            if not debt.waits_on and (debt.status == "blocked" or self._unchecked.isdisjoint(debt.responses)):
+            if not debt.waits_on and not self._is_held(debt):
+                self.directions.pop(debt.id, None)
                 batches.setdefault(debt.status, []).append(self._debts.pop(debt.id))
         for status, batch in batches.items():
             reply = self._reply(status, batch)
@@ -279,6 +324,15 @@ class Obligations(Fold):
                 self.latest = reply
             if self.settlements is not None:
                 self.settlements.append((ids, reply, is_announced))
+
+    def _is_held(self, debt: _Debt) -> bool:
+        if (
+            debt.id in self.directions
+            and debt.status == "answered"
+            and not self.unheard.keys().isdisjoint(debt.responses)
+        ):
+            return True
+        return debt.status != "blocked" and not self._unchecked.isdisjoint(debt.responses)
 
     def _has_content(self, reply: Reply) -> bool:
         return any(entry.parts or entry.audio_ms for id in reply.response_ids if (entry := self._history.response(id)))

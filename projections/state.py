@@ -6,7 +6,7 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, Record, apply, on
 from turnlog.core.log.values import Message, Seed, Setup
 from turnlog.projections.entries import Entry
-from turnlog.projections.heard import as_heard
+from turnlog.projections.heard import in_context
 from turnlog.projections.history import History
 from turnlog.projections.obligations import Obligation, Obligations
 from turnlog.projections.usage import Bills, TotalUsage
@@ -33,6 +33,7 @@ class Projections:
         self.bills = Bills()
         self.obligations = Obligations(self.history, self.bills)
         self.facts = Facts()
+        self.directions, self.unheard = self.obligations.directions, self.obligations.unheard
         self.folds: Iterable[Fold] = (self.history, self.bills, self.obligations, self.facts)
 
     def apply(self, record: Record) -> None:
@@ -42,7 +43,7 @@ class Projections:
         return self.obligations.causes()
 
     def seed(self) -> tuple[Seed, list[str]]:
-        heard = as_heard([*self.history.entries, *self.history.placed])
+        heard = in_context([*self.history.entries, *self.history.placed], self.history.summary)
         return heard, [id for id, said in heard if isinstance(said, Message) and not said.text and not said.images]
 
     def latest_texts(self) -> dict[str, str]:

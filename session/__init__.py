@@ -1,12 +1,14 @@
 """Event-sourced realtime voice sessions. Start with `connect`."""
 
-from turnlog import entries, events
+from turnlog import entries, events, mcp
 from turnlog._api.connect import connect, resume
 from turnlog._api.replay import Replay, replay
 from turnlog._api.session import Session, current_call
-from turnlog._config.settings import Image, Limits, Model, Reconnect
+from turnlog._config.reconnect import Reconnect
+from turnlog._config.settings import Image, Limits, Model
 from turnlog._config.target import register_provider
 from turnlog._guardrails.guardrail import Check, Guardrail, Verdict
+from turnlog._runtime.captions import Caption
 from turnlog._tools.declaring import Tool, tool
 from turnlog.core.errors import (
     ConfigError,
@@ -29,6 +31,7 @@ from turnlog.projections.obligations import Reply
 __all__ = [
     "AudioChunk",
     "AudioFormat",
+    "Caption",
     "Check",
     "ConfigError",
     "ConnectionLostError",
@@ -57,6 +60,7 @@ __all__ = [
     "current_call",
     "entries",
     "events",
+    "mcp",
     "register_provider",
     "replay",
     "resume",

@@ -16,11 +16,23 @@ from turnlog.adapters.gemini.prompts import Prompt, Prompts
 from turnlog.adapters.gemini.receipts import Receipts
 from turnlog.adapters.gemini.replies import Replies
 from turnlog.adapters.gemini.speech import Speech
-from turnlog.core import jsontext
+from turnlog.core import jsontext, wording
 from turnlog.core.adapter import Ending, Endpoint, Expiring, Failed, Followed, Link
 from turnlog.core.errors import ConfigError, UnsupportedError
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import Commit, Content, Json, Message, Problem, Said, Seed, Setup, ToolOutput, Update
+from turnlog.core.log.values import (
+    Commit,
+    Content,
+    Json,
+    Message,
+    Problem,
+    Request,
+    Said,
+    Seed,
+    Setup,
+    ToolOutput,
+    Update,
+)
 
 _MIC_PAUSE_SECONDS = 1
 _RESUME_ATTEMPTS = 2
@@ -111,6 +123,10 @@ class GeminiAdapter(Port):
         if (refused and not worked) or closes.is_about_the_account(reason):
             return Ending("provider_error", error, "give_up", code)
         return Ending("read_failed" if code == 1006 else "closed", error, "redial", code)
+
+    def say_goodbye(self) -> bool:
+        self.replies.end_if_waiting()
+        return False
 
     def close(self) -> None:
         self.replies.close()
@@ -210,6 +226,13 @@ class GeminiAdapter(Port):
             return self._takes_result(call)
         if isinstance(content, ToolOutput) and self.replies.generating:
             return False  # another connection's: it goes as a typed turn, which would cut the reply
+        if (
+            isinstance(content, Message)
+            and content.role != "user"
+            and self.replies.current
+            and not self.speech.speaking
+        ):
+            return False  # any content may cut the reply under way, and a note is no reason to
         if isinstance(content, Said):
             return not self._holds_back()
         return not (isinstance(content, Commit) and self._gated)
@@ -230,6 +253,12 @@ class GeminiAdapter(Port):
     def takes_request(self) -> bool:
         return bool(self._unwritten or self._just_asked) or not self._holds_back()
 
+    def takes_direction(self) -> bool:
+        return self.replies.idle and not (self.speech.speaking or self.calls.blocked)
+
+    def waits_for_result(self) -> bool:
+        return self.calls.blocked
+
     def can_update(self, setup: Setup) -> bool:
         return self.profile.context_update
 
@@ -244,6 +273,8 @@ class GeminiAdapter(Port):
             self.emit(ev.ReplyRequested((call.id,)))
             self.receipts.expect(ev.InputJoined(id))
             self.replies.result_sent(call)
+        elif isinstance(content, Message) and content.role == "assistant":  # newer models refuse one outside a seed
+            self._unwritten[id] = Message("user", wording.as_note(content))
         elif isinstance(content, Said):  # the result of another connection's call too: this one would ignore it
             self._unwritten[id] = content
         elif isinstance(content, Commit):
@@ -263,17 +294,25 @@ class GeminiAdapter(Port):
         if not isinstance(said, Message):
             return {"role": "user", "parts": [{"text": common.tool_note(said)}]}
         parts: list[Json] = [{"inlineData": _blob(self.link.images[i.digest], i.media_type)} for i in said.images]
-        parts += [{"text": said.text}] if said.text else []
+        parts += [{"text": wording.as_note(said) if said.role == "context" else said.text}] if said.text else []
         return {"role": "model" if said.role == "assistant" else "user", "parts": parts}
+
+    def direct(self, id: str, direction: Request) -> None:
+        """The protocol has no instructions for one reply, so they go as a note, which stays in the model's context."""
+        text = wording.direction(direction)
+        self._prompt((id,), Message("context", f"For your next reply only. {text}") if text else None)
 
     def request(self, causes: ev.Causes) -> None:
         if self._just_asked and not self._unwritten:
             self._just_asked.causes += causes
-            return
+        else:
+            self._prompt(causes, None)
+
+    def _prompt(self, causes: ev.Causes, note: Message | None) -> None:
         self._handle_is_current = self._seed_is_open = False
         self._just_asked = Prompt("typed", list(causes), cuts=not self.profile.queues_typed_turns)
         self.prompts.add(self._just_asked)
-        self._write_turns(complete=True)
+        self._write_turns(complete=True, note=note)
 
     def flush(self) -> None:
         self._just_asked = None
@@ -285,8 +324,8 @@ class GeminiAdapter(Port):
             self._write_turns(complete=False)
             self.after("hold", 0, lambda: None)  # a result may have waited in case a request followed
 
-    def _write_turns(self, *, complete: bool) -> None:
-        turns = [self._turn(said) for said in self._unwritten.values()]
+    def _write_turns(self, *, complete: bool, note: Message | None = None) -> None:
+        turns = [self._turn(said) for said in (*self._unwritten.values(), note) if said]
         if not turns and self.profile.needs_user_turn:
             turns = [{"role": "user", "parts": [{"text": wire.PLACEHOLDER}]}]
         self.write({"clientContent": {"turns": turns, "turnComplete": complete}})

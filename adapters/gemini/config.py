@@ -72,7 +72,7 @@ def changeable(profile: GeminiProfile, setup: Setup) -> Json:
     declarations = []
     for tool in setup.tools:
         declaration: Json = {"name": tool.name, "description": tool.description}
-        if (parameters := schema.parameters(tool))["properties"]:
+        if (parameters := schema.parameters(tool)).get("properties", True):
             declaration["parameters"] = parameters
         if not blocks(profile, setup, tool):
             declaration["behavior"] = "NON_BLOCKING"

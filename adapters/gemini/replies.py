@@ -291,6 +291,11 @@ class Replies:
         if expired:
             self.watch_silence()
 
+    def end_if_waiting(self) -> None:
+        """We leave while the model waits for results. It has said all that it would have."""
+        if (generation := self.current) and self._calls.awaited_by(generation.id):
+            self._end(generation, "completed")
+
     def close(self) -> None:
         """`turnComplete` waits out the playback. A whole answer that lacks only that is not to be given twice."""
         if (generation := self.current) and generation.generated and not generation.may_be_no_answer:

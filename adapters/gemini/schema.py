@@ -1,5 +1,8 @@
 """JSON Schema, turned into the subset of OpenAPI that Gemini reads."""
 
+from typing import Any
+from urllib.parse import unquote
+
 from turnlog.core.errors import UnsupportedError
 from turnlog.core.log.values import Json, ToolSpec
 
@@ -12,26 +15,38 @@ _FORMATS = ("date-time", "date", "time", "duration")
 
 def parameters(tool: ToolSpec) -> Json:
     """Bounds that Gemini lacks are loosened, since arguments are validated again before the tool runs."""
-    definitions = tool.parameters.get("$defs", {})
 
     def refuse(path: str, what: str) -> UnsupportedError:
-        return UnsupportedError(f"Gemini cannot express the parameter {path} of the tool {tool.name}: it is {what}.")
+        return UnsupportedError(
+            f"Gemini cannot express the parameter {path or '(all)'} of the tool {tool.name}: it is {what}."
+        )
 
-    def convert(schema: Json, path: str, inside: tuple[str, ...]) -> Json:
+    def convert(schema: Json | bool, path: str, inside: tuple[str, ...]) -> Json:
+        if isinstance(schema, bool):
+            raise refuse(path, "untyped")
+        rest = {key: value for key, value in schema.items() if key not in ("$ref", "allOf")}
         if reference := schema.get("$ref"):
-            name = reference.rpartition("/")[2]
-            if name in inside:
+            if reference in ("#", *inside):
                 raise refuse(path, "recursive")
-            rest = {key: value for key, value in schema.items() if key != "$ref"}
-            return convert(definitions[name] | rest, path, (*inside, name))
+            if not isinstance(target := _pointed_at(tool.parameters, reference), dict):
+                raise refuse(path, f"a reference to {reference}")
+            return convert(target | rest, path, (*inside, reference))
+        if parts := schema.get("allOf"):
+            if len(parts) > 1 or not isinstance(parts[0], dict):
+                raise refuse(path, "an allOf of several schemas")
+            return convert(parts[0] | rest, path, inside)
+        if isinstance(kinds := schema.get("type"), list):
+            schema = {"description": schema.get("description"), "anyOf": [rest | {"type": kind} for kind in kinds]}
         result = {key: schema[key] for key in _KEPT if schema.get(key) not in (None, [])}
         if result.get("format") not in (None, *_FORMATS):
             del result["format"]
         for exclusive, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
             if exclusive in schema:
                 result[inclusive] = schema[exclusive]
-        if choices := schema.get("anyOf") or schema.get("oneOf"):
-            others = [convert(choice, path, inside) for choice in choices if choice.get("type") != "null"]
+        if "properties" not in schema and (choices := schema.get("anyOf") or schema.get("oneOf")):
+            others = [
+                convert(each, path, inside) for each in choices if each in (True, False) or each.get("type") != "null"
+            ]
             nullable = {"nullable": True} if len(others) < len(choices) else {}
             return (others[0] if len(others) == 1 else {"anyOf": others}) | result | nullable
         if values := [schema["const"]] if "const" in schema else schema.get("enum"):
@@ -41,7 +56,7 @@ def parameters(tool: ToolSpec) -> Json:
             return result | {"type": "STRING", "enum": named} | ({"nullable": True} if None in values else {})
         if not isinstance(kind := schema.get("type"), str):
             raise refuse(path, "untyped")
-        if "prefixItems" in schema:
+        if "prefixItems" in schema or isinstance(schema.get("items"), list):
             raise refuse(path, "a tuple of fixed length")
         if kind == "array":
             result["items"] = convert(schema.get("items") or {}, f"{path}[]", inside)
@@ -54,4 +69,11 @@ def parameters(tool: ToolSpec) -> Json:
             result["properties"] = {key: convert(value, f"{path}.{key}".lstrip("."), inside) for key, value in members}
         return result | {"type": kind.upper()}
 
-    return convert(tool.parameters, "", ())
+    root = tool.parameters
+    return convert(root if root.keys() & {"$ref", "allOf", "anyOf", "oneOf"} else {"properties": {}} | root, "", ())
+
+
+def _pointed_at(root: Any, reference: str) -> Any:
+    for step in reference.removeprefix("#/").split("/"):
+        root = root.get(unquote(step).replace("~1", "/").replace("~0", "~")) if isinstance(root, dict) else None
+    return root

@@ -9,8 +9,8 @@ from turnlog.adapters.live.backend import Backend
 from turnlog.adapters.live.port import Port
 from turnlog.adapters.live.receipts import NO_INPUT, Receipts
 from turnlog.adapters.live.voice import Voice
-from turnlog.core import jsontext
-from turnlog.core.adapter import Ending, Endpoint, Expiring, Failed, Followed, Link
+from turnlog.core import jsontext, wording
+from turnlog.core.adapter import Ending, Endpoint, Expiring, Failed, Followed, KeyPressed, Link
 from turnlog.core.errors import ConfigError, UnsupportedError
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import (
@@ -19,6 +19,7 @@ from turnlog.core.log.values import (
     Json,
     Message,
     Problem,
+    Request,
     Said,
     Seed,
     Setup,
@@ -31,6 +32,7 @@ _ITEM_ROOM = 16_384  # half of the reported cap on a session's items, which coun
 _NOT_THE_BACKEND = ("input_audio", "unknown_parameter", "immutable_field", "invalid_value", "call_output")
 _TASK_FAILED = "That could not be completed."  # it is said aloud, so the error itself stays in the log
 _ANSWER_NOW = "Reply to the user's latest message now."
+_GO_ON = "Carry the conversation on."
 _STOP = "What you were just saying was cut off. Leave the rest unsaid, without remark, and carry on at the next turn."
 
 
@@ -64,6 +66,11 @@ class LiveAdapter(Port):
         self._tools_forbidden = False
 
     # Connecting
+
+    @staticmethod
+    def without_tools(options: Json) -> Json:
+        backend = Port.without_tools(config.backend_options(Setup(model="", options=options)))
+        return options | (config.backend_update(**backend) if backend else {"delegation": {}})
 
     def check(self, setup: Setup) -> None:
         if setup.turn_detection != {"type": "server_vad"}:
@@ -159,7 +166,9 @@ class LiveAdapter(Port):
                 self._voice.output_fragment(frame.delta or "", start_ms, frame.end_ms or start_ms)
             case "session.input_transcript.delta":
                 self._voice.input_fragment(frame.delta or "", start_ms, frame.end_ms or start_ms)
-            case "response.event" if frame.event:
+            case "transport.dtmf.received" if isinstance(frame.event, str):
+                self.emit(KeyPressed(frame.event))
+            case "response.event" if isinstance(frame.event, wire.BackendEvent):
                 self._backend.event(frame.event, frame.delegation_id)
             case "session.delegation.created" if frame.delegation:
                 self._backend.delegated(frame.delegation, frame.client_event_id, frame.offset_ms or 0)
@@ -288,6 +297,8 @@ class LiveAdapter(Port):
         )
 
     def _tell(self, id: str, message: Message) -> None:
+        if message.role != "user":
+            message = Message("context", wording.as_note(message))
         if message.text:
             self._for_voice[id] = f"The user typed: {message.text}" if message.role == "user" else message.text
         self._backend.has_message |= message.role == "user"
@@ -340,6 +351,20 @@ class LiveAdapter(Port):
         else:
             self._append("instructions", "", _ANSWER_NOW)
             self._receipts.ask(NO_INPUT, prompts=causes)
+
+    def takes_direction(self) -> bool:
+        voice = self._voice
+        return not (
+            self._ending or voice.speech or voice.caller.turn or voice.due or any(self._receipts.awaited.values())
+        )
+
+    def direct(self, id: str, direction: Request) -> None:
+        """Commentary is the one append that is to be spoken and does not last, and it need not wait for the backend."""
+        self._tell_voice()
+        how = f"Not to be read out, but to be followed in what you say now: {direction.instructions or _GO_ON}"
+        self._append("commentary", id, direction.words or how)
+        self._voice.directions.add(id)
+        self._receipts.ask(NO_INPUT, prompts=(id,))
 
     def _forbid_tools(self, forbid: bool) -> None:
         """A request has no settings of its own, so the session's are changed for as long as it takes."""

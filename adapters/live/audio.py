@@ -10,7 +10,6 @@ from turnlog.core.log import events as ev
 
 _PEAK = 64  # idle frames are zeros, apart from start-up noise that peaks at about 45
 _NEAR_ZERO_HIGH_BYTES = b"\x00\xff"
-_SILENCE = {"pcm16": b"\0", "ulaw": b"\xff", "alaw": b"\xd5"}
 # The provider drops audio beyond 1.2 times real time plus a burst of 5 s (reported).
 _CATCH_UP = 1.15
 _BURST_SECONDS = 1
@@ -63,7 +62,7 @@ class AudioClock:
     def _tick(self) -> None:
         if self._port.clock.now >= self._used_up_at + _LATE_SECONDS:
             format = self._port.setup.input_format
-            self._write(_SILENCE[format.encoding] * int(_TICK_MS * format.bytes_per_ms))
+            self._write(format.silence(format.size_of(_TICK_MS)))
         self.start()
 
     def _write(self, data: bytes) -> None:

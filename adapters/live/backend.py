@@ -71,7 +71,7 @@ class Backend:
         """It was under way when we last left this attached call. Its end may be too long ago to be sent again."""
         calls = [call.id for call in self._port.link.rounds.calls.values() if call.response_id == id]
         self._working.append(work := _Work(id, id, None, [*answers], CallAssembler(id), calls))
-        self._port.after(work, self._port.profile.silent_ms / 1000, lambda: self._end(work, None))
+        self._port.after(("adopted", work), self._port.profile.silent_ms / 1000, lambda: self._end(work, None))
 
     @property
     def busy(self) -> bool:
@@ -194,8 +194,7 @@ class Backend:
         self._start(wire_id, delegation, self._grant(asked[0]) if asked else []).guessed = bool(asked)
 
     def _content(self, work: _Work, event: wire.BackendEvent) -> None:
-        if work.delegation is None:
-            self._port.stop_timer(work)  # it was adopted, and is still going
+        self._port.stop_timer(("adopted", work))  # it is still going
         item, calls, events = event.item or wire.Item(), work.assembler, []
         ref = Ref(item.call_id, item.id or event.item_id, event.output_index)
         if event.type == "response.output_text.delta" and event.delta:
@@ -238,6 +237,7 @@ class Backend:
     def _end(self, work: _Work, error: Problem | None) -> None:
         self._working.remove(work)
         self._port.stop_timer(work)
+        self._port.stop_timer(("adopted", work))
         self._note_calls(work, work.assembler.finish(f"the response ended as {error.code if error else 'completed'}"))
         to_be_spoken = not (error or work.calls or len(work.assembler))
         status = "failed" if error else "completed"

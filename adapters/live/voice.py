@@ -39,6 +39,7 @@ class _Speech:
     id: str
     about_work: bool
     answers: list[str] = field(default_factory=list)
+    directed: list[str] = field(default_factory=list)  # those of them that are the app's directions
     start_ms: float = math.inf  # of its first fragment
     end_ms: float = -math.inf  # of its last
     voiced_until_ms: float = -math.inf  # the voice can go on for a second after a fragment
@@ -52,7 +53,7 @@ class _Speech:
 
     @property
     def is_filler(self) -> bool:
-        return self.about_work and not self.answers
+        return self.about_work and self.answers == self.directed
 
     @property
     def past_caller_ms(self) -> float:
@@ -68,6 +69,7 @@ class Voice:
         self.caller = Caller(port)
         self.speech: _Speech | None = None
         self.due: list[str] = []
+        self.directions: set[str] = set()
         self._undelegated: list[str] = []  # spoken turns that a delegation could be about
         self._last_speech: dict[str, _Speech] = {}  # for what is in hand or due
 
@@ -142,6 +144,7 @@ class Voice:
         speech, in_hand = self.speech, self._in_hand()
         if speech is None:
             self.speech = speech = _Speech(self._port.new_id("speech"), bool(in_hand), self.due)
+            speech.directed = [cause for cause in self.due if cause in self.directions]
             self._announce(speech, ())
             self.due = []
         # The tail of an utterance that the caller is talking over is no answer to them, nor to anything else.

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 import pybase64
+from msgspec import structs
 
 from turnlog.adapters import common
 from turnlog.adapters.realtime import config, dialects, errors, wire
@@ -21,8 +22,8 @@ from turnlog.adapters.realtime.port import Port
 from turnlog.adapters.realtime.requests import Requests
 from turnlog.adapters.realtime.responses import Responses, SpeechHooks
 from turnlog.adapters.realtime.speech import Speech
-from turnlog.core import jsontext
-from turnlog.core.adapter import Ending, Endpoint, Expiring, Failed, Followed, Link
+from turnlog.core import jsontext, wording
+from turnlog.core.adapter import Ending, Endpoint, Expiring, Failed, Followed, KeyPressed, Link
 from turnlog.core.errors import ConfigError
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import (
@@ -53,7 +54,7 @@ class RealtimeAdapter(Port):
         self._seed: Seed = []
         self._restored = link.resumption is not None
         self._expires_at = 0.0  # by the wall clock
-        self._asked_for_transcription = False
+        self._asked_for_transcription = self._detection_changed = False
         self._last_error: Ending | None = None
         self._bytes_per_ms = setup.input_format.bytes_per_ms
 
@@ -150,6 +151,9 @@ class RealtimeAdapter(Port):
     def _rate_limits(self, frame: wire.Frame) -> None:
         self.emit(ev.RateLimitsReported(tuple(each.read() for each in frame.rate_limits or ())))
 
+    def _key(self, frame: wire.Frame) -> None:
+        self.emit(KeyPressed(frame.event or frame.digit or "", self.profile.hears_keys))
+
     def _error(self, frame: wire.Frame) -> None:
         error = frame.error or common.WireError()
         problem, requests = error.problem, self.requests
@@ -185,6 +189,14 @@ class RealtimeAdapter(Port):
         expected = self.speech.reply_expected or (self.profile.answers_hosted_calls and self.hosted.running)
         return bool(self.responses.active or self.requests.outstanding or expected)
 
+    def reconfigure(self, setup: Setup) -> None:
+        before = self.setup.turn_detection
+        super().reconfigure(setup)
+        if detection := self.setup.turn_detection != before and self.setup.turn_detection:
+            defaults = {name: True for name in ("create_response", "interrupt_response") if name in (before or {})}
+            self.setup = structs.replace(self.setup, turn_detection=defaults | detection)  # or the old ones persist
+        self._detection_changed = bool(detection)
+
     def takes(self, content: Content) -> bool:
         return not (isinstance(content, Commit | Clear) and self.speech.commit_starts_reply and self._replying())
 
@@ -195,7 +207,7 @@ class RealtimeAdapter(Port):
             self.speech.clear()
             self.emit(ev.InputJoined(id))
         elif isinstance(content, Update):
-            self.items.update(id, config.changeable(self.profile, self.setup))
+            self.items.update(id, config.update(self.profile, self.setup, with_detection=self._detection_changed))
         elif isinstance(content, ToolOutput) and (
             id in self.hosted or (self._restored and self.link.rounds.is_hosted(id))
         ):
@@ -216,12 +228,22 @@ class RealtimeAdapter(Port):
 
     def takes_request(self) -> bool:
         busy = self.responses.active or self.requests.outstanding or self.requests.paused
-        lacks_result = self.profile.results_before_requests and any(self.link.awaited_calls())
-        return not (busy or lacks_result or self.speech.holds_requests())
+        return not (busy or self.waits_for_result() or self.speech.holds_requests())
+
+    def waits_for_result(self) -> bool:
+        return self.profile.results_before_requests and any(self.link.awaited_calls())
 
     def request(self, causes: ev.Causes) -> None:
         self.speech.before_request()
         self.requests.send(causes)
+
+    def direct(self, id: str, direction: Request) -> None:
+        """A response's instructions replace the standing ones, so they have to repeat them."""
+        settings: Json = {"tool_choice": "none"} if direction.words or direction.during else {}
+        if text := wording.direction(direction):
+            settings["instructions"] = "\n\n".join(filter(None, [self.setup.instructions, text]))
+        self.speech.before_request()
+        self.requests.send((id,), settings)
 
     def decide(self, call_id: str, approved: bool, reason: str | None) -> None:
         self.hosted.decide(call_id, approved, reason)
@@ -272,6 +294,7 @@ _TABLE: list[tuple[str, _Handler, str]] = [
     ("", RealtimeAdapter._rate_limits, "rate_limits.updated"),
     ("", RealtimeAdapter._item_added, "conversation.item.added conversation.item.done conversation.item.created"),
     ("", RealtimeAdapter._error, "error"),
+    ("", RealtimeAdapter._key, "input_audio_buffer.dtmf_event_received"),
     ("speech", Speech.started, "input_audio_buffer.speech_started"),
     ("speech", Speech.stopped, "input_audio_buffer.speech_stopped"),
     ("speech", Speech.timed_out, "input_audio_buffer.timeout_triggered"),

@@ -10,8 +10,13 @@ from turnlog.core.log.values import AudioFormat, Json, Setup
 _DEFAULTS = Setup(model="")
 
 
-def changeable(dialect: Dialect, setup: Setup) -> Json:
-    """The part of the configuration that `update()` sends."""
+def update(dialect: Dialect, setup: Setup, *, with_detection: bool) -> Json:
+    detection: Json = {"turn_detection": setup.turn_detection}
+    placed = {"audio": {"input": detection}} if dialect.session_shape == "nested" else detection
+    return _changeable(dialect, setup) | (placed if with_detection else {})
+
+
+def _changeable(dialect: Dialect, setup: Setup) -> Json:
     session: Json = {"type": "realtime"} if dialect.session_shape == "nested" else {}
     if setup.instructions is not None:
         session["instructions"] = setup.instructions
@@ -20,7 +25,7 @@ def changeable(dialect: Dialect, setup: Setup) -> Json:
 
 
 def configuration(dialect: Dialect, setup: Setup) -> Json:
-    session = changeable(dialect, setup) | (_flat if dialect.session_shape == "flat" else _nested)(dialect, setup)
+    session = _changeable(dialect, setup) | (_flat if dialect.session_shape == "flat" else _nested)(dialect, setup)
     if setup.call_id and not session["tools"]:
         del session["tools"]  # whoever set the call up may have given it some
     return jsontext.merged(session, {key: value for key, value in setup.options.items() if key != "tools"})

@@ -30,6 +30,7 @@ class Dialect(Profile, frozen=True, kw_only=True):
     # In push-to-talk a commit starts a reply by itself, and audio, a clear or a request can each spoil it.
     commit_replies: bool = False
     answers_hosted_calls: bool = False  # it goes on by itself after a call to an MCP server
+    hears_keys: bool = False  # it gives a SIP call's key presses to the model by itself
     results_before_requests: bool = False  # it refuses to reply while a call lacks its result
 
 
@@ -52,6 +53,7 @@ _OPENAI = structs.replace(
     silent_commit=True,
     clear=True,
     semantic_vad=True,
+    updates_detection=True,
     truncate=True,
     images=True,
     attach=True,
@@ -91,6 +93,7 @@ _XAI = Dialect(
     eager_turns=True,
     commit_replies=True,
     answers_hosted_calls=True,
+    hears_keys=True,
     input_formats=_XAI_FORMATS,
     output_formats=_XAI_FORMATS,
     push_to_talk=True,

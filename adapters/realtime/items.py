@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from turnlog.adapters import common
 from turnlog.adapters.realtime import wire
 from turnlog.adapters.realtime.port import Port
-from turnlog.core import jsontext
+from turnlog.core import jsontext, wording
 from turnlog.core.calls import parse_arguments
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Json, Message, PastCall, Problem, Said, ToolOutput
@@ -43,6 +43,8 @@ class Items:
         self._sends: Counter[str] = Counter()
 
     def send(self, id: str, said: Said, *, seed: bool = False) -> None:
+        if isinstance(said, Message) and said.role == "context" and self._port.profile.context_role == "user":
+            said = Message("user", wording.as_note(said))
         item = self._item(said)
         key = (item["role"], said.text) if isinstance(said, Message) else (item["type"], item["call_id"])
         self.create(id, item, key, seed=seed)

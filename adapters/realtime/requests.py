@@ -47,7 +47,7 @@ class Requests:
     def paused(self) -> bool:
         return self._port.clock.now < max(self._busy_until, self._overloaded_until)
 
-    def send(self, causes: ev.Causes) -> None:
+    def send(self, causes: ev.Causes, settings: Json | None = None) -> None:
         port = self._port
         name = port.new_id(f"ask{port.link.tag}")
         known_as = port.followed_names[0] if port.followed_names else name
@@ -55,6 +55,7 @@ class Requests:
         response = {
             "metadata": {METADATA_KEY: name},
             **({"tool_choice": "none"} if port.link.rounds.must_answer() else {}),
+            **(settings or {}),
         }
         port.write({"type": "response.create", "event_id": name, "response": response})
 

@@ -21,6 +21,7 @@ class Microphone:
         self.capacity = int(limits.MIC_BACKLOG_SECONDS * 1000 * format.bytes_per_ms)
         self.queue: deque[bytes | str] = deque()  # audio, or the id of a commit or clear
         self.size = 0
+        self.has_news = False  # audio has come since the last commit or clear
         self.lost_bytes = 0  # not yet logged
         self.deadline = math.inf  # call `check_batch` by then; it stays put as batches fill, to spare the alarm
         self._batch = bytearray()
@@ -58,6 +59,11 @@ class Microphone:
     def mark(self, id: str) -> None:
         self.end_batch()
         self.queue.append(id)
+        self.has_news = False
+
+    @property
+    def has_marks(self) -> bool:
+        return any(isinstance(item, str) for item in self.queue)
 
     def pop(self) -> None:
         if isinstance(head := self.queue.popleft(), bytes):

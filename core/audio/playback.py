@@ -55,6 +55,18 @@ class Playback:
     def is_playing(self, response_id: str) -> bool:
         return response_id in self.remote or (response_id in self._tracks and self._is_unfinished(response_id))
 
+    def position(self, response_id: str) -> PlaybackCut | None:
+        """Where a cut would fall now. `None` if it is not playing."""
+        if response_id in self.remote:
+            return PlaybackCut(response_id, int((self._clock.now - self.remote[response_id]) * 1000), 0)
+        if not self.is_playing(response_id):
+            return None
+        return PlaybackCut(response_id, self._heard(track := self._tracks[response_id]), int(track.received_ms))
+
+    def ends_at(self, response_id: str | None = None) -> float:
+        """By the clock: that response, or else all audio so far."""
+        return track.ends_at if (track := self._tracks.get(response_id or "")) else self._ends_at
+
     def finishes_at(self, paused: Container[str]) -> float | None:
         """When all audio so far will have been played: `None` if it has, infinity if only news can tell.
 

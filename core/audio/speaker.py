@@ -27,16 +27,25 @@ class Speaker:
         self._bytes_per_ms = format.bytes_per_ms
         self._hold_audio = hold_audio
         self._withheld: dict[str, list[bytes]] = {}  # until a guardrail's verdict; later responses wait behind
+        self.given: str | None = None  # the response whose audio the app is giving; others wait behind that too
 
     def finishes_at(self) -> float | None:
-        paused = {call.response_id for call in self._ledger.rounds.unfinished.values()}
-        return math.inf if self._withheld else self.playback.finishes_at(paused)
+        return math.inf if self._withheld else self.playback.finishes_at(self._ledger.paused_responses())
+
+    @property
+    def is_free(self) -> bool:
+        """No response has audio still to come."""
+        paused, responses = self._ledger.paused_responses(), self._ledger.lifecycle.responses
+        return not self._withheld and all(id in paused or said.backend or said.cut for id, said in responses.items())
+
+    def is_withheld(self, response_id: str) -> bool:
+        return response_id in self._withheld
 
     def has_audio_of(self, response_id: str) -> bool:
         return response_id in self._withheld or self.playback.is_playing(response_id)
 
     def add(self, response_id: str, data: bytes) -> None:
-        if self.converter:
+        if self.converter and response_id != self.given:
             if self._converting and self._converting != response_id:
                 self.end(self._converting)
             self._converting, data = response_id, self.converter.convert(data)
@@ -57,14 +66,16 @@ class Speaker:
         self._ledger.audio_ms[response_id] = so_far + len(data) / self._bytes_per_ms
         if response.cut:
             return
-        if self._hold_audio and (self._withheld or response_id in self._ledger.outbox.held):
+        awaits_verdict = self._hold_audio and (self._withheld or response_id in self._ledger.outbox.held)
+        if (awaits_verdict or self.given) and response_id != self.given:
             self._withheld.setdefault(response_id, []).append(data)
         else:
             self._play(response_id, data)
 
     def release(self) -> None:
-        """Play what no longer waits for a verdict."""
-        while self._withheld and (id := next(iter(self._withheld))) not in self._ledger.outbox.held:
+        """Play what no longer has to wait."""
+        held = self._ledger.outbox.held if self._hold_audio else ()
+        while self._withheld and not self.given and (id := next(iter(self._withheld))) not in held:
             for data in self._withheld.pop(id):
                 self._play(id, data)
 

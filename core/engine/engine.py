@@ -12,10 +12,12 @@ from typing import Any
 from msgspec import structs
 
 from turnlog.core import jsontext, limits
-from turnlog.core.adapter import AudioReceived, BargedIn, Ending, Expiring, Failed, RemotePlayback
+from turnlog.core.adapter import AudioReceived, BargedIn, Ending, Expiring, Failed, KeyPressed, RemotePlayback, Signal
 from turnlog.core.audio.microphone import Microphone
 from turnlog.core.audio.speaker import Speaker
 from turnlog.core.engine.connection import HANDSHAKING, OPEN, Connection
+from turnlog.core.engine.director import Director
+from turnlog.core.engine.keypad import Keypad
 from turnlog.core.engine.seed import seed_for
 from turnlog.core.engine.sender import Sender
 from turnlog.core.engine.watchdog import NO_PROGRESS, Watchdog
@@ -28,6 +30,7 @@ from turnlog.core.log.values import (
     Commit,
     Content,
     ImageRef,
+    Message,
     Problem,
     Request,
     Setup,
@@ -63,6 +66,10 @@ class Engine:
         self.clock = ledger.log.clock
         self.microphone = Microphone(self.setup.input_format, mic_batch_ms)
         self.speaker = Speaker(ledger, self.setup.output_format, hold_audio=hold_audio)
+        self.director = Director(ledger, self.speaker, lambda: self._cut_playback(None, None))
+        self.deaf = self.director.silences_microphone  # as of the last `advance`
+        self.hangs_up = False  # the shell is to end the session
+        self._keypad = Keypad(ledger)
         self.connection: Connection | None = None
         self._sender: Sender | None = None
         self._commit: _LastCommit | None = None
@@ -80,17 +87,23 @@ class Engine:
     @property
     def deadline(self) -> float:
         """When `advance` must be called, at the latest."""
-        own = min(self._watchdog.deadline, self.microphone.deadline)
+        own = min(self._watchdog.deadline, self.microphone.deadline, self.director.deadline, self._keypad.deadline)
         return min(own, self.connection.deadline) if self.connection else own
 
     def advance(self) -> None:
         """Act on the time, and send all that can go."""
-        now, connection, sender = self.clock.now, self.connection, self._sender
+        now, connection, sender, director = self.clock.now, self.connection, self._sender, self.director
         if now >= self.microphone.deadline:
             self.microphone.check_batch(now)
         if connection:
             connection.tick()
             self._take()
+        if now >= self._keypad.deadline:
+            self._keypad.flush()
+        director.deadline = math.inf
+        if director.is_active:
+            self._watchdog.progress_at = now if director.is_playing else self._watchdog.progress_at
+            director.advance(connection.adapter if connection and connection.phase is OPEN else None)
         if (stall := self._watchdog.check(now)) and connection:
             connection.adapter.abandon(stall)
             self._take()
@@ -99,15 +112,14 @@ class Engine:
             if self.ledger.outbox.waiting or self.microphone.queue:
                 self._log_lost_audio("the connection was down")
                 sender.send_waiting()
-            if adapter.takes_request() and (causes := sender.ready_causes()):
-                if len(self.ledger.lifecycle.response_ids) >= self._most_responses:
-                    raise LimitError(f"The session reached its limit of {self._most_responses} responses.")
-                self.ledger.record(ev.ReplyRequested(causes))
-                adapter.request(causes)
+            sender.ask(self._most_responses)
             adapter.flush()
             self._take()
             if connection.rollover.is_due(now, self.ledger, adapter):
                 connection.leave(Ending("rollover", None))
+        self.deaf = director.silences_microphone
+        if self.ledger.controls.hanging_up and director.is_active:
+            self.hangs_up = director.hangs_up()
 
     def take_audio(self) -> list[AudioChunk]:
         chunks, self.speaker.chunks = self.speaker.chunks, []
@@ -119,13 +131,15 @@ class Engine:
         ledger, adapter = self.ledger, connection.adapter
         self.connection, self._sender = connection, Sender(ledger, self.microphone, connection, self._take)
         self.speaker.converter = connection.from_wire
+        resumes = adapter.link.resumption is not None
         for id, content in ledger.outbox.waiting.copy().items():
-            if isinstance(content, Update):
-                ledger.record(ev.InputJoined(id))  # the handshake carries the new setup
+            in_seed = isinstance(content, Message) and content.role == "spoken" and not resumes
+            if in_seed or isinstance(content, Update):  # the handshake carries the new setup
+                ledger.record(ev.InputJoined(id))
         if not self.setup.call_id:
             ledger.forget_unseeded_calls()
-        resumes = adapter.link.resumption is not None
-        adapter.open(ledger.conversation.seed()[0] if resumes else seed_for(ledger, adapter.profile))
+        untold = self.director.given.untold
+        adapter.open(ledger.conversation.seed()[0] if resumes else seed_for(ledger, adapter.profile, untold))
         self._take()
 
     def receive(self, frame: bytes) -> None:
@@ -147,13 +161,17 @@ class Engine:
 
     def take_over(self) -> None:
         """The log's last process stopped without a word, so its connection is gone."""
+        in_doubt = self.director.must_be_heard()
         self.disconnect(Ending("crash", Problem("process_stopped", "the call was resumed from its log")))
+        for id in in_doubt:
+            self.ledger.record(ev.PlaybackCut(id, 0, 0))
 
     # The end: `stop`, and once the socket is closed, `end` or `suspend`
 
     def stop(self) -> None:
         self._watchdog = Watchdog(self.ledger, math.inf)
         self.speaker.playback.stop()
+        self.director.stop()
         if self.connection:
             self.connection.leave(Ending("closed", None))
 
@@ -182,7 +200,7 @@ class Engine:
         if isinstance(content, Commit | Clear):
             self.microphone.mark(id)
         commit, self._commit = self._commit, _LastCommit(id, self.clock.now) if isinstance(content, Commit) else None
-        if commit and isinstance(content, Request) and self.clock.now - commit.at < SAME_BREATH_SECONDS:
+        if commit and content == Request() and self.clock.now - commit.at < SAME_BREATH_SECONDS:
             self._commit, commit.request = commit, id
             self._refuse_request_of(commit)
         return id
@@ -195,9 +213,26 @@ class Engine:
             self.queue(Update(), False)
             self.ledger.record(ev.SessionConfigured(setup))
 
+    def mute(self, on: bool) -> None:
+        """Voice detection ends a turn only at silence, and the app may send no more audio."""
+        if on == self.ledger.controls.muted:
+            return
+        self.ledger.record(ev.MicrophoneMuted(on))
+        format, detection = self.setup.input_format, self.setup.turn_detection
+        if on and self.microphone.has_news and detection is None:
+            self.queue(Commit(), True)
+        elif on and self.microphone.has_news and detection:
+            self.microphone.end_batch()
+            self.microphone.add(format.silence(format.size_of(detection.get("silence_duration_ms", 500) + 1000)))
+
+    def silenced(self, data: bytes) -> bytes:
+        """What stands for the microphone's audio while `deaf`. With push-to-talk, silence would begin a turn."""
+        return b"" if self.setup.turn_detection is None else self.setup.input_format.silence(len(data))
+
     def send_audio(self, data: bytes) -> bool:
         """True if `advance` is needed; otherwise any frame for it is ready."""
         connection, sender, microphone = self.connection, self._sender, self.microphone
+        microphone.has_news = True
         if microphone.batch_bytes:
             was_watched = microphone.deadline < math.inf
             if not (data := microphone.gather(data, self.clock.now)):
@@ -233,7 +268,7 @@ class Engine:
 
     def interrupt(self, played_ms: int | None = None, played_chars: int | None = None) -> None:
         """Stop what is being said. Where the provider cannot be stopped, the rest goes unheard."""
-        for id in [id for id, response in self.ledger.lifecycle.responses.items() if not response.backend]:
+        for id in [id for id, said in self.ledger.lifecycle.responses.items() if not (said.backend or said.given)]:
             if self.connection and self.connection.adapter.profile.cancel:
                 self.connection.adapter.cancel(id)
             else:
@@ -253,6 +288,8 @@ class Engine:
                 connection = self.connection
                 if connection and connection.phase is HANDSHAKING and self.ledger.conversation.has_blocked_content():
                     connection.leave(Ending("rollover", None))  # the seed that it is about to get has this
+            case ev.Compacted() if self.connection:
+                self.connection.rollover.at_next_pause(self.clock.now)
             case ev.ApprovalDecided() if self.connection and self.ledger.rounds.calls[event.call_id].hosted:
                 self.connection.adapter.decide(event.call_id, event.approved, event.reason)
                 self._take()
@@ -261,6 +298,7 @@ class Engine:
         """A model that is past its rounds is told so once. Then it is not asked again, and then it gets no result."""
         ledger, call = self.ledger, self.ledger.rounds.calls[call_id]
         self._watchdog.progress_at = self.clock.now
+        self.director.tool_finished(call_id)
         if call.rounds_too_many > 2:  # where a result prompts the model by itself, nothing else stops it
             ledger.record(ev.CallVoided(call_id, "failed", _ENDLESS_ROUNDS))
         ledger.finish_call(call_id, status, output)
@@ -299,6 +337,9 @@ class Engine:
             event = structs.replace(event, error=connection.redacted(error))
         if isinstance(event, ev.ResponseEnded):
             self.speaker.end(event.response_id)
+            return self.director.record_end(event)
+        if isinstance(event, ev.UsageReported) and (model := connection.adapter.setup.model) != self.setup.model:
+            event = structs.replace(event, model=event.model or model)  # a handoff is waiting for its pause
         elif isinstance(event, ev.SpeechStopped):
             self.microphone.forget()
         elif isinstance(event, ev.ToolFinished) and event.status != "ok":
@@ -307,11 +348,14 @@ class Engine:
         if isinstance(event, ev.InputRejected) and self._commit and self._commit.id == event.id:
             self._commit.error = event.error
             self._refuse_request_of(self._commit)
+        return None
 
-    def _obey(self, signal: BargedIn | RemotePlayback | Expiring | Failed, connection: Connection) -> None:
+    def _obey(self, signal: Signal, connection: Connection) -> None:
         match signal:
-            case BargedIn():
+            case BargedIn() if not self.director.is_guarding:
                 self._cut_playback(None, None)
+            case KeyPressed():
+                self._keypad.press(signal)
             case RemotePlayback():
                 self.speaker.play_remotely(signal.response_id, signal.playing)
             case Expiring() if self._rolls_over:
@@ -351,6 +395,7 @@ class Engine:
         if self.connection:
             self.connection.adapter.close()
             self._take()
+        self._keypad.flush()
         self.connection = self._sender = None
 
 

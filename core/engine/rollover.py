@@ -8,13 +8,15 @@ from turnlog.core.state.ledger import Ledger
 
 ROLLOVER_SECONDS = 120  # how long before a connection's end to start looking for a pause between turns
 FORCED_ROLLOVER_SECONDS = 2  # and when to stop looking
+HANDOFF_SECONDS = 15  # how long a tool's result may wait for a pause in which to hand off
 
 
 class Rollover:
-    __slots__ = ("earliest", "latest")
+    __slots__ = ("_hands_off", "_holds_result", "earliest", "latest")
 
     def __init__(self) -> None:
         self.earliest = self.latest = math.inf
+        self._hands_off = self._holds_result = False
 
     def plan(self, expiring: Expiring, now: float) -> None:
         left = max(0.0, expiring.at - now)
@@ -24,11 +26,28 @@ class Rollover:
     def at_next_pause(self, now: float) -> None:
         self.earliest = min(self.earliest, now)
 
+    def for_handoff(self, now: float) -> None:
+        self._hands_off = True
+        self.at_next_pause(now)
+
+    def hurry(self, now: float) -> None:
+        """A tool's result waits for the handoff, if that needs a new connection."""
+        if self._hands_off:
+            self.latest, self._holds_result = min(self.latest, now + HANDOFF_SECONDS), True
+
     def deadline(self, now: float) -> float:
         return self.earliest if now < self.earliest else self.latest
 
     def is_due(self, now: float, ledger: Ledger, adapter: Adapter[Any]) -> bool:
-        return now >= self.earliest and (now >= self.latest or _between_turns(ledger, adapter))
+        if now < self.earliest:
+            return False
+        return now >= self.latest or _between_turns(ledger, adapter) or (self._holds_result and _between_rounds(ledger))
+
+
+def _between_rounds(ledger: Ledger) -> bool:
+    """The provider may do nothing more until it has the result. Whatever has words can be asked of the next."""
+    lifecycle = ledger.lifecycle
+    return lifecycle.responses.keys() <= ledger.paused_responses() and lifecycle.wordless.isdisjoint(lifecycle.turns)
 
 
 def _between_turns(ledger: Ledger, adapter: Adapter[Any]) -> bool:

@@ -1,5 +1,7 @@
 """What a new connection is told of the conversation. Whatever has to be left out is logged."""
 
+from collections.abc import Container
+
 from msgspec import structs
 
 from turnlog.core import jsontext
@@ -9,8 +11,9 @@ from turnlog.core.log.values import Message, PastCall, Said, Seed, ToolOutput
 from turnlog.core.state.ledger import Ledger
 
 
-def seed_for(ledger: Ledger, profile: Profile) -> Seed:
-    seed, wordless = ledger.conversation.seed()
+def seed_for(ledger: Ledger, profile: Profile, without: Container[str]) -> Seed:
+    whole, wordless = ledger.conversation.seed()
+    seed = [(id, said) for id, said in whole if id not in without]
     if wordless:
         ledger.record(ev.SeedTrimmed(tuple(wordless), "speech without a transcript"))
     for index, (id, said) in enumerate(seed):

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from turnlog.core import wording
 from turnlog.core.adapter import Profile
 from turnlog.core.audio.microphone import PRE_ROLL_SECONDS, Microphone
 from turnlog.core.engine.connection import OPEN, Connection
+from turnlog.core.errors import LimitError
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Clear, Commit, Content, Message, Problem, Request, ToolOutput, Update
 from turnlog.core.state.ledger import Ledger
@@ -21,25 +23,52 @@ class Sender:
         self._connection, self._adapter, self._clock = connection, connection.adapter, ledger.log.clock
 
     def send_waiting(self) -> None:
-        """Inputs go in order, so one that must wait holds up the rest. Tool results may overtake it."""
-        queue, blocked = self._microphone.queue, False
+        """Inputs go in order, so one that must wait holds up the rest. Tool results may overtake it.
+
+        But a result does not overtake a handoff, or the agent that is leaving would answer it.
+        """
+        queue, adapter, rollover = self._microphone.queue, self._adapter, self._connection.rollover
+        blocked = handing_off = False
         self._send_queued_audio()
-        for id, content in self._outbox.waiting.copy().items():
+        for id, content in sorted(self._outbox.waiting.items(), key=lambda waiting: not _is_spoken(waiting[1])):
             if id in self._outbox.held:
                 blocked = True
-            elif isinstance(content, ToolOutput):
-                if self._adapter.takes(content):  # the provider may be waiting for it before it takes anything else
+            elif isinstance(content, ToolOutput) and handing_off:
+                rollover.hurry(self._clock.now)
+            elif isinstance(content, ToolOutput) or _is_spoken(content):
+                if adapter.takes(_worded(content)):  # the provider may be waiting for it before it takes anything else
                     self._send(id, content)
-            elif not blocked:
+            elif blocked:
+                continue
+            elif self._follows_a_direction(id):
+                handing_off |= isinstance(content, Update)
+            elif isinstance(content, Update) and not adapter.serves(self._ledger.connections.setup):
+                rollover.for_handoff(self._clock.now)
+                blocked = handing_off = (
+                    not self._ledger.lifecycle.turn_for_commit() or self._detects
+                )  # or it never ends
+            else:
                 marked = isinstance(content, Commit | Clear) and id in queue
-                setup = self._ledger.connections.setup
-                blocked = (marked and queue[0] != id) or not self._adapter.accepts(content, setup)
-                if not blocked:
+                if not (blocked := (marked and queue[0] != id) or not adapter.takes(_worded(content))):
                     self._send(id, content, marked)
-                elif isinstance(content, Update):
-                    self._connection.rollover.at_next_pause(self._clock.now)
-                    blocked = not self._ledger.lifecycle.turn_for_commit()  # that turn has to end on this connection
         self._send_queued_audio()
+
+    @property
+    def _detects(self) -> bool:
+        return self._adapter.setup.turn_detection is not None
+
+    def _follows_a_direction(self, id: str) -> bool:
+        """What comes after one waits for it, unless the direction is itself waiting for a commit or a result."""
+        conversation, outbox = self._ledger.conversation, self._outbox
+        for earlier, request in conversation.directions.items():
+            if _number(earlier) >= _number(id):
+                return earlier == id and request.given  # which is played, not sent
+            is_unasked = earlier in conversation.causes() and earlier not in outbox.asked and not request.given
+            if is_unasked and (self._adapter.waits_for_result() or self._microphone.has_marks):
+                continue
+            if request.must_be_heard or earlier in conversation.causes():
+                return True
+        return False
 
     def send_audio(self, audio: bytes) -> bool:
         """Send it if it can go now. False leaves it with the caller."""
@@ -54,8 +83,27 @@ class Sender:
             self._adapter.send_audio(data)
         return True
 
-    def ready_causes(self) -> ev.Causes:
-        """What to ask a reply for now. A tool's result waits for the rest of its round."""
+    def ask(self, most_responses: float) -> None:
+        """A direction goes by itself: after what the caller said before it, and ahead of the answer to any result."""
+        ledger, adapter, directions = self._ledger, self._adapter, self._ledger.conversation.directions
+        if not (directions or adapter.takes_request()) or not (causes := self._ready_causes()):
+            return
+        if any(id in self._outbox.asked and id in ledger.conversation.causes() for id in directions):
+            return
+        causes = tuple(cause for cause in causes if not (cause in directions and directions[cause].given))
+        first = next((cause for cause in causes if cause not in ledger.rounds.calls), "")
+        if direction := directions.get(first):
+            causes = (first,) * adapter.takes_direction()
+        else:
+            causes = tuple(cause for cause in causes if cause not in directions) * adapter.takes_request()
+        if causes and ledger.lifecycle.generations >= most_responses:
+            raise LimitError(f"The session reached its limit of {most_responses} responses.")
+        if causes:
+            ledger.record(ev.ReplyRequested(causes))
+            adapter.direct(first, direction) if direction else adapter.request(causes)
+
+    def _ready_causes(self) -> ev.Causes:
+        """A tool's result waits for the rest of its round."""
         outbox, rounds = self._outbox, self._ledger.rounds
         causes = [cause for cause in self._ledger.conversation.causes() if cause not in outbox.asked]
         if not causes:
@@ -85,7 +133,7 @@ class Sender:
             adapter.reconfigure(setup)
         self._ledger.record(ev.InputSent(id))
         if not isinstance(content, Request):
-            adapter.send(id, content)
+            adapter.send(id, _worded(content))
             self._take()
         if marked:
             self._microphone.pop()
@@ -95,6 +143,23 @@ class Sender:
         queue = self._microphone.queue
         while queue and isinstance(head := queue[0], bytes) and self.send_audio(head):
             self._microphone.pop()
+
+
+def _number(input_id: str) -> int:
+    return int(input_id.split("_")[1])
+
+
+def _is_spoken(content: Content) -> bool:
+    return isinstance(content, Message) and content.role == "spoken"
+
+
+def _worded(content: Content) -> Content:
+    match content:
+        case Message("keys", keys):
+            return wording.keys_pressed(keys)
+        case Message("spoken", text):
+            return Message("assistant", text)
+    return content
 
 
 def _supported(content: Content, profile: Profile) -> bool:

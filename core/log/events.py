@@ -51,6 +51,11 @@ class ConnectionDropped(Event, frozen=True, tag="connection.dropped"):
     error: Problem | None = None
     close_code: int | None = None
 
+    @property
+    def ends_process(self) -> bool:
+        """Then what was playing has stopped too."""
+        return self.reason in ("suspended", "crash")
+
 
 class ResumptionPointSaved(Event, frozen=True, tag="connection.resumption_point"):
     """The provider issued a handle. It is a credential, so it stays out of the log."""
@@ -157,6 +162,37 @@ class ReplyGivenUp(Event, frozen=True, tag="reply.given_up"):
     response_id: str | None = None  # one that has ended, and is taken to have been their answer
 
 
+# How the app steered the call
+
+
+class MicrophoneMuted(Event, frozen=True, tag="control.muted"):
+    on: bool
+
+
+class HangUpRequested(Event, frozen=True, tag="control.hang_up"):
+    """The session is to end once what is being said or owed has been heard."""
+
+
+class AsideAsked(Event, frozen=True, tag="aside.asked"):
+    id: str
+    instructions: str
+
+
+class AsideEnded(Event, frozen=True, tag="aside.ended"):
+    id: str
+    status: str  # that of its reply
+    text: str = ""
+    error: Problem | None = None
+
+
+class Compacted(Event, frozen=True, tag="context.compacted"):
+    """Later seeds have the summary in place of the first entries of history."""
+
+    id: str
+    summary: str
+    covers: int  # how many
+
+
 # The user's speech
 
 
@@ -206,6 +242,7 @@ class ResponseStarted(Event, frozen=True, tag="response.started"):
     answers: Causes = ()  # what it seems to answer; its end has the last word
     backend: bool = False  # work behind the voice, of which the user hears nothing
     guessed: Causes = ()  # the wire does not say whether it answers these, so their replies are inferred
+    given: bool = False  # the app gave the words and the audio, and no model made them
 
 
 class TextGenerated(Event, frozen=True, tag="response.text", gc=False):
@@ -235,6 +272,13 @@ class ResponseEnded(Event, frozen=True, tag="response.ended"):
     inferred: bool = False
     error: Problem | None = None
     audio_ms: int = 0
+    given: bool = False
+
+
+class PlaybackFinished(Event, frozen=True, tag="playback.finished"):
+    """It was heard in full. Only for a response that the app gave, or that may not be interrupted."""
+
+    response_id: str
 
 
 class PlaybackCut(Event, frozen=True, tag="playback.cut"):
@@ -248,6 +292,7 @@ class UsageReported(Event, frozen=True, tag="usage.reported"):
     usage: Usage
     response_id: str | None = None
     model: str | None = None  # if it is not the session's
+    aside: bool = False  # it is another connection's, and `response_id` names the aside
 
 
 # Tools
@@ -267,6 +312,7 @@ class CallAssembled(Event, frozen=True, tag="call.assembled"):
     name: str
     arguments: Json
     hosted: bool = False  # the provider runs it
+    redacted: bool = False  # only as stored: these are not the arguments that the model gave
 
 
 class CallRejected(Event, frozen=True, tag="call.rejected"):

@@ -45,6 +45,17 @@ class AudioFormat(Struct, frozen=True):
     def bytes_per_ms(self) -> float:
         return self.rate / (500 if self.encoding == "pcm16" else 1000)
 
+    @property
+    def sample_bytes(self) -> int:
+        return 2 if self.encoding == "pcm16" else 1
+
+    def silence(self, size: int) -> bytes:
+        return {"pcm16": b"\0", "ulaw": b"\xff", "alaw": b"\xd5"}[self.encoding] * size
+
+    def size_of(self, ms: int) -> int:
+        """In bytes, and whole samples."""
+        return self.rate * ms // 1000 * self.sample_bytes
+
     def __str__(self) -> str:
         return f"{self.encoding} at {self.rate} Hz"
 
@@ -114,6 +125,9 @@ class Setup(Struct, frozen=True, kw_only=True, omit_defaults=True):
     profile: Json = {}
     call_id: str | None = None
     delegate: bool = False  # the app handles what the model delegates
+    compact_at: int | None = None
+    metadata: Json = {}
+    redacts: bool = False  # the stored texts have been through `redact=`
 
     @property
     def model_name(self) -> str:
@@ -132,7 +146,7 @@ class _Content(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
 
 
 class Message(_Content, frozen=True, tag="message"):
-    role: str  # user, context or assistant
+    role: str  # user, context, assistant or keys; or spoken, which tells the provider what history has already
     text: str
     images: tuple[ImageRef, ...] = ()
 
@@ -161,7 +175,22 @@ class Clear(_Content, frozen=True, tag="clear"):
 
 
 class Request(_Content, frozen=True, tag="request"):
-    pass
+    """With anything set it is a *direction*, which gets a response of its own."""
+
+    instructions: str | None = None
+    words: str | None = None  # to be said as they stand
+    given: bool = False  # the app has the audio for them
+    interruptible: bool = True
+    during: str | None = None  # the call whose tool made it
+
+    @property
+    def is_direction(self) -> bool:
+        return bool(self.instructions or self.words) or not self.interruptible
+
+    @property
+    def must_be_heard(self) -> bool:
+        """It is owed until its audio has been played."""
+        return self.given or not self.interruptible
 
 
 class Update(_Content, frozen=True, tag="update"):

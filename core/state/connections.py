@@ -50,7 +50,7 @@ class Connections(Fold):
 
     @on(ev.ResponseEnded)
     def _response_ended(self, event: ev.ResponseEnded) -> None:
-        self.proven |= event.status == "completed"
+        self.proven |= event.status == "completed" and not event.given
 
     @on(ev.ProfileAdjusted)
     def _adjusted(self, event: ev.ProfileAdjusted) -> None:
@@ -58,7 +58,7 @@ class Connections(Fold):
 
     @on(ev.UsageReported)
     def _billed(self, event: ev.UsageReported) -> None:
-        self.metered_seconds += event.usage.billed_seconds
+        self.metered_seconds += 0 if event.aside else event.usage.billed_seconds
 
     @on(ev.FramesRead)
     def _frames_read(self, event: ev.FramesRead) -> None:

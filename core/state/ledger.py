@@ -1,7 +1,7 @@
 """The one way into the log. It admits an event only if the lifecycles allow it, and adds what follows from it."""
 
 import hashlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from msgspec import structs
@@ -10,11 +10,14 @@ from turnlog.core import limits
 from turnlog.core.errors import LimitError
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, Log, on
-from turnlog.core.log.values import Clock, Commit, Content, ImageRef, Message, Problem, Said, Seed, Setup
+from turnlog.core.log.values import Clock, Commit, Content, ImageRef, Message, Problem, Request, Said, Seed, Setup
 from turnlog.core.state.connections import Connections
-from turnlog.core.state.lifecycle import Lifecycle
+from turnlog.core.state.controls import Controls
+from turnlog.core.state.lifecycle import Lifecycle, OpenResponse
 from turnlog.core.state.outbox import Outbox
 from turnlog.core.state.rounds import Rounds
+
+CALLERS_ROLES = ("user", "keys")
 
 
 class Conversation(Protocol):
@@ -25,6 +28,14 @@ class Conversation(Protocol):
 
     def causes(self) -> Mapping[str, float]:
         """What is waiting for an answer, and since when."""
+
+    @property
+    def directions(self) -> Mapping[str, Request]:
+        """Those that are owed, in order."""
+
+    @property
+    def unheard(self) -> Collection[str]:
+        """The responses that have ended, and whose replies wait for their playback."""
 
     def seed(self) -> tuple[Seed, list[str]]:
         """The conversation as it was heard, and the ids of turns that have no words to give."""
@@ -66,7 +77,8 @@ class Ledger:
         self.outbox = Outbox(self.rounds, conversation.causes)
         self.images = Images(self.outbox)
         self.connections = Connections()
-        own = [self.lifecycle, self.rounds, self.outbox, self.images, self.connections]
+        self.controls = Controls()
+        own = [self.lifecycle, self.rounds, self.outbox, self.images, self.connections, self.controls]
         self.log = Log(clock, [*conversation.folds, *own])
         self.audio_ms: dict[str, float] = {}  # by open response; audio goes round the log, and its end tells the sum
         self._checked = checked
@@ -77,7 +89,7 @@ class Ledger:
         match event:
             case ev.TextGenerated():  # the same as the default, but spares the commonest event the tests below
                 self.log.append(event)
-            case ev.ResponseStarted():
+            case ev.ResponseStarted(given=False):
                 self._hold("response", event.response_id)
                 self.log.append(event)
             case ev.ResponseEnded():
@@ -93,7 +105,7 @@ class Ledger:
 
     def queue(self, content: Content, respond: bool) -> str:
         id = f"in_{self.log.length}"
-        if isinstance(content, Message):
+        if isinstance(content, Message) and content.role in CALLERS_ROLES:
             self._hold("input", id)
         self.log.append(ev.InputQueued(id, content, respond))
         return id
@@ -139,7 +151,8 @@ class Ledger:
         error = dropped.error or Problem("connection_lost", dropped.reason)
         for id in [id for id, response in self.lifecycle.responses.items() if response.cut]:
             self.give_up_on(id, "interrupted")
-        self._cut_off("lost", error)
+        attached, stays = bool(self.connections.setup.call_id), not dropped.ends_process
+        self._cut_off("lost", error, lambda response: (response.backend and attached) or (response.given and stays))
         for call in [call for call in self.rounds.unfinished.values() if call.hosted]:
             if isinstance(call.approval, ev.ApprovalRequested):
                 self.finish_call(call.id, "not_run", {"error": "The connection ended before it was approved."})
@@ -148,6 +161,11 @@ class Ledger:
         if lost := tuple(cause for cause in self.conversation.causes() if cause in self.lifecycle.wordless):
             self.log.append(ev.ReplyGivenUp(lost, "lost", error))
         self.log.append(dropped)
+
+    def paused_responses(self) -> set[str]:
+        """Those that wait for a tool's result. Some providers keep them open meanwhile."""
+        undelivered = (self.rounds.calls.get(id) for id in (*self.rounds.unfinished, *self.outbox.waiting))
+        return {call.response_id for call in undelivered if call}
 
     def awaited_calls(self) -> list[str]:
         undelivered = (*self.rounds.unfinished, *self.outbox.waiting, *self.outbox.in_flight)
@@ -166,23 +184,23 @@ class Ledger:
         for call in list(self.rounds.unfinished.values()):
             status = "cancelled" if call.started else "not_run"
             self.log.append(ev.ToolFinished(call.id, call.name, status, {"error": "The session ended first."}))
-        self._cut_off("interrupted" if ended.error is None else "lost", ended.error, ending=True)
+        self._cut_off("interrupted" if ended.error is None else "lost", ended.error, None)
         for id in [*self.outbox.in_flight, *filter(self.outbox.resending.__contains__, self.outbox.waiting)]:
             self.log.append(ev.InputJoined(id, confirmed=False))
         for id in list(self.outbox.waiting):
             self.log.append(ev.InputDiscarded(id, "the session ended"))
         self.log.append(ended)
 
-    def _cut_off(self, status: str, error: Problem | None, *, ending: bool = False) -> None:
+    def _cut_off(self, status: str, error: Problem | None, goes_on: Callable[[OpenResponse], bool] | None) -> None:
+        """With no `goes_on`, the session is ending."""
         # The audio behind a commit is gone, so the commit cannot be sent again. But the user did speak.
         for id, content in list(self.outbox.in_flight.items()):
             if isinstance(content, Commit):
                 if (turn_id := self.lifecycle.turn_for_commit()) is None:
                     self.log.append(ev.SpeechStarted(turn_id := f"turn_{self.log.length}"))
                 self.log.append(ev.InputJoined(id, confirmed=False, turn_id=turn_id))
-        attached = bool(self.connections.setup.call_id) and not ending
-        for event in self.lifecycle.cut_off(status, error, backend_goes_on=attached):
-            if not (ending and isinstance(event, ev.ReplyGivenUp)):
+        for event in self.lifecycle.cut_off(status, error, goes_on or (lambda _: False)):
+            if goes_on or not isinstance(event, ev.ReplyGivenUp):
                 self.record(event)
 
     def _hold(self, kind: str, id: str) -> None:

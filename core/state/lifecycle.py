@@ -7,7 +7,7 @@ A turn is open from its first sign to the end of its transcript. It *joins* the 
 Until it has words it cannot be told to a new connection, so a drop loses the reply to it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from turnlog.core import limits
@@ -23,6 +23,7 @@ _OF_A_RESPONSE = (ev.AudioBegan, ev.ArgumentsStreamed, ev.CallAssembled, ev.Call
 class OpenResponse:
     answers: ev.Causes
     backend: bool
+    given: bool
     chars: int = 0
     cut: bool = False  # the listener gets no more of it, and it is not asked for again
 
@@ -40,6 +41,7 @@ class Lifecycle(Fold):
     def __init__(self) -> None:
         self.responses: dict[str, OpenResponse] = {}
         self.response_ids: set[str] = set()
+        self.generations = 0  # the responses that a model made
         self.turns: dict[str, OpenTurn] = {}
         self.wordless: set[str] = set()  # turns and commits of which no new connection could be told
 
@@ -69,11 +71,13 @@ class Lifecycle(Fold):
         """The speech that an unacknowledged commit would have closed."""
         return next((id for id, turn in self.turns.items() if turn.awaits_commit and not turn.commit_id), None)
 
-    def cut_off(self, status: str, error: Problem | None, *, backend_goes_on: bool) -> Iterator[ev.Event]:
+    def cut_off(
+        self, status: str, error: Problem | None, goes_on: Callable[[OpenResponse], bool]
+    ) -> Iterator[ev.Event]:
         """The events that end all that is open."""
         for id, response in list(self.responses.items()):
-            if not (response.backend and backend_goes_on):
-                yield ev.ResponseEnded(id, status, response.answers, final=False, inferred=True, error=error)
+            if not goes_on(response):
+                yield ev.ResponseEnded(id, status, response.answers, False, True, error, given=response.given)
         for id, turn in list(self.turns.items()):
             if (turn.presumed or not turn.joined) and not turn.chars and not turn.commit_id:
                 yield ev.ReplyGivenUp((id,), "lost", error)
@@ -85,7 +89,8 @@ class Lifecycle(Fold):
 
     @on(ev.ResponseStarted)
     def _started(self, event: ev.ResponseStarted) -> None:
-        self.responses[event.response_id] = OpenResponse(event.answers, event.backend)
+        self.responses[event.response_id] = OpenResponse(event.answers, event.backend, event.given)
+        self.generations += not event.given
         self.response_ids.add(event.response_id)
 
     @on(ev.TextGenerated)

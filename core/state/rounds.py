@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from turnlog.core import limits
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, on
-from turnlog.core.log.values import Json, Setup, ToolOutput
+from turnlog.core.log.values import Json, Request, Setup, ToolOutput
 
 
 @dataclass(slots=True)
@@ -24,6 +24,7 @@ class Call:
     rounds_too_many: int = 0  # how far its round is past the limit
     runnable: bool = True
     hosted: bool = False
+    redacted: bool = False
     approval: ev.ApprovalRequested | ev.ApprovalDecided | None = None
     started: bool = False
     voided: ev.CallVoided | None = None
@@ -38,6 +39,7 @@ class Rounds(Fold):
         # Since the user last said something, or the model answered in words:
         self.in_a_row: dict[str, None] = {}  # the responses that made calls
         self.broken: dict[str, str] = {}  # those with a broken call, each with the cause to answer for it
+        self._filler: set[str] = set()  # what tools had said meanwhile, which is no answer
         self._setup = Setup(model="")
 
     def is_hosted(self, call_id: str) -> bool:
@@ -53,7 +55,9 @@ class Rounds(Fold):
 
     @on(ev.InputQueued, ev.SpeechJoined)
     def _prompted(self, event: ev.InputQueued | ev.SpeechJoined) -> None:
-        if isinstance(event, ev.SpeechJoined) or event.respond:
+        if isinstance(event, ev.InputQueued) and isinstance(event.content, Request) and event.content.during:
+            self._filler.add(event.id)
+        elif isinstance(event, ev.SpeechJoined) or event.respond:
             self.in_a_row, self.broken = {}, {}
 
     @on(ev.ResponseEnded)
@@ -63,6 +67,8 @@ class Rounds(Fold):
             self.broken.setdefault(id, id)
         elif event.status in ("interrupted", "lost"):
             self.broken.pop(id, None)  # it is not the model that broke the call
+        elif event.answers and self._filler.issuperset(event.answers):
+            self._filler.difference_update(event.answers)
         elif event.final and event.status != "failed" and id not in self.in_a_row and id not in self.broken:
             self.in_a_row, self.broken = {}, {}
 
@@ -78,6 +84,7 @@ class Rounds(Fold):
             offered=self._setup.delegate or any(tool.name == event.name for tool in self._setup.tools),
             rounds_too_many=max(0, len(self.in_a_row) - limits.TOOL_ROUNDS),
             hosted=event.hosted,
+            redacted=event.redacted,
         )
 
     @on(ev.CallRejected)

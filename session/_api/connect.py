@@ -14,7 +14,19 @@ from msgspec import structs
 from turnlog._api.parts import Parts
 from turnlog._api.session import Session, current_call
 from turnlog._api.stored import begin_log, restore_log
-from turnlog._config.settings import FormatName, Headers, Key, Limits, Model, Positive, Reconnect, checked, parse_format
+from turnlog._config.reconnect import Reconnect, policy_for
+from turnlog._config.settings import (
+    Detection,
+    FormatName,
+    Headers,
+    Key,
+    Limits,
+    Model,
+    Positive,
+    checked,
+    parse_detection,
+    parse_format,
+)
 from turnlog._config.target import Target, listed_models
 from turnlog._guardrails.guardrail import Checker, Guardrail, as_guardrails, held_kinds
 from turnlog._runtime.dialer import Dialer
@@ -95,10 +107,10 @@ class _Given:
             rolls_over=bool(self.reconnect),
         )
         runtime = Runtime(engine, self.projections, store, limits, self.recorded)
-        policy = self.reconnect if isinstance(self.reconnect, Reconnect) else Reconnect()
-        dialer = Dialer(runtime, targets, policy if self.reconnect else replace(policy, attempts=0), link)
-        dialer.check(setup)
-        return Session(functools.partial(Parts, runtime, dialer, self.bound_tools, self.checks, self.hide_tool_errors))
+        dialer = Dialer(runtime, targets, policy_for(self.reconnect), link)
+        dialer.check(setup, targets)
+        parts = (runtime, dialer, self.bound_tools, self.checks, self.hide_tool_errors, connect)
+        return Session(functools.partial(Parts, *parts))
 
 
 def connect(
@@ -109,7 +121,7 @@ def connect(
     voice: str | None = None,
     audio_format: FormatName | AudioFormat = "pcm16",
     output: Literal["audio", "text"] = "audio",
-    turn_detection: Literal["server_vad", "semantic_vad"] | Json | None = "server_vad",
+    turn_detection: Detection = "server_vad",
     transcription: bool | str = True,
     history: Iterable[Entry | Mapping[str, Any]] = (),
     log: Location | None = None,
@@ -127,6 +139,8 @@ def connect(
     headers: Headers | None = None,
     options: Json | None = None,
     profile: Json | None = None,
+    compact_at: int | None = None,
+    metadata: Json | None = None,
 ) -> AbstractAsyncContextManager[Session]:
     """Begin a call with `model`, such as `"openai:gpt-realtime-2.1"`, or with the first of a list that works."""
 
@@ -138,10 +152,6 @@ def connect(
         models, format = NETWORK.get().models_for(listed_models(model, shared)), parse_format(audio_format)
         if call_id and len(models) > 1:
             raise ConfigError("A call that is attached to with call_id= cannot fail over to another model.")
-        if isinstance(turn_detection, str):
-            checked("turn_detection", turn_detection, Literal["server_vad", "semantic_vad"])
-        detection = {"type": turn_detection} if isinstance(turn_detection, str) else turn_detection
-        checked("turn_detection", detection, Json | None)
         setup = Setup(
             model=models[0].name,
             instructions=checked(
@@ -151,10 +161,12 @@ def connect(
             input_format=format,
             output_format=format,
             output=checked("output", output, Literal["audio", "text"]),
-            turn_detection=None if detection is None else {"type": "server_vad"} | detection,
+            turn_detection=parse_detection(turn_detection),
             transcription=checked("transcription", transcription, bool | str),
             call_id=checked("call_id", call_id, Annotated[str, msgspec.Meta(min_length=1)] | None),
             delegate=delegate is not None,
+            metadata=checked("metadata", {} if metadata is None else metadata, Json),
+            compact_at=checked("compact_at", compact_at, Annotated[int, msgspec.Meta(gt=0)] | None),
         )
         past, epoch = _past(history), NETWORK.get().wall_time()
         store = MemoryStore() if log is None else open_store(log)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import anyio
 
+from turnlog._api.asides import Asides, Connect
 from turnlog._guardrails.guardrail import Guardrail
 from turnlog._guardrails.screening import Screening
 from turnlog._runtime.dialer import Dialer
@@ -22,6 +23,7 @@ class Parts:
         tools: dict[str, BoundTool],
         guardrails: Sequence[Guardrail],
         hide_tool_errors: bool,
+        connect: Connect,
         session: object,
     ) -> None:
         """`session` is what tools are given by `current_call()`."""
@@ -31,7 +33,9 @@ class Parts:
             runtime, session, tools, self._screening.cleared, None if hide_tool_errors else dialer.redact
         )
         self.finished = runtime.backend.new_flag()
+        self.asides = Asides(runtime, dialer, connect)
         runtime.reactors += [dialer.react, self.runner.react] + [self._screening.react] * bool(guardrails)
+        runtime.reactors += [self.asides.react] * bool(runtime.engine.setup.compact_at)
 
     async def run(self, *, after_crash: bool) -> None:
         """It is shielded, so that only the session's own end ends it."""

@@ -1,20 +1,24 @@
 """The session, as an app sees it."""
 
-import math
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import anyio
 from anyio.lowlevel import checkpoint
-from msgspec import structs
+from msgspec import UNSET, UnsetType, structs
 
+from turnlog._api import arguments, handoff, waiting
+from turnlog._api.asides import KEEP_LAST
 from turnlog._api.parts import Parts
-from turnlog._config.settings import Image, checked
-from turnlog._tools.declaring import Tool, bind_tools
+from turnlog._api.saying import say_with_audio
+from turnlog._config.settings import Detection, Image, Model
+from turnlog._runtime.captions import Caption
+from turnlog._tools.declaring import Tool
 from turnlog._tools.runner import CURRENT, Run
 from turnlog.core import limits
-from turnlog.core.errors import LimitError, SessionClosedError, UnsupportedError, UsageError
+from turnlog.core.engine.connection import OPEN
+from turnlog.core.errors import SessionClosedError, UnsupportedError, UsageError
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Record
 from turnlog.core.log.store import Store
@@ -44,6 +48,13 @@ class Session(State):
         return self._engine.setup.model
 
     @property
+    def state(self) -> Literal["connected", "reconnecting", "closing", "closed"]:
+        runtime, connection = self._runtime, self._engine.connection
+        if runtime.stopping:
+            return "closed" if runtime.over else "closing"
+        return "connected" if connection and connection.phase is OPEN else "reconnecting"
+
+    @property
     def input_format(self) -> AudioFormat:
         return self._engine.setup.input_format
 
@@ -58,22 +69,25 @@ class Session(State):
 
     # Sending
 
-    async def send(self, content: str | Image | Sequence[str | Image], respond: bool = True) -> str:
-        """Queue one user message, and return its id. With `respond=False` it is only added to the conversation."""
+    async def send(
+        self,
+        content: str | Image | Sequence[str | Image],
+        respond: bool = True,
+        *,
+        role: Literal["user", "system"] = "user",
+    ) -> str:
+        """Queue one message, and return its id. A system message, or one with `respond=False`, draws no reply."""
         await checkpoint()
-        parts = content if isinstance(content, list | tuple) else [content]
-        if wrong := [part for part in parts if not isinstance(part, str | Image)]:
-            raise UsageError(f"send() takes text or a turnlog.Image, not {type(wrong[0]).__name__}.")
-        text = _checked_text("\n".join(part for part in parts if isinstance(part, str)))
-        images = [part for part in parts if isinstance(part, Image)]
-        if not text.strip() and not images:
-            raise UsageError("There is nothing to send. To ask for a reply without a message, use request_reply().")
-        if sum(len(image.data) for image in images) > limits.IMAGE_BYTES:
-            raise LimitError(f"The images of one message may have {limits.IMAGE_BYTES} bytes in all.")
+        text, images = arguments.message(content, role)
         self._require("images", "images", wanted=bool(images))
         self._runtime.require_open()
         stored = tuple(self._engine.store_image(image.data, image.media_type) for image in images)
-        return self._queue(Message("user", text, stored), respond)
+        return self._queue(Message("user" if role == "user" else "context", text, stored), respond and role == "user")
+
+    async def send_keys(self, keys: str, respond: bool = True) -> str:
+        """Queue what the caller pressed on the keypad, such as `"1234#"`, and return its id."""
+        await checkpoint()
+        return self._queue(Message("keys", arguments.keys(keys)), respond)
 
     async def send_audio(self, audio: bytes | AsyncIterable[bytes]) -> None:
         """Send microphone audio in `input_format`. Waits only if the provider is taking it too slowly."""
@@ -86,6 +100,8 @@ class Session(State):
                 raise UsageError(f"send_audio() takes bytes, or an async iterable of them, not {type(audio).__name__}.")
             audio = bytes(audio)
         runtime.require_open()
+        if engine.deaf and not (audio := engine.silenced(audio)):
+            return None
         if "audio" in runtime.recorded:
             for start in range(0, len(audio), limits.MIB):
                 runtime.record(ev.AudioRecorded(audio[start : start + limits.MIB]))
@@ -127,28 +143,65 @@ class Session(State):
         self._require("clear", "clear_audio()")
         self._queue(Clear(), False)
 
-    async def request_reply(self) -> str:
-        """Ask for a reply without sending a message. Returns an id for `wait_for_reply`."""
+    def mute(self, on: bool = True) -> None:
+        """Give the provider silence in place of the microphone. A turn that is under way ends."""
+        self._require_own_audio("mute()")
+        self._runtime.require_open()
+        self._engine.mute(bool(on))
+        self._runtime.pump()
+
+    # Steering
+
+    async def request_reply(self, instructions: str | None = None, interruptible: bool = True) -> str:
+        """Ask for a reply, with instructions for it alone. Returns an id for `wait_for_reply`."""
         await checkpoint()
-        return self._queue(Request(), True)
+        instructions = None if instructions is None else arguments.words("instructions", instructions)
+        return self._queue(self._direction(Request(instructions, interruptible=bool(interruptible))), True)
+
+    async def say(
+        self, text: str, audio: bytes | AsyncIterable[bytes] | None = None, interruptible: bool = True
+    ) -> str:
+        """Have the assistant say this. Returns an id for `wait_for_reply`.
+
+        With `audio` in `output_format`, that is played. Without it the model is asked to, and may stray from the text.
+        """
+        await checkpoint()
+        words = arguments.words("The text", text)
+        request = self._direction(Request(None, words, audio is not None, bool(interruptible)))
+        return self._queue(request, True) if audio is None else say_with_audio(self._runtime, request, audio)
 
     async def update(
-        self, *, instructions: str | None = None, tools: Iterable[Tool | Callable[..., Any]] | None = None
+        self,
+        *,
+        instructions: str | None = None,
+        tools: Iterable[Tool | Callable[..., Any]] | None = None,
+        voice: str | None = None,
+        turn_detection: Detection | UnsetType = UNSET,
+        model: str | Model | Sequence[str | Model] | None = None,
     ) -> None:
-        """Change the instructions or the tools for all later responses. `None` leaves one as it is."""
+        """Change these for all later responses. Where a connection cannot, the call moves to a new one at a pause."""
         await checkpoint()
-        setup, runtime = self._engine.setup, self._runtime
-        bound = None if tools is None else bind_tools(tools)
-        if checked("instructions", instructions, str | None) is not None:
-            setup = structs.replace(setup, instructions=_checked_text(instructions or ""))
-        if bound is not None:
-            setup = structs.replace(setup, tools=tuple(tool.spec for tool in bound.values()))
-        self._parts.dialer.check(setup)
-        runtime.require_open()
-        self._engine.update(setup)
-        if bound is not None and not setup.delegate:
-            self._parts.runner.tools.update(bound)
-        runtime.pump()
+        handoff.update(self._parts, instructions, tools, voice, turn_detection, model)
+
+    async def aside(self, instructions: str) -> Reply:
+        """Ask the model about the conversation. The caller hears nothing, and history gains nothing."""
+        await checkpoint()
+        self._require("two_connections", "aside()")
+        self._runtime.require_open()
+        return await self._parts.asides.ask(arguments.words("instructions", instructions), self._projections.seed()[0])
+
+    async def compact(self, summary: str | None = None, keep_last: int = KEEP_LAST) -> Reply:
+        """Replace the model's context, but for the last entries, with a summary: by default one that it writes aside.
+
+        The reply has the summary. Unless its status is `answered`, nothing has changed.
+        """
+        await checkpoint()
+        if self._engine.setup.call_id:
+            raise UnsupportedError("compact() needs a new connection, and a call that is attached to cannot move.")
+        self._require("two_connections", "writing a summary; pass one to compact()", wanted=summary is None)
+        summary = None if summary is None else arguments.words("The summary", summary)
+        self._runtime.require_open()
+        return await self._parts.asides.compact(summary, int(arguments.amount("keep_last", keep_last)))
 
     async def interrupt(self, played_ms: int | None = None, *, played_chars: int | None = None) -> None:
         """Stop the reply and drop its unplayed audio. `played_ms` says where in the response playback stopped.
@@ -162,7 +215,9 @@ class Session(State):
             "truncate", "truncating a reply (played_ms=); use played() and interrupt()", played_ms is not None
         )
         self._runtime.require_open()
-        self._engine.interrupt(_position("played_ms", played_ms), _position("played_chars", played_chars))
+        self._engine.interrupt(
+            arguments.position("played_ms", played_ms), arguments.position("played_chars", played_chars)
+        )
         self._runtime.pump()
 
     async def approve(self, call_id: str) -> None:
@@ -173,7 +228,7 @@ class Session(State):
     async def reject(self, call_id: str, reason: str = "it was declined") -> None:
         """Refuse a call that is waiting for approval. The model is told the reason."""
         await checkpoint()
-        self._decide(ev.ApprovalDecided(call_id, False, _checked_text(str(reason))))
+        self._decide(ev.ApprovalDecided(call_id, False, arguments.text(str(reason))))
 
     # Receiving
 
@@ -189,19 +244,24 @@ class Session(State):
         """Each log record from now on."""
         return self._runtime.streams.events.subscribe()
 
+    def captions(self) -> AsyncIterator[Caption]:
+        """What both sides say from now on. The assistant's words come as they are played."""
+        self._runtime.follow_captions()
+        return self._runtime.streams.captions.subscribe()
+
     def played(self, chunk: AudioChunk) -> None:
         """Report that the listener has heard this chunk. After the first report, the clock no longer estimates."""
         if not chunk.clear:
-            self._engine.played(chunk.response_id, chunk.end_ms)
-            self._runtime.notify()
+            self._runtime.played(chunk.response_id, chunk.end_ms)
 
     async def wait_for_reply(self, to: str | None = None) -> Reply:
         """Wait for all that is owed now, tool rounds included, or for the answer to the input with id `to`."""
         runtime, obligations = self._runtime, self._projections.obligations
         owed = [id for id in obligations.open_ids if to in (None, id)]
-        if not owed or runtime.over or self._is_tool():
+        waits_for_itself = self._is_tool() and to not in obligations.directions and to not in obligations.settled
+        if not owed or runtime.over or waits_for_itself:
             await checkpoint()
-        if self._is_tool():
+        if waits_for_itself:
             raise UsageError("wait_for_reply() inside a tool would wait for that tool's own result.")
         if owed and not runtime.over:
             if (reply := await runtime.streams.reply_to(owed)) is None:
@@ -224,14 +284,29 @@ class Session(State):
 
     async def wait_for_playback(self) -> None:
         """Wait until the audio of the responses so far has been played, or cut."""
-        runtime, speaker = self._runtime, self._engine.speaker
         await checkpoint()
-        while not runtime.stopping and runtime.awake() and (end := speaker.finishes_at()) is not None:
-            with anyio.move_on_after(end - runtime.clock.now + 0.001):
-                await runtime.until(lambda: runtime.stopping or speaker.finishes_at() != end)
+        await waiting.for_playback(self._runtime)
         self._raise_if_failed()
 
+    async def wait_for_idle(self, seconds: float) -> bool:
+        """Wait until for this long nobody has spoken and nothing is owed or playing. False if the call ends first."""
+        await checkpoint()
+        if self._is_tool():
+            raise UsageError("wait_for_idle() inside a tool would wait for that tool's own result.")
+        await waiting.for_idle(self._runtime, arguments.amount("seconds", seconds))
+        self._raise_if_failed()
+        return not self._runtime.stopping
+
     # Ending
+
+    async def hang_up(self) -> None:
+        """End the call once what is being said or owed has been heard. Inside a tool it returns at once."""
+        runtime = self._runtime
+        await checkpoint()
+        if not (runtime.stopping or runtime.ledger.controls.hanging_up):
+            runtime.record(ev.HangUpRequested())
+        if not self._tool_run():
+            await self._parts.finished.wait()
 
     async def close(self) -> None:
         """End the call. It takes a bounded time and cannot be cancelled. Inside a tool it returns at once."""
@@ -290,6 +365,16 @@ class Session(State):
         if wanted and not getattr(self._parts.dialer.targets[0].profile, capability):
             raise UnsupportedError(f"{self.model} does not support {what}.")
 
+    def _require_own_audio(self, what: str) -> None:
+        if self._engine.setup.call_id:
+            raise UnsupportedError(f"An attached call's audio does not pass through turnlog, so it cannot have {what}.")
+
+    def _direction(self, request: Request) -> Request:
+        if request.must_be_heard:
+            self._require_own_audio("audio=" if request.given else "interruptible=False")
+        run = self._tool_run()
+        return structs.replace(request, during=run.call.id) if run and request.is_direction else request
+
     def _queue(self, content: Content, respond: bool) -> str:
         self._runtime.require_open()
         id = self._engine.queue(content, bool(respond))
@@ -315,19 +400,3 @@ def current_call() -> CurrentCall:
     if run := CURRENT.get():
         return CurrentCall(run.call.id, run.call.name, run.session)
     raise UsageError("current_call() works only inside a tool.")
-
-
-def _position(name: str, value: float | None) -> int | None:
-    if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
-        raise UsageError(f"{name} must be zero or more, not {value!r}.")
-    return None if value is None else int(value)
-
-
-def _checked_text(text: str) -> str:
-    if len(text) > limits.TEXT_CHARS:
-        raise LimitError(f"The text has {len(text)} characters; the limit is {limits.TEXT_CHARS}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(f"The text is not valid Unicode: it has a lone surrogate at position {error.start}.") from None
-    return text

@@ -15,6 +15,7 @@ T = TypeVar("T")
 Key = str | Callable[[], str | Awaitable[str]]
 Headers = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping[str, str]]]
 FormatName = Literal["pcm16", "ulaw", "g711_ulaw", "pcmu", "audio/pcmu", "alaw", "g711_alaw", "pcma", "audio/pcma"]
+Detection = Literal["server_vad", "semantic_vad"] | Json | None
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 _FORMATS = {
@@ -54,19 +55,6 @@ class Limits:
             checked(f"Limits.{name}", value, Positive | None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Reconnect:
-    """The first redial is immediate. Then the wait doubles from `delay` to `max_delay` seconds, give or take 25%."""
-
-    attempts: int = 6
-    delay: float = 0.25
-    max_delay: float = 8
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            checked(f"Reconnect.{name}", value, Annotated[float, msgspec.Meta(ge=0)])
-
-
 @dataclass(frozen=True)
 class Image:
     """A PNG, JPEG or WebP image. Its media type is read from its first bytes if it is not given."""
@@ -104,3 +92,9 @@ def parse_format(value: object) -> AudioFormat:
     if isinstance(format, AudioFormat) and format in _FORMATS.values():
         return format
     raise ConfigError(f"audio_format is {value!r}. Use 'pcm16', 'ulaw', 'alaw' or AudioFormat('pcm16', RATE).")
+
+
+def parse_detection(value: Detection) -> Json | None:
+    if isinstance(value, str):
+        return {"type": checked("turn_detection", value, Literal["server_vad", "semantic_vad"])}
+    return None if checked("turn_detection", value, Json | None) is None else {"type": "server_vad"} | (value or {})

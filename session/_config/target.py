@@ -199,6 +199,7 @@ def _check_capabilities(name: str, profile: Profile, setup: Setup) -> None:
         (setup.turn_detection is None, profile.push_to_talk, "push-to-talk (turn_detection=None)"),
         (semantic, profile.semantic_vad, "semantic voice detection (turn_detection='semantic_vad')"),
         (bool(setup.call_id), profile.attach, "attaching to a call (call_id=)"),
+        (bool(setup.compact_at), profile.two_connections and not setup.call_id, "compact_at= on this call"),
         (setup.delegate, profile.delegate, "client delegation (delegate=)"),
     ]:
         if wanted and not possible:

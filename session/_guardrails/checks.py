@@ -62,7 +62,7 @@ class Checks:
             for other, content in (outbox.in_flight | outbox.waiting).items():
                 if other == id:
                     return
-                if isinstance(content, Message):
+                if isinstance(content, Message) and content.role == "user":
                     yield {"role": "user", "content": exports.message_text(content)}
 
     def _parts(self, message: Message) -> list[Json]:

@@ -17,6 +17,7 @@ from turnlog._guardrails.guardrail import Check, Guardrail, Kind, held_kinds
 from turnlog._runtime.runtime import Runtime
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Message, Problem, ToolOutput
+from turnlog.core.state.ledger import CALLERS_ROLES
 from turnlog.projections.entries import UserEntry
 
 # Some providers end a response, and the transcript before it, only when its calls have results. So neither end can
@@ -62,7 +63,7 @@ class Screening:
 
     def react(self, event: ev.Event) -> None:
         match event:
-            case ev.InputQueued(content=Message() as message):
+            case ev.InputQueued(content=Message() as message) if message.role in CALLERS_ROLES:
                 self._judge_message(event.id, message)
             case ev.ToolFinished() if (call := self._ledger.rounds.calls[event.call_id]).started and call.output:
                 self._judge_result(call.output)
@@ -193,7 +194,8 @@ class Screening:
 
     def _judge_response(self, id: str, guardrails: list[Guardrail], *, partial: bool) -> None:
         response = self._history.response(id)
-        if response and (response.tool_calls or response.text.strip()) and id not in self._ledger.rounds.blocked:
+        has_content = response and not response.given and (response.tool_calls or response.text.strip())
+        if response and has_content and id not in self._ledger.rounds.blocked:
             self._judge(id, "response", guardrails, lambda: self._checks.of_response(response, partial=partial))
 
     async def _clear_calls_early(self, response_id: str, call_id: str) -> None:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import anyio
 
+from turnlog._config.reconnect import Reconnect
 from turnlog._config.secrets import Redactor
-from turnlog._config.settings import Reconnect
 from turnlog._config.target import Target
 from turnlog._runtime.line import Line
 from turnlog._runtime.runtime import Runtime
@@ -17,7 +17,7 @@ from turnlog.core.adapter import Ending, Link
 from turnlog.core.engine.connection import Connection
 from turnlog.core.errors import ConfigError, ConnectionLostError, ProviderError, TurnlogError
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import Problem, Setup
+from turnlog.core.log.values import Problem, Setup, Update
 
 CREDENTIALS_SECONDS = 10
 HEALTHY_SECONDS = 10  # a connection that lasts this long earns a fresh set of attempts
@@ -35,6 +35,7 @@ class Dialer:
         self._policy = policy
         self._link = link
         self._resumption = link.resumption  # a credential, so it is handed on here and not in the log
+        self._needs_seed = False  # what the provider has kept is out of date
         self._failures = 0
         self._moves = 0  # rollovers in quick succession: they back off too, but use up no attempts
         self._renewals = 0
@@ -43,15 +44,24 @@ class Dialer:
         if isinstance(event, ev.ConnectionOpened):
             self.connections_opened += 1
             self._renewals = 0
-        elif isinstance(event, ev.ResponseEnded) and event.status == "completed":
+        elif isinstance(event, ev.ResponseEnded) and event.status == "completed" and not event.given:
             self._failures = self._moves = 0
+        elif isinstance(event, ev.Compacted):
+            self._needs_seed = True
 
     def redact(self, text: str) -> str:
         return self._redactor.text(text)
 
-    def check(self, setup: Setup) -> None:
-        for target in self.targets:
+    def check(self, setup: Setup, targets: Sequence[Target]) -> None:
+        for target in targets:
             target.check(setup, self._link)
+
+    def serves(self, setup: Setup) -> bool:
+        """Whether a connection as the call has it now could take this setup."""
+        return self.targets[0].adapter(self._engine.setup, replace(self._link, resumption=None)).serves(setup)
+
+    def aim_at(self, targets: Sequence[Target]) -> None:
+        self.targets = list(targets)
 
     async def run(self) -> str:
         """Returns when the session is stopping and its socket is closed, with the reason: `closed` or `hangup`."""
@@ -60,7 +70,7 @@ class Dialer:
             with runtime.until_stopped() as on_socket:  # from then on the engine closes it, with a goodbye
                 if delay is not None:
                     await anyio.sleep(delay)
-                ending = await self._connect(self.targets[0], on_socket)
+                ending = await self._connect(target := self.targets[0], on_socket)
             if runtime.stopping:
                 break
             if ending.next == "hang_up":
@@ -69,7 +79,7 @@ class Dialer:
             self._resumption = engine.connection.adapter.resumption() if engine.connection else None
             runtime.awake()
             engine.disconnect(ending)
-            delay = self._plan(ending)
+            delay = self._plan(ending) if target.model == self.targets[0].model else 0
             runtime.pump()
         return "closed"
 
@@ -123,8 +133,12 @@ class Dialer:
             what = "timed out" if isinstance(error, TimeoutError) else f"raised {type(error).__name__}"
             return Ending("dial_failed", Problem("key_unavailable", f"{target.renewed_by} {what}"))
         runtime.awake()
-        app = engine.setup
-        may_resume = app.call_id or not runtime.projections.has_blocked_content()
+        if target.model != self.targets[0].model:
+            return Ending("rollover", None)
+        app, target = engine.setup, self.targets[0]
+        is_updated = any(isinstance(content, Update) for content in engine.ledger.outbox.waiting.values())
+        may_resume = app.call_id or not (runtime.projections.has_blocked_content() or self._needs_seed or is_updated)
+        self._needs_seed = False
         link = replace(self._link, serial=engine.ledger.log.length, resumption=self._resumption if may_resume else None)
         adapter = target.adapter(app, link)
         endpoint = target.endpoint(adapter, credentials)

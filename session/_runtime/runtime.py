@@ -22,6 +22,7 @@ from enum import Enum, auto
 import anyio
 
 from turnlog._config.settings import Limits
+from turnlog._runtime.captions import Captions
 from turnlog._runtime.journal import Journal
 from turnlog._runtime.line import Line
 from turnlog._runtime.streams import Streams
@@ -72,6 +73,7 @@ class Runtime:
         self.recorded = recorded
         self.reactors: list[Callable[[ev.Event], None]] = []
         self.line: Line | None = None
+        self._captions: Captions | None = None
         self.phase = LIVE
         self.error: TurnlogError | None = None
         self.unseen_error: TurnlogError | None = None  # leaving `connect` or `resume` raises it
@@ -199,6 +201,8 @@ class Runtime:
                 raise LimitError(f"The session reached its limit of {ends_at:g} s.")
             backlog = engine.microphone.size
             engine.advance()
+            if engine.hangs_up:
+                self.move("end")
             if engine.microphone.size < backlog:
                 self.notify()
         except Exception as error:
@@ -211,8 +215,20 @@ class Runtime:
             self._publish_audio()
         if log.fresh:
             self._publish_records()
+        if self._captions:
+            ends_at = min(ends_at, self._captions.advance(ended=self.phase is ENDED))
         if (deadline := min(engine.deadline, ends_at)) < self._alarm_at:
             self._set_alarm(deadline)
+
+    def follow_captions(self) -> None:
+        self._captions = self._captions or Captions(self.engine, self.projections.history, self.streams.captions)
+        self.pump_soon()
+
+    def played(self, response_id: str, ms: int) -> None:
+        self.engine.played(response_id, ms)
+        if self.engine.director.is_active:
+            self.pump_soon()
+        self.notify()
 
     def pump_soon(self) -> None:
         self._set_alarm(self.clock.now - 1)
@@ -225,8 +241,10 @@ class Runtime:
         while records := self.ledger.log.take_fresh():
             self.journal.add(records)
             self.streams.events.publish(records)
-            for record in records if self.phase is not ENDED else ():
-                for react in self.reactors:
+            for record in records:
+                if self._captions:
+                    self._captions.react(record.event)
+                for react in self.reactors if self.phase is not ENDED else ():
                     react(record.event)
         if settlements := self.projections.obligations.settlements:
             for ids, reply, is_announced in settlements:
@@ -246,5 +264,5 @@ class Runtime:
         limits = self._limits
         if limits.tokens and (used := self.projections.bills.total.total_tokens) > limits.tokens:
             self.fail(LimitError(f"The session used {used} tokens, past its limit of {limits.tokens}."))
-        if limits.responses and len(self.ledger.lifecycle.response_ids) > limits.responses:
+        if limits.responses and self.ledger.lifecycle.generations > limits.responses:
             self.fail(LimitError(f"The session passed its limit of {limits.responses} responses."))

@@ -1,8 +1,9 @@
-"""What a session gives its app: the three streams, and the answers to waits."""
+"""What a session gives its app: its streams, and the answers to waits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from turnlog._runtime.captions import Caption
 from turnlog._runtime.feeds import Feed
 from turnlog._transport.backend import Flag
 from turnlog.core import jsontext
@@ -16,6 +17,7 @@ UNREAD_AUDIO_SECONDS = 300
 UNREAD_RECORDS = 100_000
 UNREAD_RECORD_BYTES = 256 * MIB
 UNREAD_REPLIES = 10_000
+UNREAD_CAPTION_CHARS = 16 * MIB
 
 
 @dataclass(eq=False)
@@ -31,6 +33,7 @@ class Streams:
         self.audio: Feed[AudioChunk] = Feed("audio", audio_bound, new_flag, _chunk_weight)
         self.events: Feed[Record] = Feed("events", UNREAD_RECORDS, new_flag, _record_weight)
         self.replies: Feed[Reply] = Feed("replies", UNREAD_REPLIES, new_flag, lambda _: 1)
+        self.captions: Feed[Caption] = Feed("captions", UNREAD_CAPTION_CHARS, new_flag, lambda it: 64 + len(it.text))
         self._new_flag = new_flag
         self._waiters: list[_Waiter] = []
 
@@ -60,7 +63,7 @@ class Streams:
             if waiter.ids:
                 waiter.reply = Reply("closed")
                 waiter.flag.set()
-        for feed in (self.audio, self.events, self.replies):
+        for feed in (self.audio, self.events, self.replies, self.captions):
             feed.end(error)
 
 

@@ -8,12 +8,13 @@ import sys
 import types
 import typing
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Annotated, Any, TypedDict, Unpack, overload
 
 import msgspec
 
 from turnlog._config.settings import Positive, checked
+from turnlog._tools import schemas
 from turnlog.core.errors import ConfigError
 from turnlog.core.log.values import Json, ToolSpec
 
@@ -31,6 +32,7 @@ class Tool:
     approval: bool = False  # each call waits for `session.approve`
     approval_timeout: float = 120
     background: bool = False  # a model that would wait in silence may talk on
+    parameters: Json | None = field(default=None, hash=False)  # a JSON Schema, in place of the function's own types
 
     def __post_init__(self) -> None:
         checked("A tool's name", self.name, str | None)
@@ -48,7 +50,7 @@ class Tool:
         return replace(self, function=types.MethodType(self.function, instance))
 
 
-class _Settings(TypedDict, total=False):
+class Settings(TypedDict, total=False):
     name: str | None
     description: str | None
     timeout: float
@@ -56,13 +58,14 @@ class _Settings(TypedDict, total=False):
     approval: bool
     approval_timeout: float
     background: bool
+    parameters: Json | None
 
 
 @overload
-def tool(function: Callable[..., Any], /, **settings: Unpack[_Settings]) -> Tool: ...
+def tool(function: Callable[..., Any], /, **settings: Unpack[Settings]) -> Tool: ...
 @overload
-def tool(**settings: Unpack[_Settings]) -> Callable[[Callable[..., Any]], Tool]: ...
-def tool(function: Callable[..., Any] | None = None, /, **settings: Unpack[_Settings]) -> Tool | Callable[..., Tool]:
+def tool(**settings: Unpack[Settings]) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(function: Callable[..., Any] | None = None, /, **settings: Unpack[Settings]) -> Tool | Callable[..., Tool]:
     """`Tool` as a decorator: `@turnlog.tool(approval=True)`."""
     return functools.partial(Tool, **settings) if function is None else Tool(function, **settings)
 
@@ -80,8 +83,11 @@ class BoundTool:
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise ConfigError(f"The tool {name} is a generator. A tool returns one result.")
         try:
-            self._arguments = _arguments_type(tool.function, inner)
-            parameters = _schema(self._arguments)
+            if tool.parameters is None:
+                self._arguments = _arguments_type(tool.function, inner)
+                parameters = schemas.of_struct(self._arguments)
+            else:
+                self._validate, parameters = schemas.validator(tool.parameters), {"type": "object", **tool.parameters}
         except (TypeError, NameError, ValueError) as error:
             raise ConfigError(f"The parameters of the tool {name} have no JSON schema: {error}") from None
         description = tool.description or inspect.getdoc(inner) or ""
@@ -89,7 +95,10 @@ class BoundTool:
 
     def bind(self, arguments: Json) -> Callable[[], Any]:
         """Raises if they are not valid. Not strict, since some models write 5 as "5" or 5.0."""
-        parsed = msgspec.convert(arguments, self._arguments, strict=False)
+        if self.tool.parameters is not None:
+            self._validate(arguments)
+            return functools.partial(self.tool.function, **copy.deepcopy(arguments))  # history has the original
+        parsed = msgspec.convert(arguments, self._arguments, strict=False, dec_hook=schemas.from_json)
         return functools.partial(self.tool.function, **msgspec.structs.asdict(parsed))
 
 
@@ -133,10 +142,3 @@ def _default_of(parameter: inspect.Parameter) -> Any:
     if isinstance(parameter.default, Hashable):
         return parameter.default
     return msgspec.field(default_factory=lambda: copy.deepcopy(parameter.default))
-
-
-def _schema(arguments: type[msgspec.Struct]) -> Json:
-    definitions = msgspec.json.schema(arguments)["$defs"]
-    schema: Json = definitions.pop("ToolArguments")
-    del schema["title"]
-    return schema | ({"$defs": definitions} if definitions else {})

@@ -3,6 +3,9 @@
 import logging
 from typing import Any
 
+import msgspec
+
+from turnlog._tools.schemas import to_json
 from turnlog.core import jsontext, limits
 
 Outcome = tuple[str, Any]
@@ -18,7 +21,7 @@ def failure(status: str, message: str) -> Outcome:
 def delivered(result: Any) -> Outcome:
     """The result as a replay will read it. If it cannot be sent, the model must still learn that the tool ran."""
     try:
-        encoded = jsontext.encode(result)
+        encoded = msgspec.json.encode(result, enc_hook=to_json)
         if len(encoded) > limits.TEXT_CHARS:
             raise ValueError(f"it is over {limits.TEXT_CHARS} bytes")
         value = jsontext.decode(jsontext.ANY, encoded)

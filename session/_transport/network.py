@@ -42,6 +42,10 @@ class Network:
         """The simulator can put another provider's `Model` in place of the one that an app names."""
         return asked
 
+    def for_aside(self) -> "Network":
+        """The simulator keeps an aside's session apart from the call's."""
+        return self
+
     def on_session(self, session: Any) -> None:
         """Called before a `Session` first dials."""
 

@@ -1,0 +1,119 @@
+"""Plays the audio that the app gave to `say`, as a response that no model made.
+
+    offered ── it has audio, and no other response has ──► playing ── all is with the speaker ──► ended ─► told
+
+It needs no connection, so it can cover an outage. The provider is *told* the words once it is known how many were
+heard. The audio is in memory only: a process that resumes the call has to be given it again.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+from turnlog.core.audio.speaker import Speaker
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import AudioFormat, Message, Problem, Request
+from turnlog.core.state.ledger import Ledger
+
+CHUNK_MS = 100
+AHEAD_SECONDS = 10  # of playback, so that an endless source can be given
+STALL_SECONDS = 10  # for a source that gives nothing
+AGAIN_SECONDS = 5  # for a resumed app to give the audio again
+
+AUDIO_GONE = Problem("audio_not_in_log", "the audio went with the process that was given it; call say() with it again")
+_STALLED = Problem("audio_stalled", f"the audio's source gave nothing for {STALL_SECONDS} s")
+
+
+@dataclass(slots=True)
+class _Source:
+    fed_at: float
+    chunks: deque[bytes] = field(default_factory=deque)
+    ended: bool = False
+    error: Problem | None = None
+
+
+class GivenAudio:
+    def __init__(self, ledger: Ledger, speaker: Speaker, format: AudioFormat) -> None:
+        self._ledger, self._speaker, self._clock = ledger, speaker, ledger.log.clock
+        self._chunk_bytes = format.size_of(CHUNK_MS)
+        self._began_at = self._clock.now
+        self.sources: dict[str, _Source] = {}  # by their direction's id
+        self.playing: str | None = None  # the direction of `speaker.given`
+        self.untold: list[str] = []  # responses
+
+    def offer(self, id: str) -> None:
+        self.sources[id] = _Source(self._clock.now)
+
+    def add(self, id: str, data: bytes) -> None:
+        if source := self.sources.get(id):
+            source.fed_at, size = self._clock.now, self._chunk_bytes
+            source.chunks.extend(data[start : start + size] for start in range(0, len(data), size))
+
+    def finish(self, id: str, error: Problem | None = None) -> None:
+        if source := self.sources.get(id):
+            source.ended, source.error = True, error
+
+    def wants_more(self, id: str) -> bool:
+        return id in self.sources and len(self.sources[id].chunks) * CHUNK_MS < AHEAD_SECONDS * 1000
+
+    def advance(self, *, in_order: bool) -> float:
+        """Returns when to call again. With `in_order`, it waits for the directions that a model has yet to speak."""
+        conversation, deadline = self._ledger.conversation, self._play()
+        for id, request in list(conversation.directions.items()):
+            if self.playing or id not in conversation.causes():
+                continue
+            if request.given:
+                deadline = min(deadline, self._try_to_start(id, request))
+            if id in conversation.causes() and (id in self.sources or (in_order and not request.given)):
+                break
+        self.sources = {id: source for id, source in self.sources.items() if id in conversation.directions}
+        return deadline
+
+    def tell(self) -> None:
+        ledger = self._ledger
+        for id in [id for id in self.untold if id != self._speaker.given and id not in ledger.conversation.unheard]:
+            self.untold.remove(id)
+            for entry_id, said in ledger.conversation.seed()[0]:
+                if entry_id == id and isinstance(said, Message):
+                    ledger.queue(Message("spoken", said.text), False)
+
+    def _try_to_start(self, id: str, request: Request) -> float:
+        ledger, source = self._ledger, self.sources.get(id)
+        if source and source.chunks:
+            if self._speaker.is_free:
+                self.playing, self._speaker.given = id, (response_id := f"given_{ledger.log.length}")
+                self.untold.append(response_id)
+                ledger.record(ev.InputSent(id))
+                ledger.record(ev.ResponseStarted(response_id, (id,), given=True))
+                ledger.record(ev.TextGenerated(response_id, request.words or ""))
+            return self._play()
+        due = source.fed_at + STALL_SECONDS if source else self._began_at + AGAIN_SECONDS
+        if self._clock.now < due and not (source and source.ended):
+            return due
+        error = (source.error or _STALLED) if source else AUDIO_GONE
+        ledger.record(ev.ReplyGivenUp((id,), "failed" if source else "lost", error))
+        return math.inf
+
+    def _play(self) -> float:
+        speaker, now, playback = self._speaker, self._clock.now, self._speaker.playback
+        if not (self.playing and speaker.given):
+            return math.inf
+        source, response = self.sources.get(self.playing), self._ledger.lifecycle.responses[speaker.given]
+        if response.cut or not source or self.playing not in self._ledger.conversation.causes():
+            return self._end("interrupted", None)
+        while source.chunks and playback.ends_at() < now + AHEAD_SECONDS:
+            speaker.add(speaker.given, source.chunks.popleft())
+        if source.chunks:
+            return playback.ends_at() - AHEAD_SECONDS / 2
+        if source.ended:
+            return self._end("failed" if source.error else "completed", source.error)
+        due = max(source.fed_at, playback.ends_at()) + STALL_SECONDS
+        return due if now < due else self._end("failed", _STALLED)
+
+    def _end(self, status: str, error: Problem | None) -> float:
+        id, response_id = self.playing or "", self._speaker.given or ""
+        self.playing = self._speaker.given = None
+        self.sources.pop(id, None)
+        self._ledger.record(ev.ResponseEnded(response_id, status, (id,), error=error, given=True))
+        self._speaker.release()
+        return math.inf

@@ -1,0 +1,131 @@
+"""The app's controls that depend on what the caller has heard: directions, muting and hanging up.
+
+A reply that may not be interrupted is *guarded* from its request until it has been heard. Meanwhile the provider gets
+silence, since no protocol can protect just one reply. Speech that was already on its way can still cancel it, and then
+it is asked for again.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import structs
+
+from turnlog.core.adapter import Adapter
+from turnlog.core.audio.given import GivenAudio
+from turnlog.core.audio.speaker import Speaker
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Problem
+from turnlog.core.state.ledger import Ledger
+
+FILLER_SECONDS = 1  # a tool that goes on for this long after it asked for words meant them for the wait
+REPORT_SECONDS = 10  # for `played()` to catch up with the clock
+HANG_UP_SILENCE_SECONDS = 10
+HANG_UP_SECONDS = 120
+
+_TOO_LATE = Problem("filler_too_late", "the model could not speak while the tool ran")
+
+
+class Director:
+    def __init__(self, ledger: Ledger, speaker: Speaker, cut_playback: Callable[[], None]) -> None:
+        self._ledger, self._speaker, self._cut_playback = ledger, speaker, cut_playback
+        self._conversation, self._controls, self._clock = ledger.conversation, ledger.controls, ledger.log.clock
+        self.given = GivenAudio(ledger, speaker, ledger.connections.setup.output_format)
+        self.deadline = math.inf
+        self._stopped = False
+        self._hang_up_began = self._busy_at = math.inf
+
+    @property
+    def is_active(self) -> bool:
+        """Whether the passing of playback matters to it."""
+        awaited = self._conversation.directions or self._conversation.unheard or self.given.untold
+        return bool(awaited or self._controls.hanging_up) and not self._stopped
+
+    @property
+    def is_playing(self) -> bool:
+        return bool(self.given.playing or self._conversation.unheard)
+
+    @property
+    def is_guarding(self) -> bool:
+        asked, causes = self._ledger.outbox.asked, self._conversation.causes
+        return any(
+            not request.interruptible and (id in asked or id == self.given.playing or id not in causes())
+            for id, request in self._conversation.directions.items()
+        )
+
+    @property
+    def silences_microphone(self) -> bool:
+        controls = self._controls
+        return controls.muted or controls.hanging_up or (bool(self._conversation.directions) and self.is_guarding)
+
+    def stop(self) -> None:
+        self._stopped, self.deadline = True, math.inf
+
+    def advance(self, adapter: Adapter[Any] | None) -> None:
+        """`adapter` is that of the connection, if it is open."""
+        is_blocked = adapter is not None and adapter.waits_for_result()
+        self.deadline = min(
+            self._drop_filler(lambda call_id: is_blocked and call_id in self._ledger.rounds.unfinished),
+            self.given.advance(in_order=adapter is not None and not is_blocked),
+            self._follow_playback(),
+        )
+        self.given.tell()
+
+    def tool_finished(self, call_id: str) -> None:
+        self._busy_at = self._clock.now
+        self._drop_filler(call_id.__eq__)
+
+    def _drop_filler(self, is_too_late: Callable[[str], bool]) -> float:
+        """After the answer, "One moment" would make no sense."""
+        ledger, causes, deadline = self._ledger, self._conversation.causes(), math.inf
+        for id, request in list(self._conversation.directions.items()):
+            is_unspoken = id in causes and id not in ledger.outbox.asked and not request.must_be_heard
+            if is_unspoken and request.during and is_too_late(request.during):
+                if self._clock.now >= causes[id] + FILLER_SECONDS:
+                    ledger.record(ev.ReplyGivenUp((id,), "silent", _TOO_LATE))
+                else:
+                    deadline = min(deadline, causes[id] + FILLER_SECONDS)
+        return deadline
+
+    def _follow_playback(self) -> float:
+        speaker, now, deadline = self._speaker, self._clock.now, math.inf
+        for id in list(self._conversation.unheard):
+            end = speaker.playback.ends_at(id)
+            if id not in self._conversation.unheard or speaker.is_withheld(id):
+                continue
+            if not speaker.has_audio_of(id):
+                self._ledger.record(ev.PlaybackFinished(id))
+            elif now >= end + REPORT_SECONDS:
+                self._cut_playback()
+            else:
+                deadline = min(deadline, end if now < end else end + REPORT_SECONDS)
+        return deadline
+
+    def record_end(self, ended: ev.ResponseEnded) -> None:
+        """A guarded reply that the provider cut short is owed still. Only the app's own cut settles it."""
+        ledger, directions = self._ledger, self._conversation.directions
+        guarded = tuple(id for id in ended.answers if id in directions and not directions[id].interruptible)
+        response = ledger.lifecycle.responses.get(ended.response_id)
+        again = guarded and ended.status == "interrupted" and ended.final and response and not response.cut
+        ledger.record(structs.replace(ended, final=False) if again else ended)
+        if again:
+            ledger.record(ev.RequestLapsed(ended.answers, "it may not be interrupted"))
+
+    def must_be_heard(self) -> list[str]:
+        """The responses that a crash would leave in doubt."""
+        directions, responses = self._conversation.directions, self._ledger.lifecycle.responses
+        watched = {id for id, request in directions.items() if request.must_be_heard}
+        return [*self._conversation.unheard, *(id for id, said in responses.items() if watched & {*said.answers})]
+
+    def hangs_up(self) -> bool:
+        """Whether a hang-up is due. It waits for as long as something is heard or a tool runs, and a little longer."""
+        ledger, speaker, now = self._ledger, self._speaker, self._clock.now
+        if self._hang_up_began == math.inf:
+            self._hang_up_began = self._busy_at = now
+        is_running = any(call.started for call in ledger.rounds.unfinished.values())
+        self._busy_at = max(now if is_running or speaker.playback.remote else self._busy_at, speaker.playback.ends_at())
+        end = speaker.finishes_at()
+        is_owed = self._conversation.causes() or self._conversation.directions or ledger.rounds.unfinished
+        latest = min(self._busy_at + HANG_UP_SILENCE_SECONDS, self._hang_up_began + HANG_UP_SECONDS)
+        self.deadline = min(self.deadline, latest, end or math.inf)
+        return now >= latest or not (is_owed or end)

@@ -1,0 +1,49 @@
+"""The waits that follow the clock and the listener, and not only the log."""
+
+import math
+
+import anyio
+
+from turnlog._runtime.runtime import Runtime
+from turnlog.core.engine.connection import OPEN
+from turnlog.core.log import events as ev
+
+_SIGNS_OF_SPEECH = (ev.SpeechStarted, ev.SpeechStopped, ev.InputQueued, ev.ResponseStarted, ev.ResponseEnded)
+
+
+async def for_playback(runtime: Runtime) -> None:
+    engine = runtime.engine
+
+    def finishes_at() -> float | None:
+        return math.inf if engine.director.given.sources else engine.speaker.finishes_at()
+
+    while not runtime.stopping and runtime.awake() and (end := finishes_at()) is not None:
+        with anyio.move_on_after(end - runtime.clock.now + 0.001):
+            await runtime.until(lambda: runtime.stopping or finishes_at() != end)
+
+
+async def for_idle(runtime: Runtime, seconds: float) -> None:
+    """Returns also when the session stops. In an outage the caller may be speaking unheard, so that is not idle."""
+    engine, signs = runtime.engine, []
+
+    def is_busy() -> bool:
+        is_open = engine.connection is not None and engine.connection.phase is OPEN
+        holds_the_button = engine.setup.turn_detection is None and engine.microphone.has_news
+        is_speaking = holds_the_button or engine.ledger.lifecycle.turn_for_commit()
+        return bool(is_speaking or runtime.projections.obligations.open_ids or not is_open)
+
+    def note(event: ev.Event) -> None:
+        signs.extend([event] * isinstance(event, _SIGNS_OF_SPEECH))
+
+    runtime.reactors = [*runtime.reactors, note]
+    try:
+        while not runtime.stopping:
+            await runtime.until(lambda: runtime.stopping or not is_busy())
+            signs.clear()
+            await for_playback(runtime)
+            with anyio.move_on_after(seconds):
+                await runtime.until(lambda: runtime.stopping or signs or is_busy())
+            if not (signs or is_busy()):
+                return
+    finally:
+        runtime.reactors = [react for react in runtime.reactors if react is not note]

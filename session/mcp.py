@@ -1,0 +1,54 @@
+"""The tools of an MCP server, through a client of the official SDK (the extra `mcp`)."""
+
+import re
+from typing import TYPE_CHECKING, Any, Unpack
+
+from turnlog._tools.declaring import Settings, Tool
+from turnlog.core.errors import ConfigError, ToolError
+
+if TYPE_CHECKING:
+    from mcp import Client, ClientSession
+
+__all__ = ["tools"]
+
+_MOST_PAGES = 100
+
+
+async def tools(client: "Client | ClientSession", **settings: Unpack[Settings]) -> list[Tool]:
+    """Each tool that the server lists, with these settings, such as `approval=True`. Keep `client` open meanwhile.
+
+    A server's own hints, such as that a tool is idempotent, are not trusted.
+    """
+    import mcp
+
+    if not isinstance(client, mcp.Client | mcp.ClientSession):
+        raise ConfigError(f"tools() takes an open mcp.Client or mcp.ClientSession, not {type(client).__name__}.")
+    listed, cursor = [], None
+    for _ in range(_MOST_PAGES):
+        if isinstance(client, mcp.Client):
+            page = await client.list_tools(cursor=cursor)
+        else:
+            page = await client.list_tools(params=mcp.types.PaginatedRequestParams(cursor=cursor))
+        listed += page.tools
+        if not (cursor := page.next_cursor):
+            return [_tool(client, each, settings) for each in listed]
+    raise ConfigError(f"The MCP server's list of tools has more than {_MOST_PAGES} pages.")
+
+
+def _tool(client: Any, listed: Any, settings: Settings) -> Tool:
+    async def call(**arguments: Any) -> Any:
+        result = await client.call_tool(listed.name, arguments)
+        text = "\n".join(map(_text, result.content))
+        if result.is_error:
+            raise ToolError(text or "The tool failed.")
+        return text if result.structured_content is None else result.structured_content
+
+    name = re.sub(r"^(?=[\d-])|[^\w-]", "_", listed.name, flags=re.ASCII)[:64]  # MCP allows more than providers do
+    own: Settings = {"name": name, "description": listed.description, "parameters": listed.input_schema}
+    return Tool(call, **own | settings)
+
+
+def _text(block: Any) -> str:
+    """A voice model takes only text as a result."""
+    inner = getattr(block, "resource", block)
+    return str(getattr(inner, "text", None) or getattr(inner, "uri", None) or f"({block.type})")
