@@ -14,6 +14,7 @@ from turnlog.core import limits
 from turnlog.core.errors import ConfigError, LogConflictError, LogError
 from turnlog.core.log.records import is_whole
 
+_HEADER_BYTES = 4096
 _OTHER_FORMS = {  # by their first bytes
     rb"\x1f\x8b": "compressed with gzip; unpack it, or pipe it in from zcat",
     rb"PK\x03\x04|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed; unpack it first",
@@ -30,7 +31,7 @@ class FileStore:
         self._name = os.fspath(path)
         if not self._name or "\0" in self._name:
             raise ConfigError(f"{self._name!r} cannot be the path of a log.")
-        self._path = os.path.join(os.getcwd(), self._name)  # the app may change its directory during the call
+        self.path = os.path.join(os.getcwd(), self._name)  # the app may change its directory during the call
         self._file: int | None = None
         self._records = 0
         self._size = 0
@@ -44,11 +45,11 @@ class FileStore:
 
     @property
     def is_pipe(self) -> bool:
-        return Path(self._path).is_fifo()
+        return Path(self.path).is_fifo()
 
     def create(self, header: bytes) -> None:
         try:
-            self._lock(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+            self._lock(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         except FileExistsError:
             raise LogConflictError(
                 f"{self} exists already. Choose another name, or continue it with turnlog.resume."
@@ -58,13 +59,13 @@ class FileStore:
             self._write([header])
         except OSError:
             with suppress(OSError):
-                os.unlink(self._path)  # an empty file could be neither created again nor resumed
+                os.unlink(self.path)  # an empty file could be neither created again nor resumed
             self.close()
             raise
 
     def claim(self) -> None:
         try:
-            self._lock(os.open(self._path, os.O_WRONLY))
+            self._lock(os.open(self.path, os.O_WRONLY))
         except FileNotFoundError:
             raise LogError(f"{self} does not exist.") from None
         try:
@@ -89,7 +90,7 @@ class FileStore:
             # Not to be retried: the kernel drops the pages that it could not write, and the next fsync succeeds.
             raise LogError(f"Cannot write the log {self} to its disk: {error.strerror}.") from None
         if not self._name_is_durable:
-            _sync_folder(os.path.dirname(self._path))
+            _sync_folder(os.path.dirname(self.path))
             self._name_is_durable = True
 
     def read(self, start: int = 0) -> Iterator[bytes]:
@@ -100,7 +101,7 @@ class FileStore:
     def delete(self) -> None:
         if self._file is None:
             raise LogConflictError(f"{self} is not ours to delete.")
-        os.unlink(self._path)
+        os.unlink(self.path)
 
     def close(self) -> None:
         if self._file is not None:
@@ -131,7 +132,7 @@ class FileStore:
 
     def _raw_lines(self) -> Iterator[bytes]:
         try:
-            with open(self._path, "rb") as file:
+            with open(self.path, "rb") as file:
                 for number in itertools.count(1):
                     if not (line := file.readline(limits.LINE_BYTES + 1)):
                         return
@@ -167,6 +168,38 @@ class FileStore:
                 os.ftruncate(self._file, self._size)  # a full disk must not leave half a line
             raise
         self._size, self._mend, self._ragged = self._size + written, b"", False
+
+
+def logs_in(folder: str) -> Iterator[str]:
+    """A path that is no folder stands for itself."""
+    if not folder or "\0" in folder:
+        raise ConfigError(f"{folder!r} cannot be the path of a folder.")
+    try:
+        entries = os.scandir(folder)
+    except NotADirectoryError:
+        os.stat(folder)
+        yield folder
+        return
+    with entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                if not entry.name.startswith(".") and os.access(entry, os.R_OK):
+                    yield from logs_in(entry.path)
+            elif is_log(entry.path):
+                yield entry.path
+
+
+def is_log(path: str) -> bool:
+    """By its header. A `.jsonl` file that begins with no JSON at all counts too, since it may be a damaged log."""
+    if not os.path.isfile(path):
+        return False
+    first = b""
+    with suppress(OSError), open(path, "rb") as file:
+        first = file.read(_HEADER_BYTES).removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")[0]
+    if re.match(rb'{[^{]*"format"\s*:\s*"turnlog"', first):
+        return True
+    is_other_json = is_whole(first) or (first.startswith(b"{") and len(first) > _HEADER_BYTES // 2)
+    return path.endswith(".jsonl") and not is_other_json
 
 
 def _sync_folder(path: str) -> None:

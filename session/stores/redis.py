@@ -5,11 +5,13 @@ the one writer. The braces put both in one cluster slot, so that a script can ch
 """
 
 import itertools
+import re
 import secrets
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import quote
 
 from turnlog.core import limits
 from turnlog.core.errors import LogConflictError, LogError
@@ -158,3 +160,14 @@ class RedisStore:
     def _command(self, action: str, first: int, lines: Sequence[bytes]) -> tuple[Any, ...]:
         retention = self._address.retention or ""
         return "EVAL", _SCRIPT, 2, self._stream, self._writer, action, self._token, retention, first, *lines
+
+
+def logs_at(url: str) -> set[str]:
+    """The URL's name, if it has one, chooses among the logs, with `*` for any text."""
+    base, _, pattern = url.strip().partition("#")
+    address = parse(f"{base}#{pattern or '*'}")
+    before, after = "turnlog:{", "}:lines"
+    match = before + re.sub(r"[][?\\]", r"\\\g<0>", address.name) + after
+    with connected(address) as client:
+        keys = [key.decode(errors="replace") for key in client.scan_iter(match=match, count=1000)]
+    return {f"{base}#{quote(key[len(before) : -len(after)], safe=':/+=')}" for key in keys}
