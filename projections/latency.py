@@ -33,5 +33,7 @@ def latency_of(spans: list[tl.Span]) -> Latency:
     return Latency(
         tuple(Span(wait.id, wait.start, wait.seconds, wait.inferred) for wait in tl.only(tl.Wait, spans)),
         tuple(Span(id, run.start, run.seconds) for id, run in runs),
-        tuple(Span(outage.id, outage.start, outage.seconds) for outage in tl.only(tl.Outage, spans)),
+        tuple(
+            Span(outage.id, outage.start, outage.seconds) for outage in tl.only(tl.Outage, spans) if not outage.status
+        ),
     )

@@ -5,17 +5,18 @@ goes can follow a live call. `Debts` does the same for obligations, and needs th
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TypeVar
 
 from turnlog.core import limits
 from turnlog.core.log import events as ev
-from turnlog.core.log.records import Fold, Record, apply, on
+from turnlog.core.log.records import Fold, Record, on
 from turnlog.core.log.values import Content, Json, Problem, Setup
 from turnlog.projections.obligations import Obligation, Obligations, Reply
 
 _QUEUED_REPLIES = 4  # how far back to look for audio that a new reply has to wait behind
+_RECOVERY_SECONDS = 5  # from a resuming process's first record to its word of the crash, with a slow store
 
 
 @dataclass
@@ -53,6 +54,14 @@ class Wait(Span):
     inferred: bool = False
 
 
+@dataclass
+class Playback(Span):
+    """It is in `done` from its start, since a cut can shorten it at any later time."""
+
+    unheard: Span | None = None
+    cut_at: float | None = None  # later than its end if the listener lags behind
+
+
 @dataclass(kw_only=True)
 class Response(Span):
     started: ev.ResponseStarted
@@ -60,17 +69,13 @@ class Response(Span):
     asked_at: float
     first_chunk_at: float | None = None
     has_output: bool = False  # other than reasoning
+    text: Span | None = None  # from its first piece to its last
+    withheld: bool = False  # its audio waits for a guardrail's verdict, or behind audio that does
+    playback: Playback | None = None
     calls: list[str] = field(default_factory=list)
     last_tool: str = ""
-    waits: dict[str, Wait] | None = None  # each prompt's, as they stood when the caller first got something
+    waits: dict[str, Wait] | None = None  # each prompt's, as they stood when there first was something to give
     ended: ev.ResponseEnded | None = None
-
-
-@dataclass
-class Playback(Span):
-    """It is in `done` from its start, since a cut can shorten it at any later time."""
-
-    unheard: Span | None = None
 
 
 @dataclass
@@ -95,7 +100,10 @@ class Connection(Span):
 
 
 class Outage(Span):
-    """From a drop until the next connection was ready, over any failed dials. Its id is the drop's reason."""
+    """From a drop until the next connection was ready, over any failed dials. Its id is the drop's reason.
+
+    Its status is `open` if no connection came. After a crash it starts at the last record of the process that stopped.
+    """
 
 
 S = TypeVar("S", bound=Span)
@@ -110,6 +118,13 @@ class Timeline(Fold):
         self.responses: dict[str, Response] = {}
         self.calls: dict[str, Call] = {}
         self.connection: Connection | None = None  # the latest
+        self.voices: list[Speech | Response] = []  # each from its start, for a reader to take
+        self.stopped_at = 0.0  # at a crash, the time of the last record before it
+        self._previous_at = 0.0
+        self._recovered_by = -1.0
+        self._ended_since_configured: list[Span] = []  # perhaps by a resuming process, long after they really ended
+        self._withheld: dict[str, Response] = {}
+        self._unreleased: set[str] = set()
         self._seq = 0
         self._playback: dict[str, Playback] = {}
         self._was_connected = False
@@ -120,23 +135,32 @@ class Timeline(Fold):
         self._behind: dict[str, ev.Causes] = {}  # the prompts that a silent response or its call goes back to
 
     def add(self, record: Record) -> None:
-        self._seq, self.at = record.seq, record.at
-        apply([self], record)
+        self._seq, self._previous_at, self.at = record.seq, self.at, record.at
+        if handler := self._handlers.get(type(record.event)):
+            handler(self, record.event)
+
+    @property
+    def may_be_recovering(self) -> bool:
+        """Then word of a crash may yet shorten what is in `done`."""
+        return self.at <= self._recovered_by
 
     def finish(self) -> list[Span]:
         """End what is open at the last record's time, and return `done`."""
         for response in list(self.responses.values()):
-            self._end_response(response, response.started.answers, "open")
+            self._end_response(response, "open")
         for id in list(self.speech):
             self._stop_speech(id, "open")
             self.done.append(self.speech.pop(id))
         for call in list(self.calls.values()):
             self._end_call(call, "open")
         self._end_connection("open")
+        self._end_outage("open")
         return self.done
 
     def _end(self, span: S, status: str = "") -> S:
         span.end, span.status = self.at, span.status or status
+        if self.at <= self._recovered_by:
+            self._ended_since_configured.append(span)
         return span
 
     def _here(self, id: str) -> tuple[str, int, float, float]:
@@ -158,7 +182,9 @@ class Timeline(Fold):
 
     @on(ev.SpeechStarted)
     def _speech_started(self, event: ev.SpeechStarted) -> None:
-        self.speech.setdefault(event.turn_id, Speech(*self._here(event.turn_id)))
+        if event.turn_id not in self.speech:
+            self.speech[event.turn_id] = Speech(*self._here(event.turn_id))
+            self.voices.append(self.speech[event.turn_id])
         self.speaking.add(event.turn_id)
         self._unstopped.add(event.turn_id)
 
@@ -184,8 +210,10 @@ class Timeline(Fold):
         if isinstance(event, ev.SpeechAbandoned):
             self._stop_speech(event.turn_id, "abandoned")
             self._stop_waiting(event.turn_id)
-            self.speaking.discard(event.turn_id)
+        self.speaking.discard(event.turn_id)
         if speech := self.speech.pop(event.turn_id, None):
+            if not speech.over and speech.end == speech.start and getattr(event, "status", "") == "given_up":
+                self._end(speech)  # it was cut off
             speech.transcribed = True
             self.done.append(speech)
 
@@ -208,19 +236,64 @@ class Timeline(Fold):
         id = event.response_id
         asked_at = max((self._asked_at.pop(c) for c in event.answers if c in self._asked_at), default=self.at)
         self.responses[id] = Response(*self._here(id), started=event, setup=self.setup, asked_at=asked_at)
+        self.voices.append(self.responses[id])
         if self.connection:
             self.connection.works = True  # a capture may begin after the handshake
 
-    @on(ev.TextGenerated, ev.AudioBegan, ev.ArgumentsStreamed)
-    def _output(self, event: ev.TextGenerated | ev.AudioBegan | ev.ArgumentsStreamed) -> None:
-        id, channel = event.response_id, getattr(event, "channel", None)
-        is_audio = isinstance(event, ev.AudioBegan)
-        if is_audio and id not in self._playback:
-            self._begin_playback(id)
+    @on(ev.TextGenerated)
+    def _text(self, event: ev.TextGenerated) -> None:
+        if (response := self.responses.get(event.response_id)) and response.text and event.channel == "text":
+            response.text.end = self.at
+        elif response := self._chunk_of(event.response_id):
+            response.has_output |= event.channel != "reasoning"
+            if event.channel == "text":
+                response.text = Span(*self._here(response.id))
+                if self.setup.output != "audio":
+                    self._note_waits(response)
+
+    @on(ev.ArgumentsStreamed)
+    def _arguments(self, event: ev.ArgumentsStreamed) -> None:
+        if response := self._chunk_of(event.response_id):
+            response.has_output = True
+
+    @on(ev.AudioBegan)
+    def _audio_began(self, event: ev.AudioBegan) -> None:
+        id = event.response_id
         if response := self._chunk_of(id):
-            response.has_output |= channel != "reasoning"
-            if response.waits is None and (is_audio or (channel == "text" and self.setup.output != "audio")):
-                response.waits = {p: replace(wait, end=self.at) for p, wait in self._waiting.items()}
+            response.has_output = True
+            self._note_waits(response)
+        if id in self._playback or id in self._withheld:
+            return
+        if getattr(event, "held", False):
+            self._unreleased.add(id)
+        if response and (id in self._unreleased or self._withheld):
+            self._withheld[id], response.withheld = response, True
+        else:
+            self._begin_playback(id, response)
+
+    @on(ev.Released)
+    def _released(self, event: ev.Released) -> None:
+        self._unreleased.discard(event.subject_id)
+        while self._withheld and (id := next(iter(self._withheld))) not in self._unreleased:
+            response = self._withheld.pop(id)
+            response.withheld = False
+            self._begin_playback(id, response)
+            for wait in (response.waits or {}).values():
+                wait.end = self.at
+            if response.ended:
+                self._measure_playback(response.ended)
+                self._end_waits(response)
+
+    def _drop_withheld(self, id: str) -> None:
+        self._unreleased.discard(id)
+        if response := self._withheld.pop(id, None):
+            response.withheld, response.waits = False, None
+            if response.ended:
+                self._end_waits(response)
+
+    def _note_waits(self, response: Response) -> None:
+        if response.waits is None:
+            response.waits = {p: Wait(p, w.seq, w.start, self.at, "", w.inferred) for p, w in self._waiting.items()}
 
     def _chunk_of(self, id: str) -> Response | None:
         if (response := self.responses.get(id)) and response.first_chunk_at is None:
@@ -231,14 +304,24 @@ class Timeline(Fold):
     def _response_ended(self, event: ev.ResponseEnded) -> None:
         if response := self.responses.get(event.response_id):
             response.ended = event
-            self._end_response(response, event.answers or response.started.answers, event.status)
-        if (played := self._playback.get(event.response_id)) and played.status != "cut":
-            # Audio that does not pass through us has no known length.
-            played.end = _after(played.start, event.audio_ms) if event.audio_ms else max(played.start, self.at)
+            self._end_response(response, event.status)
+        self._measure_playback(event)
 
-    def _end_response(self, response: Response, answers: ev.Causes, status: str) -> None:
-        """A wait is known only now, since the end has the last word on what was answered. A filler ends one too."""
+    def _measure_playback(self, ended: ev.ResponseEnded) -> None:
+        if (played := self._playback.get(ended.response_id)) and played.status != "cut":
+            if ended.audio_ms:
+                played.end = _after(played.start, ended.audio_ms)
+            elif played.start < self.at:  # audio that does not pass through us has no known length
+                self._end(played)
+
+    def _end_response(self, response: Response, status: str) -> None:
         self.done.append(self._end(self.responses.pop(response.id), status))
+        if not response.withheld:
+            self._end_waits(response)
+
+    def _end_waits(self, response: Response) -> None:
+        """A wait is known only now, since the end has the last word on what was answered. A filler ends one too."""
+        answers = (response.ended and response.ended.answers) or response.started.answers
         prompts = tuple(dict.fromkeys(prompt for cause in answers for prompt in self._behind.get(cause, (cause,))))
         if response.waits is None:
             self._behind.update(dict.fromkeys([response.id, *response.calls], prompts))
@@ -248,17 +331,20 @@ class Timeline(Fold):
                 self.done.append(response.waits[prompt])
             self._stop_waiting(prompt)
 
-    def _begin_playback(self, id: str) -> None:
+    def _begin_playback(self, id: str, response: Response | None) -> None:
         start = max([self.at, *(played.end for played in islice(reversed(self._playback.values()), _QUEUED_REPLIES))])
         self._playback[id] = Playback(id, self._seq, start, start)
         self.done.append(self._playback[id])
+        if response:
+            response.playback = self._playback[id]
         if len(self._playback) > limits.UNPLAYED_RESPONSES:
             del self._playback[next(iter(self._playback))]
 
     @on(ev.PlaybackCut)
     def _cut(self, event: ev.PlaybackCut) -> None:
+        self._drop_withheld(event.response_id)
         if (played := self._playback.get(event.response_id)) and played.status != "cut":
-            played.start = min(played.start, self.at)
+            played.start, played.cut_at = min(played.start, self.at), self.at
             played.end, played.status = _after(played.start, event.heard_ms), "cut"
             if event.audio_ms > event.heard_ms:
                 played.unheard = Span(played.id, self._seq, played.end, _after(played.start, event.audio_ms), "unheard")
@@ -280,7 +366,7 @@ class Timeline(Fold):
 
     @on(ev.ApprovalRequested, ev.ToolStarted)
     def _stepped(self, event: ev.ApprovalRequested | ev.ToolStarted) -> None:
-        if steps := self._call(event.call_id).steps:
+        if (steps := self._call(event.call_id).steps) and not steps[-1].status:
             self._end(steps[-1])
         steps.append(Span(*self._here("run" if isinstance(event, ev.ToolStarted) else "approval")))
 
@@ -292,7 +378,7 @@ class Timeline(Fold):
         self._end_call(call, event.status)
 
     def _end_call(self, call: Call, status: str) -> None:
-        if call.steps:
+        if call.steps and not call.steps[-1].status:
             self._end(call.steps[-1], status)
         self.done.append(self._end(self.calls.pop(call.id), status))
 
@@ -300,33 +386,61 @@ class Timeline(Fold):
 
     @on(ev.SessionConfigured)
     def _configured(self, event: ev.SessionConfigured) -> None:
-        self.setup = event.setup
+        if self.connection:
+            self.stopped_at, self._recovered_by = self._previous_at, self.at + _RECOVERY_SECONDS
+        self.setup, self._ended_since_configured = event.setup, []
         if not self.connection or self.connection.over:
             self._begin_connection("connecting", None)
 
     @on(ev.ConnectionOpened)
     def _opened(self, event: ev.ConnectionOpened) -> None:
         self._begin_connection("", event)
+        self._end_outage()
+        self._was_connected, self._recovered_by = True, -1
+
+    def _end_outage(self, status: str = "") -> None:
         if self._outage:
-            self.done.append(self._end(self._outage))
-        self._was_connected, self._outage = True, None
+            self.done.append(self._end(self._outage, status))
+        self._outage = None
 
     @on(ev.ConnectionDropped)
     def _dropped(self, event: ev.ConnectionDropped) -> None:
-        self._begin_connection("down", event)
+        down = self._begin_connection("down", event)
         self.speaking.clear()
+        if event.ends_process:
+            self._stop_playing()
+        if event.reason == "crash" and self.may_be_recovering:
+            self._end_at_crash()
+            down.start = self.stopped_at
         if self._was_connected:
-            self._outage = self._outage or Outage(*self._here(event.reason))
+            self._outage = self._outage or Outage(event.reason, self._seq, down.start, self.at)
+
+    def _end_at_crash(self) -> None:
+        for call in self.calls.values():
+            if call.runs and call.runs[-1].start <= self.stopped_at:  # it is going to run again
+                self._end(call.runs[-1], "crash")
+        for span in self._ended_since_configured:
+            if span.start <= self.stopped_at:
+                span.end = self.stopped_at
+
+    def _stop_playing(self) -> None:
+        for id in list(self._withheld):
+            self._drop_withheld(id)
+        for played in self._playback.values():
+            played.start, played.end = min(played.start, self.at), min(played.end, self.at)
 
     @on(ev.SessionEnded)
     def _session_ended(self, event: ev.SessionEnded) -> None:
         self._end_connection()
+        self._end_outage("open")
+        self._recovered_by = -1
         if event.error:
             self.done.append(Connection(*self._here(self.setup.model), "failed", event.error))
 
-    def _begin_connection(self, status: str, cause: ev.ConnectionOpened | ev.ConnectionDropped | None) -> None:
+    def _begin_connection(self, status: str, cause: ev.ConnectionOpened | ev.ConnectionDropped | None) -> Connection:
         self._end_connection()
         self.connection = Connection(*self._here(self.setup.model), status, cause, works=not status)
+        return self.connection
 
     def _end_connection(self, status: str = "") -> None:
         if self.connection and not self.connection.over:

@@ -122,7 +122,7 @@ class Telemetry(Fold):
                     self._waits.record(span.seconds, self._labels())
                     attributes: Attributes = {"turnlog.prompt.id": span.id, "turnlog.inferred": span.inferred}
                     self._start("turnlog.wait", attributes, span.start).end(self._ns(span.end))
-                case tl.Outage():
+                case tl.Outage(status=""):
                     reason: Attributes = {"turnlog.drop.reason": span.id}
                     self._outages.record(span.seconds, self._labels() | reason)
                     self._start("turnlog.reconnect", reason, span.start).end(self._ns(span.end))

@@ -1,0 +1,198 @@
+"""When the caller was owed sound and heard none.
+
+Silence is the time in which a reply was owed, less playback and less the caller's own speech. How long audio played is
+known only once its response has ended, so the fold notes what is waited for as it goes, and cuts the silences out of
+that whenever nothing is owed.
+"""
+
+import bisect
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from turnlog.core.log import events as ev
+from turnlog.core.log.records import Record
+from turnlog.projections import timeline as tl
+from turnlog.projections.obligations import Reply
+from turnlog.projections.stages import CRASHED, Scene, Stage, Wait, is_crash, staged
+
+Stretch = tuple[float, float]
+
+_TRAILING_TEXT_SECONDS = 0.5  # a transcript can lag its audio by this much with no stall in between
+_UNENDED_TURN: Wait = ("provider", "the provider to end the caller's turn")
+# Most of a log is these, and none of them changes what is waited for, but for a response's first output.
+_FRAGMENTS = {
+    ev.TextGenerated, ev.ArgumentsStreamed, ev.TranscriptExtended, ev.TranscriptRevised, ev.AudioRecorded,
+    ev.FrameRecorded, ev.UsageReported, ev.RateLimitsReported, ev.FramesRead, ev.ResumptionPointSaved, ev.UnknownEvent,
+}  # fmt: skip
+
+
+class Silence(Struct, frozen=True):
+    start: float
+    seconds: float
+    stages: tuple[Stage, ...]  # what was waited for meanwhile; their seconds add up to the whole
+    # `sound`; `speech`, the caller's; `hangup` or `error`, with the call; `open`, with the log; or the status of a
+    # reply that was settled without a sound, such as `timed_out`
+    ended: str
+    owed: tuple[str, ...] = ()  # the obligations that were open when it began, oldest first
+
+
+class _Owing(NamedTuple):
+    """A stretch in which something was owed throughout."""
+
+    changes: list[tuple[float, int, Wait]]
+    owed: list[tuple[float, list[str]]]
+    end: float
+    ended: str
+
+
+class Silences:
+    """Give it each record. A reader that empties `done` as it goes can follow a live call.
+
+    It has folded `projections`, `timeline` and `replies` too, so a reader that wants those needs no second pass.
+    """
+
+    def __init__(self) -> None:
+        self._scene = Scene()
+        self.projections, self.timeline = self._scene.projections, self._scene.timeline
+        self.done: list[Silence] = []
+        self.replies: list[Reply] = []  # as `Replay.replies`
+        self._obligations = self.projections.obligations
+        self._obligations.settlements = []
+        self._changes: list[tuple[float, int, Wait]] = []
+        self._owed: list[tuple[float, list[str]]] = []
+        self._over: list[_Owing] = []
+        self._awaits_output = False
+
+    def add(self, record: Record) -> None:
+        self._scene.add(record)
+        event = record.event
+        if type(event) in _FRAGMENTS and not self._awaits_output:
+            return
+        if is_crash(event):
+            self._blame_crash(record)
+        if ids := self._obligations.open_ids:
+            self._note(record, ids)
+        elif self._changes:
+            self._stop_owing(self._outcome())
+        if settlements := self._obligations.settlements:
+            self.replies += [reply for _, reply, is_announced in settlements if is_announced]
+            settlements.clear()
+        if isinstance(event, ev.SessionEnded):
+            if self._over and self._over[-1].end == record.at:  # it settles what is open just before it ends
+                self._over[-1] = self._over[-1]._replace(ended="error" if event.error else "hangup")
+            self._cut_out()
+        elif self._over and not ids and self._is_certain(self._over[-1]):
+            self._cut_out()
+
+    def finish(self) -> list[Silence]:
+        """End what is open at the last record's time, and return `done`. It finishes the timeline too."""
+        self.timeline.finish()
+        if self._changes:
+            self._stop_owing("open")
+        self._cut_out()
+        return self.done
+
+    def _note(self, record: Record, ids: list[str]) -> None:
+        if not self._changes and self._over and self._over[-1].end == record.at:  # one took another's place
+            self._changes, self._owed, _, _ = self._over.pop()
+        causes, speaking = self._obligations.causes(), self.timeline.speaking
+        wait = self._scene.wait_of([cause for cause in causes if cause not in speaking] or causes)
+        wait = _UNENDED_TURN if wait[0] == "speech" else wait  # the speech itself is taken out later
+        self._awaits_output = wait[0] == "first_output"
+        if not self._changes or self._changes[-1][2] != wait:
+            self._changes.append((record.at, record.seq, wait))
+        if not self._owed or self._owed[-1][1] != ids:
+            self._owed.append((record.at, ids))
+
+    def _blame_crash(self, record: Record) -> None:
+        stopped_at, noted = self.timeline.stopped_at, [self._changes, *(owing.changes for owing in self._over[-1:])]
+        for changes in noted:
+            if changes and changes[0][0] <= stopped_at:
+                changes.append((stopped_at, record.seq, CRASHED))
+
+    def _outcome(self) -> str:
+        """Empty for a cough, to which no answer turned out to be owed."""
+        _, reply, is_announced = (self._obligations.settlements or [])[-1]
+        return "" if reply.status == "silent" and not is_announced else reply.status
+
+    def _stop_owing(self, ended: str) -> None:
+        self._over.append(_Owing(self._changes, self._owed, self.timeline.at, ended))
+        self._changes, self._owed, self._awaits_output = [], [], False
+
+    def _is_certain(self, last: _Owing) -> bool:
+        """No later record can change it."""
+        return (last.ended == "answered" or last.end < self.timeline.at) and all(map(_is_over, self.timeline.voices))
+
+    def _cut_out(self) -> None:
+        voices = self.timeline.voices
+        sounds = sorted(sound for voice in voices if isinstance(voice, tl.Response) for sound in _sounds(voice))
+        speech = [(voice.start, voice.end) for voice in voices if isinstance(voice, tl.Speech)]
+        for owing in self._over:
+            for quiet in _without_sound(owing.changes[0][0], owing.end, owing.ended, sounds):
+                for start, end, ended in _without_speech(*quiet, speech):
+                    if ended and (seconds := round(end - start, 4)):
+                        owed = owing.owed[bisect.bisect(owing.owed, start, key=lambda each: each[0]) - 1][1]
+                        self.done.append(Silence(start, seconds, staged(owing.changes, start, end), ended, tuple(owed)))
+        self._over = []
+        now = self.timeline.at
+        voices[:] = [v for v in voices if isinstance(v, tl.Response) and v.playback and v.playback.end > now]
+
+
+def _is_over(voice: tl.Speech | tl.Response) -> bool:
+    return voice.over or voice.transcribed if isinstance(voice, tl.Speech) else bool(voice.ended and not voice.withheld)
+
+
+def _sounds(response: tl.Response) -> Iterator[Stretch]:
+    """With `output="text"`, text counts as sound while it comes."""
+    played, text, ended = response.playback, response.text, response.ended
+    if played:
+        if ended is None:
+            end = response.end  # the log ends before it says how much audio there was
+        elif played.cut_at is not None and played.unheard and played.end > played.start:
+            end = min(played.cut_at, played.unheard.end)
+        else:
+            end = played.end
+        if end > played.start:
+            yield played.start, end
+    elif text and response.setup.output != "audio":
+        yield text.start, (end := text.end)
+    else:
+        return
+    if ended and ended.final and ended.status == "completed" and not (response.calls or ended.given):
+        # All had been said, however long the provider took to say so.
+        stalled = text and text.end > end + _TRAILING_TEXT_SECONDS
+        if (said_at := text.end if text and stalled else end) <= response.end:
+            yield said_at, response.end
+
+
+def _without_sound(start: float, end: float, ended: str, sounds: list[Stretch]) -> Iterator[tuple[float, float, str]]:
+    for began, stopped in sounds:
+        if began > end:
+            break
+        if began > start:
+            yield start, began, "sound"
+        start = max(start, stopped)
+    if start < end:
+        yield start, end, ended
+
+
+def _without_speech(start: float, end: float, ended: str, speech: list[Stretch]) -> Iterator[tuple[float, float, str]]:
+    """Speech that is shorter than the silence before it, such as "Hello?", does not end that silence."""
+    for began, stopped in speech:
+        if began >= end:
+            break
+        if stopped - began >= began - start:
+            if began > start:
+                yield start, began, "speech"
+            start = max(start, stopped)
+    if start < end:
+        yield start, end, ended
+
+
+def silences(records: Iterable[Record]) -> tuple[Silence, ...]:
+    fold = Silences()
+    for record in records:
+        fold.add(record)
+    return tuple(fold.finish())
