@@ -1,6 +1,7 @@
 """Beginning a call, or continuing one from its log."""
 
 import functools
+import inspect
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -26,19 +27,24 @@ from turnlog._config.settings import (
     checked,
     parse_detection,
     parse_format,
+    parse_metadata,
 )
 from turnlog._config.target import Target, listed_models
 from turnlog._guardrails.guardrail import Checker, Guardrail, as_guardrails, held_kinds
 from turnlog._runtime.dialer import Dialer
 from turnlog._runtime.journal import call_store
+from turnlog._runtime.logger import CallLogger
+from turnlog._runtime.purchases import Purchases
+from turnlog._runtime.redaction import Redact, RedactedLog, RedactedRuntime, Redaction
 from turnlog._runtime.runtime import Runtime
+from turnlog._runtime.spending import Spending
 from turnlog._tools.declaring import BoundTool, Tool, bind_tools
 from turnlog._transport.network import NETWORK
 from turnlog.core import limits as bounds
 from turnlog.core.adapter import DELEGATE, Link
 from turnlog.core.engine.engine import Engine
 from turnlog.core.errors import ConfigError
-from turnlog.core.log.records import header_line
+from turnlog.core.log.records import Record, header_line
 from turnlog.core.log.store import Store
 from turnlog.core.log.values import AudioFormat, Clock, Json, Message, Said, Setup, ToolOutput
 from turnlog.core.state.ledger import Ledger
@@ -68,6 +74,7 @@ class _Given:
     guardrails: Iterable[Guardrail | Checker]
     mic_batch_ms: int
     hide_tool_errors: bool
+    redact: Redact | None
 
     def __post_init__(self) -> None:
         self.bound_tools = bind_tools(self.tools)
@@ -87,8 +94,15 @@ class _Given:
             raise ConfigError("With delegate= the model calls no tools. Give one or the other.")
         if self.delegate:
             self.bound_tools = {DELEGATE: _delegate_tool(self.delegate)}
-        self.projections = Projections()
+        if self.redact is not None and (not callable(self.redact) or inspect.iscoroutinefunction(self.redact)):
+            raise ConfigError("redact= takes a plain function from a string to a string.")
+        if self.redact is not None and self.recorded:
+            raise ConfigError("record= stores audio or frames, which redact= cannot clean. Give one or the other.")
+        self.projections, self.purchases = Projections(), Purchases()
         self.ledger = Ledger(Clock(), self.projections, held_kinds(self.checks))
+        self.redaction = None if self.redact is None else Redaction(self.redact)
+        if self.redaction:
+            self.ledger.log = RedactedLog(self.ledger.log, self.projections.history, self.redaction)
 
     def session(
         self, models: list[Model], setup: Setup, store: Store, epoch: float, past: Sequence[Said] = ()
@@ -97,7 +111,7 @@ class _Given:
         link = Link.to(ledger, f"{int(epoch * 1000) % 16**8:x}", epoch)
         link.resumption = setup.call_id if ledger.log.length else None
         targets = [Target(model, models[n:], setup, NETWORK.get().environ) for n, model in enumerate(models, 1)]
-        ledger.begin(targets[0].applied_to(setup), past)
+        ledger.begin(structs.replace(targets[0].applied_to(setup), redacts=bool(self.redaction)), past)
         engine = Engine(
             ledger,
             reply_timeout=self.reply_timeout or math.inf,
@@ -106,11 +120,18 @@ class _Given:
             hold_audio=any(guardrail.hold_audio for guardrail in self.checks),
             rolls_over=bool(self.reconnect),
         )
-        runtime = Runtime(engine, self.projections, store, limits, self.recorded)
+        arguments, log = (engine, self.projections, store, limits, self.recorded), ledger.log
+        runtime = RedactedRuntime(log, *arguments) if isinstance(log, RedactedLog) else Runtime(*arguments)
         dialer = Dialer(runtime, targets, policy_for(self.reconnect), link)
         dialer.check(setup, targets)
-        parts = (runtime, dialer, self.bound_tools, self.checks, self.hide_tool_errors, connect)
-        return Session(functools.partial(Parts, *parts))
+        stored_setup = log.stored_setup if isinstance(log, RedactedLog) else engine.setup
+        # A hidden error's message is in no record, so the logger is the one place that can have it.
+        logger = CallLogger(str(store), stored_setup, self.bound_tools, self.hide_tool_errors and not self.redaction)
+        if self.redaction:
+            self.redaction.report_failure(functools.partial(logger.raised, "redact=, whose text was withheld,"))
+        spending = Spending(runtime, self.purchases, epoch, limits.dollars, logger)
+        parts = (runtime, dialer, self.bound_tools, self.checks, self.hide_tool_errors, self.redaction, logger)
+        return Session(functools.partial(Parts, *parts, spending, connect))
 
 
 def connect(
@@ -141,12 +162,22 @@ def connect(
     profile: Json | None = None,
     compact_at: int | None = None,
     metadata: Json | None = None,
+    redact: Redact | None = None,
 ) -> AbstractAsyncContextManager[Session]:
     """Begin a call with `model`, such as `"openai:gpt-realtime-2.1"`, or with the first of a list that works."""
 
     async def prepare() -> tuple[Session, bool]:
         given = _Given(
-            tools, delegate, record, limits, reconnect, reply_timeout, guardrails, mic_batch_ms, hide_tool_errors
+            tools,
+            delegate,
+            record,
+            limits,
+            reconnect,
+            reply_timeout,
+            guardrails,
+            mic_batch_ms,
+            hide_tool_errors,
+            redact,
         )
         shared = Model("", api_key=api_key, url=url, headers=headers, voice=voice, options=options, profile=profile)
         models, format = NETWORK.get().models_for(listed_models(model, shared)), parse_format(audio_format)
@@ -165,13 +196,14 @@ def connect(
             transcription=checked("transcription", transcription, bool | str),
             call_id=checked("call_id", call_id, Annotated[str, msgspec.Meta(min_length=1)] | None),
             delegate=delegate is not None,
-            metadata=checked("metadata", {} if metadata is None else metadata, Json),
+            metadata=parse_metadata(metadata),
             compact_at=checked("compact_at", compact_at, Annotated[int, msgspec.Meta(gt=0)] | None),
         )
         past, epoch = _past(history), NETWORK.get().wall_time()
         store = MemoryStore() if log is None else open_store(log)
         session = given.session(models, setup, store, epoch, past)
-        first = given.ledger.log.take_fresh()  # so that guardrails do not judge `history=`
+        first: Sequence[Record] = given.ledger.log.take_fresh()  # so that guardrails do not judge `history=`
+        first = session._runtime.journal.announce(first)
         await call_store(store, functools.partial(begin_log, store, header_line(epoch, setup.model), first))
         return session, False
 
@@ -195,16 +227,29 @@ def resume(
     url: str | None = None,
     headers: Headers | None = None,
     options: Json | None = None,
+    redact: Redact | None = None,
 ) -> AbstractAsyncContextManager[Session]:
     """Continue a call that another process began. The log has its settings; code and keys must be given again."""
 
     async def load(store: Store) -> tuple[Session, bool]:
         given = _Given(
-            given_tools, delegate, record, limits, reconnect, reply_timeout, checks, mic_batch_ms, hide_tool_errors
+            given_tools,
+            delegate,
+            record,
+            limits,
+            reconnect,
+            reply_timeout,
+            checks,
+            mic_batch_ms,
+            hide_tool_errors,
+            redact,
         )
-        started_at = await call_store(store, functools.partial(restore_log, store, given.ledger), reads_it_all=True)
+        restore = functools.partial(restore_log, store, given.ledger, given.purchases)
+        started_at = await call_store(store, restore, reads_it_all=True)
         past, clock = given.ledger.connections, given.ledger.log.clock
         setup, after_crash = past.setup, not past.handed_over
+        if setup.redacts and redact is None:
+            raise ConfigError("The call's log is redacted, and the rest of it would not be. Pass redact= again.")
         specs = {spec.name: spec for spec in given.specs}
         if tools is None or past.tools_were_updated:
             if missing := [tool.name for tool in setup.tools if tool.name not in specs]:

@@ -1,6 +1,9 @@
 """The parts of a running session, and the one task that they live in."""
 
+import functools
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any
 
 import anyio
 
@@ -8,9 +11,14 @@ from turnlog._api.asides import Asides, Connect
 from turnlog._guardrails.guardrail import Guardrail
 from turnlog._guardrails.screening import Screening
 from turnlog._runtime.dialer import Dialer
+from turnlog._runtime.feeds import Feed
+from turnlog._runtime.logger import CallLogger
+from turnlog._runtime.redaction import Redaction
 from turnlog._runtime.runtime import Runtime
+from turnlog._runtime.spending import Spending
 from turnlog._tools.declaring import BoundTool
 from turnlog._tools.runner import Runner
+from turnlog.stores import MemoryStore
 
 FLUSH_SECONDS = 5
 
@@ -23,19 +31,28 @@ class Parts:
         tools: dict[str, BoundTool],
         guardrails: Sequence[Guardrail],
         hide_tool_errors: bool,
+        redaction: Redaction | None,
+        logger: CallLogger,
+        spending: Spending,
         connect: Connect,
         session: object,
     ) -> None:
         """`session` is what tools are given by `current_call()`."""
-        self.runtime, self.dialer = runtime, dialer
-        self._screening = Screening(runtime, list(guardrails))
+        self.runtime, self.dialer, self.spending = runtime, dialer, spending
+        self._logger = logger
+        self._screening = Screening(runtime, list(guardrails), redaction)
         self.runner = Runner(
-            runtime, session, tools, self._screening.cleared, None if hide_tool_errors else dialer.redact
+            runtime, session, tools, self._screening.cleared, None if hide_tool_errors else dialer.redact, logger
         )
         self.finished = runtime.backend.new_flag()
-        self.asides = Asides(runtime, dialer, connect)
+        self.asides = Asides(runtime, dialer, functools.partial(_connect_aside, connect, logger, redaction))
         runtime.reactors += [dialer.react, self.runner.react] + [self._screening.react] * bool(guardrails)
         runtime.reactors += [self.asides.react] * bool(runtime.engine.setup.compact_at)
+        runtime.journal.readers += [logger.read, spending.read]
+        self.stored = events = runtime.streams.events  # the records as they are stored, which traces are made of
+        if redaction:
+            self.stored = Feed(events.name, events.bound, events.new_flag, events.weight)
+            runtime.journal.readers.append(self.stored.publish)
 
     async def run(self, *, after_crash: bool) -> None:
         """It is shielded, so that only the session's own end ends it."""
@@ -50,6 +67,7 @@ class Parts:
                     if after_crash:
                         runtime.engine.take_over()
                     runtime.pump()
+                    self._logger.resumed(runtime.projections.obligations.owed)
                     reason = await self.dialer.run()
                 except Exception as error:
                     runtime.fail(error)
@@ -63,5 +81,16 @@ class Parts:
                 runtime.end(reason)  # a loop that shuts down cancels every task, shielded or not
                 await runtime.journal.close()
             finally:
+                self.stored.end(runtime.seen_error)
                 self.finished.set()
                 runtime.notify()
+                self._logger.ended(runtime.error)
+
+
+def _connect_aside(
+    connect: Connect, logger: CallLogger, redaction: Redaction | None, *models: Any, **settings: Any
+) -> AbstractAsyncContextManager[Any]:
+    """An aside's own session is as private as its call, and goes by that call's name in `logging`."""
+    store = MemoryStore()
+    store.name = f"{logger.call}, aside"
+    return connect(*models, **settings, log=store, redact=redaction.function if redaction else None)

@@ -7,7 +7,7 @@ from turnlog._api.replay import read_log
 from turnlog.core import jsontext
 from turnlog.core.errors import LogConflictError, LogError
 from turnlog.core.log import events as ev
-from turnlog.core.log.records import Record
+from turnlog.core.log.records import Fold, Record, apply
 from turnlog.core.log.store import Store
 from turnlog.core.state.ledger import Ledger
 
@@ -49,11 +49,12 @@ def _is_unused(store: Store) -> bool:
     return reader.header.started_at is not None and (last is None or isinstance(last, ev.SessionEnded))
 
 
-def restore_log(store: Store, ledger: Ledger) -> float | None:
+def restore_log(store: Store, ledger: Ledger, *folds: Fold) -> float | None:
     """Returns when the call began."""
     reader, needed = read_log(store), 1
     for record in reader:
         ledger.log.restore(record)
+        apply(folds, record)
         if record.seq == 0 and isinstance(record.event, ev.SessionConfigured):
             needed += record.event.history_records
     if ledger.log.length < needed or not ledger.connections.setup.model:

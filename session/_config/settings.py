@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -17,6 +19,9 @@ Headers = Mapping[str, str] | Callable[[], Mapping[str, str] | Awaitable[Mapping
 FormatName = Literal["pcm16", "ulaw", "g711_ulaw", "pcmu", "audio/pcmu", "alaw", "g711_alaw", "pcma", "audio/pcma"]
 Detection = Literal["server_vad", "semantic_vad"] | Json | None
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+METADATA_BYTES = 16 << 10  # it is stored again with each change of settings
+METADATA_NESTING = 8
 
 _FORMATS = {
     "pcm16": AudioFormat(),
@@ -49,10 +54,12 @@ class Limits:
     tokens: int | None = None
     responses: int | None = None
     seconds: float | None = None
+    dollars: float | Decimal | None = None  # at list prices, of what can be priced; it needs the extra `cost`
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            checked(f"Limits.{name}", value, Positive | None)
+            is_money = name == "dollars" and isinstance(value, Decimal) and value.is_finite()
+            checked(f"Limits.{name}", float(value) if is_money else value, Positive | None)
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,23 @@ def checked(name: str, value: T, shape: Any) -> T:
     except (msgspec.ValidationError, TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"{name} is not valid: {error}.") from None
     return value
+
+
+def parse_metadata(value: Json | None) -> Json:
+    """A copy, as a replay will read it."""
+    encoded = jsontext.encode(checked("metadata", {} if value is None else value, Json))
+    if len(encoded) > METADATA_BYTES:
+        raise ConfigError(f"metadata has {len(encoded)} bytes as JSON; the limit is {METADATA_BYTES}.")
+    copy: Json = {}
+    with suppress(jsontext.Malformed):  # too deep even to be read
+        copy = jsontext.decode(jsontext.ANY, encoded)
+    level: list[Any] = [copy]
+    for _ in range(METADATA_NESTING):
+        members = (member for outer in level for member in (outer.values() if isinstance(outer, dict) else outer))
+        level = [member for member in members if isinstance(member, dict | list)]
+    if level or (value and not copy):
+        raise ConfigError(f"metadata is nested more than {METADATA_NESTING} deep.")
+    return copy
 
 
 def parse_format(value: object) -> AudioFormat:

@@ -14,6 +14,7 @@ import anyio
 
 from turnlog._guardrails.checks import Checks
 from turnlog._guardrails.guardrail import Check, Guardrail, Kind, held_kinds
+from turnlog._runtime.redaction import Redaction
 from turnlog._runtime.runtime import Runtime
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Message, Problem, ToolOutput
@@ -45,8 +46,8 @@ class _Response:
 
 
 class Screening:
-    def __init__(self, runtime: Runtime, guardrails: list[Guardrail]) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Runtime, guardrails: list[Guardrail], redaction: Redaction | None) -> None:
+        self._runtime, self._redaction = runtime, redaction
         self._engine, self._ledger = runtime.engine, runtime.ledger
         self._history = runtime.projections.history
         self._checks = Checks(runtime.engine, self._history)
@@ -71,7 +72,7 @@ class Screening:
                 self._link(event.response_id, event.answers)
                 if not self._blocks("response"):
                     self._release_later(event.response_id)  # it is held only for the speech that it answers
-            case ev.TextGenerated(channel="text"):
+            case ev.TextGenerated(channel="text") if event.text:
                 self._sample(event.response_id)
             case ev.CallAssembled() if event.response_id in self._ledger.outbox.held:
                 self._response(event.response_id).last_call = event.call_id
@@ -227,6 +228,8 @@ class Screening:
         verdict, error = await guardrail.ask(check)
         self._asking[id] -= 1
         self._awaited[id] -= guardrail.mode == "block"
+        if self._redaction and check.partial:
+            self._redaction.withheld.update([verdict.reason or "", error.message if error else ""])
         if self._runtime.awake():
             label = guardrail.label
             self._engine.record(ev.VerdictGiven(id, label, verdict.flagged, verdict.reason, verdict.score, error))

@@ -48,6 +48,9 @@ class Journal:
         self._flushing = False
         self._last_failure: OSError | None = None
         self.error: LogError | None = None
+        self.as_stored: Callable[[Sequence[Record]], Sequence[Record]] | None = None  # for `redact=`
+        # Given each record as it is stored. Unlike reactors they get the last ones too, and must add none.
+        self.readers: list[Callable[[Sequence[Record]], None]] = []
 
     # Made when first needed: a call with a local store and no tools gets by without them.
 
@@ -59,7 +62,16 @@ class Journal:
     def _threads(self) -> anyio.CapacityLimiter:
         return anyio.CapacityLimiter(1)  # its own, so that busy tools cannot starve the log
 
+    def announce(self, records: Sequence[Record]) -> Sequence[Record]:
+        """Returns them as they are to be stored."""
+        if self.as_stored:
+            records = self.as_stored(records)
+        for read in self.readers:
+            read(records)
+        return records
+
     def add(self, records: Sequence[Record]) -> None:
+        records = self.announce(records)
         if self.error:
             return None
         lines = list(map(jsontext.encode, records))

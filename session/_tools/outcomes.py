@@ -1,15 +1,14 @@
 """How a tool's run is told to the model: a status, and an output."""
 
-import logging
 from typing import Any
 
 import msgspec
 
+from turnlog._runtime.logger import logger as logger
 from turnlog._tools.schemas import to_json
 from turnlog.core import jsontext, limits
 
 Outcome = tuple[str, Any]
-logger = logging.getLogger("turnlog")
 
 ERROR_CHARS = 2000
 
@@ -28,6 +27,5 @@ def delivered(result: Any) -> Outcome:
         if jsontext.too_deep(value):
             raise ValueError(f"it is nested more than {limits.NESTING} deep")
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        logger.warning("A tool's result cannot be sent: %s", error)
         return failure("error", f"The tool ran, but its result cannot be sent: {error}.")
     return "ok", value

@@ -15,9 +15,10 @@ import anyio
 import msgspec
 
 from turnlog._config.secrets import without_credentials
+from turnlog._runtime.logger import CallLogger
 from turnlog._runtime.runtime import DRAINING, LIVE, Runtime
 from turnlog._tools.declaring import BoundTool
-from turnlog._tools.outcomes import ERROR_CHARS, Outcome, delivered, failure, logger
+from turnlog._tools.outcomes import ERROR_CHARS, Outcome, delivered, failure
 from turnlog.core import limits
 from turnlog.core.errors import ToolError
 from turnlog.core.log import events as ev
@@ -54,6 +55,7 @@ class Runner:
         tools: dict[str, BoundTool],
         cleared: Callable[[str, str], bool],
         redact: Callable[[str], str] | None,
+        logger: CallLogger,
     ) -> None:
         """`cleared` says, for a response's id and a call's, whether the guardrails are done with the call.
 
@@ -65,6 +67,7 @@ class Runner:
         self._session = session
         self._cleared = cleared
         self._redact = redact
+        self._logger = logger
         self._rounds = runtime.ledger.rounds
 
     def react(self, event: ev.Event) -> None:
@@ -81,8 +84,10 @@ class Runner:
                 continue  # it went with its connection
             if not call.runnable:
                 finish(*failure("not_run", "The call was cut off."))
-            elif call.started and (call.voided or not (tool and tool.tool.idempotent)):
+            elif call.started and (call.voided or call.redacted or not (tool and tool.tool.idempotent)):
                 finish(*failure("unknown", "The process stopped while this ran. It may or may not have taken effect."))
+            elif call.redacted:
+                finish(*failure("not_run", "The process stopped, and the arguments were not kept. Ask for them again."))
             else:
                 self._start(call)
 
@@ -185,7 +190,7 @@ class Runner:
             run.task = anyio.get_current_task()
             run.outcome = delivered(await result if isinstance(result, Awaitable) else result)
         except Exception as error:
-            logger.warning("The tool %s raised, and the model was told so.", run.call.name, exc_info=True)
+            self._logger.raised(f"The tool {run.call.name}", error, is_tool=True)
             run.outcome = failure("not_run" if run.claim("not begun") else "error", self._told(error))
         except anyio.get_cancelled_exc_class():
             run.outcome = failure("error", "The tool was cancelled from within.")  # or else it has its result already

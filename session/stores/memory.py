@@ -2,6 +2,7 @@
 
 import itertools
 import marshal
+import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -17,9 +18,10 @@ class MemoryStore:
         self._pages: list[bytes] = []
         self._lines = list(lines)  # those after the pages
         self._has_writer = False
+        self.name = f"in memory {os.urandom(4).hex()}"  # it stands for the call in `logging`
 
     def __str__(self) -> str:
-        return "in memory"
+        return self.name
 
     def create(self, header: bytes) -> None:
         if self._pages or self._lines:

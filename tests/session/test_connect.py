@@ -1,10 +1,12 @@
 """What `connect` dials, when it dials again, and what it refuses beforehand. No socket is opened here."""
 
 import asyncio
+import functools
 import inspect
 import itertools
 import json
 import math
+from decimal import Decimal
 from urllib.parse import urlsplit
 
 import pytest
@@ -52,6 +54,10 @@ def world():
 
 async def delegate(messages):
     return "done"
+
+
+def nested(depth):
+    return functools.reduce(lambda inner, _: {"a": inner}, range(depth), 1)
 
 
 def lookup(key: str) -> str:
@@ -174,6 +180,12 @@ BAD_ARGUMENTS = {
     "hide_tool_errors": ("hide_tool_errors", [5, None]),
     "options": ("options", [5, {1: 2}, {"a": object()}, {"tools": 5}, json.loads('{"a":' * 70 + "1" + "}" * 70)]),
     "profile": ("profile", [5, {"no_such_trait": True}, {"images": "yes"}]),
+    "compact_at": ("compact_at", [0, -1, 1.5, "5", True]),
+    "metadata": (
+        "metadata",
+        [5, [], {1: 2}, {"a": object()}, {"a": "\ud800"}, {"a": "x" * 2**14}, nested(9), nested(5000)],
+    ),
+    "redact": ("redact", [5, "digits", False, delegate]),
 }
 
 
@@ -184,6 +196,14 @@ def test_a_bad_argument_is_named_before_dialling(world, name):
         with pytest.raises(ConfigError, match=named):
             world.connect(**{name: value})
     assert not world.dials
+
+
+def test_metadata_is_copied_and_stored_up_to_its_bounds(world):
+    labels = {"deep": nested(7), "long": "x" * 16000, "tags": ("a", "b")}
+    session = world.connect(metadata=labels)
+    labels["deep"]["a"] = "changed"
+    stored = {"deep": nested(7), "long": "x" * 16000, "tags": ["a", "b"]}
+    assert turnlog.replay(session.log).metadata == session._engine.setup.metadata == stored
 
 
 def test_every_argument_has_bad_values_above():
@@ -206,6 +226,9 @@ def test_options_of_the_wrong_shape_are_refused_before_dialling(world, model, op
         lambda: Model(5),
         lambda: turnlog.Limits(tokens=0),
         lambda: turnlog.Limits(seconds="1"),
+        lambda: turnlog.Limits(dollars=0),
+        lambda: turnlog.Limits(dollars="1"),
+        lambda: turnlog.Limits(dollars=Decimal("NaN")),
         lambda: Reconnect(attempts=-1),
         lambda: Reconnect(delay=math.nan),
         lambda: turnlog.resume("call.jsonl", tools=lookup),

@@ -2,10 +2,12 @@ import subprocess
 import sys
 from decimal import Decimal
 
+import genai_prices
 import pytest
 from autopilot_support import call as simulated_call
 from autopilot_support import virtual
 from msgspec import structs
+from session.open_call import hold_open
 from written_call import WrittenCall, spoken_bill
 
 import turnlog
@@ -13,6 +15,8 @@ from turnlog import Usage
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Setup
 from turnlog.cost import cost
+from turnlog.simulation import ScriptedCall
+from turnlog.stores import MemoryStore
 
 # Field case F14: of 400 text and 600 audio tokens, 300 and 500 are cached.
 MOSTLY_CACHED = Usage(
@@ -175,3 +179,100 @@ async def test_a_live_session_is_priced_so_far():
         await session.send("Hello")
         reply = await session.wait_for_reply()
         assert cost(session).by_response[reply.response_ids[0]].total == cost(session).total > 0
+
+
+def talk(call, turns=1):
+    for _ in range(turns):
+        call.do(call.session.send, "Hello")
+        call.advance(3)
+
+
+def begin(call, *arguments, **settings):
+    call.autopilot()
+    hold_open(call, *arguments, **settings)
+
+
+@pytest.mark.parametrize("provider", ["openai", "azure", "xai", "gemini", "gpt-live"])
+def test_the_running_cost_is_that_of_the_log_at_every_step(provider):
+    with ScriptedCall(provider) as call:
+        begin(call)
+
+        @call.always
+        def agrees():
+            assert cost(call.session) == cost(turnlog.replay(call.session.log))
+
+        talk(call)
+        call.do(call.session.send, "Tell me a long story")
+        call.advance(0.5)
+        call.drop()
+        call.finish()
+        assert cost(call.session).by_model
+
+
+def test_a_look_reads_no_log_and_prices_no_bill_again(monkeypatch):
+    looked_up, real = [], genai_prices.calc_price
+    monkeypatch.setattr(genai_prices, "calc_price", lambda *given, **more: looked_up.append(1) or real(*given, **more))
+    monkeypatch.setattr(MemoryStore, "read", None)
+    with ScriptedCall("openai") as call:
+        begin(call, limits=turnlog.Limits(dollars=100))
+        talk(call)
+        for turns in range(2, 12):
+            looked_up.clear()
+            talk(call)
+            assert len(looked_up) == 1
+            assert (len(cost(call.session).by_response), len(looked_up)) == (turns, 1)
+
+
+@pytest.mark.parametrize("provider", ["openai", "gemini"])
+@pytest.mark.parametrize("number", [Decimal, float])
+def test_the_call_ends_at_the_first_bill_past_its_dollars(provider, number):
+    with ScriptedCall(provider) as call:
+        begin(call)
+        talk(call, 2)
+        two_turns = cost(call.session).known
+    with ScriptedCall(provider) as call:
+        begin(call, limits=turnlog.Limits(dollars=number(two_turns)))
+        talk(call, 2)
+        assert not call.ended
+        talk(call)
+        with pytest.raises(turnlog.LimitError, match=r"cost \$0\.\d+, past its limit of \$0\.\d+"):
+            call.result()
+
+
+def test_what_an_earlier_process_spent_counts():
+    with ScriptedCall("openai") as call:
+        begin(call)
+        talk(call)
+        call.do(call.session.suspend)
+        log, spent = call.session.log, cost(call.session).known
+    with ScriptedCall("openai") as call:
+        begin(call, turnlog.resume, log, limits=turnlog.Limits(dollars=spent / 2))
+        with pytest.raises(turnlog.LimitError):
+            call.result()
+        assert (cost(call.session).known, call.sent_frames()) == (spent, [])
+
+
+def test_an_aside_counts():
+    with ScriptedCall("openai") as call:
+        begin(call, limits=turnlog.Limits(dollars=0.001))
+        bill = ev.UsageReported(MOSTLY_CACHED, "aside_1", "openai:gpt-realtime", aside=True)
+        call.do(call.session._runtime.record, bill)
+        with pytest.raises(turnlog.LimitError, match=r"cost \$0\.00392,"):
+            call.result()
+
+
+def test_a_model_with_no_price_is_not_limited_and_the_logger_says_so_once(caplog):
+    with ScriptedCall("azure:front-desk") as call:
+        begin(call, limits=turnlog.Limits(dollars=1e-9))
+        talk(call, 2)
+        assert not call.ended
+    assert caplog.text.count("azure:front-desk is not in the price list") == 1
+
+
+def test_a_limit_in_dollars_needs_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "genai_prices", None)
+    monkeypatch.delitem(sys.modules, "turnlog._runtime.prices")
+    with ScriptedCall("openai") as call:
+        begin(call, limits=turnlog.Limits(dollars=1))
+        with pytest.raises(turnlog.ConfigError, match=r"turnlog\[cost\]"):
+            call.result()

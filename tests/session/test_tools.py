@@ -54,14 +54,14 @@ def test_a_tool_that_takes_too_long_is_cancelled(provider):
 @everywhere
 def test_an_exception_goes_to_the_model_and_the_logger(provider, monkeypatch):
     logged = []  # not caplog: pytest cannot pass a lone surrogate from a worker to its report
-    monkeypatch.setattr("turnlog._tools.runner.logger.handle", logged.append)
+    monkeypatch.setattr("turnlog._runtime.logger.logger.callHandlers", logged.append)
 
     def fail():
         raise TimeoutError("no \ud800 stock " + "!" * 9000)
 
     status, output = run_once(fail, {}, provider)
     assert (status, output["error"][:25], len(output["error"])) == ("error", "TimeoutError: no ? stock ", 2000)
-    assert logged[0].exc_info[0] is TimeoutError
+    assert logged[0].exc_text.endswith("in fail\nTimeoutError")
 
 
 def test_a_tool_that_awaits_a_cancelled_task_has_failed():
