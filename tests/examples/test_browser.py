@@ -1,15 +1,18 @@
 """examples/browser in Chromium, started as docs/examples.md says: under uvicorn, against `turnlog serve`."""
 
+import json
 import os
 import re
 import subprocess
 import sys
 import wave
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 from cli_support import COMMAND
+from loopback import greet, in_background, scripted, stall, until_asked
 from playwright.sync_api import expect, sync_playwright
 from support import ROOT, needs
 from websockets.exceptions import InvalidStatus
@@ -17,9 +20,10 @@ from websockets.sync.client import connect
 
 import turnlog
 from turnlog import events
-from turnlog.simulation.autopilot import PIECE_MS, STAND_IN
+from turnlog.simulation.autopilot import PIECE_MS, STAND_IN, Script
+from turnlog.simulation.serve import serve
 
-# Notes what the page gives to the sound card, and what it takes back.
+# Notes what the page gives to the sound card, what it takes back, and the microphones that it opens.
 LISTEN = """
 window.sounds = { peak: 0, seconds: 0, ended: 0, stopped: 0 };
 const { start, stop } = AudioBufferSourceNode.prototype;
@@ -30,9 +34,18 @@ AudioBufferSourceNode.prototype.start = function (when) {
   start.call(this, when);
 };
 AudioBufferSourceNode.prototype.stop = function () { sounds.stopped++; stop.call(this); };
+window.microphones = [];
+const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
+navigator.mediaDevices.getUserMedia = async (wanted) => {
+  await window.permission;
+  const stream = await open(wanted);
+  microphones.push(...stream.getTracks());
+  return stream;
+};
 """
 MARKUP = "<img src=x onerror=alert(1)> <b>hi</b>"
 PATIENCE_MS = 20_000
+SIZES = {"laptop": {"width": 1366, "height": 768}, "phone": {"width": 360, "height": 640}}
 
 
 @contextmanager
@@ -46,9 +59,9 @@ def running(command, announcement, **options):
         assert "Traceback" not in (output := process.stdout.read()), output
 
 
-def example(folder, **settings):
-    command = [sys.executable, "-m", "uvicorn", "examples.browser.app:app", "--app-dir", ROOT, "--port", "0"]
-    return running(command, r"http://127\S+", cwd=folder, env=os.environ | settings)
+def example(folder, url, name="browser", **settings):
+    command = [sys.executable, "-m", "uvicorn", f"examples.{name}.app:app", "--app-dir", ROOT, "--port", "0"]
+    return running(command, r"http://127\S+", cwd=folder, env=os.environ | {"VOICE_URL": url} | settings)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +77,7 @@ def provider():
 
 @pytest.fixture(scope="module")
 def address(folder, provider):
-    with example(folder, VOICE_MODEL="openai:gpt-realtime-2.1", VOICE_URL=provider) as address:
+    with example(folder, provider) as address:
         yield address
 
 
@@ -86,10 +99,11 @@ def browser(folder):
 
 @pytest.fixture
 def page(browser):
-    page, complaints = browser.new_page(viewport={"width": 800, "height": 640}), []
-    page.on("pageerror", complaints.append)
+    page, complaints = browser.new_page(viewport=SIZES["laptop"]), []
+    page.on("pageerror", lambda error: complaints.append(error))
     page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
     page.add_init_script(LISTEN)
+    page.complaints = complaints
     yield page
     page.close()
     assert complaints == []
@@ -97,6 +111,43 @@ def page(browser):
 
 def shows(locator, text):
     expect(locator).to_have_text(text, timeout=PATIENCE_MS)
+
+
+def dial(page, address, status="Muted."):
+    page.goto(address)
+    page.check("#mute")
+    page.click("#call")
+    shows(page.locator("#status"), status)
+
+
+def write(page, text):
+    page.fill("#text", text)
+    page.press("#text", "Enter")
+    return page.locator(".user").last
+
+
+def has_note(line, note):
+    expect(line).to_have_attribute("data-note", note, timeout=PATIENCE_MS)
+
+
+def has_ended(page, why="The call has ended."):
+    shows(page.locator("#status"), why)
+    shows(page.locator("#call"), "Call")
+    assert set(page.evaluate("microphones.map((track) => track.readyState)")) == {"ended"}
+    assert page.locator("[aria-busy=true]").count() == 0
+
+
+def logged(folder, kind):
+    log = max(folder.glob("turnlog-*.jsonl"), key=os.path.getmtime)
+    return [record.event for record in turnlog.replay(log).records() if isinstance(record.event, kind)]
+
+
+def until(page, condition):
+    for _ in range(PATIENCE_MS // 50):
+        if condition():
+            return
+        page.wait_for_timeout(50)
+    pytest.fail("It did not happen.")
 
 
 def speak(page):
@@ -108,11 +159,10 @@ def speak(page):
 
 # Chromium's microphone runs on the real clock. On a starved machine it leaves a gap, which is heard as two turns.
 @pytest.mark.flaky(reruns=2, only_rerun="Locator expected")
-def test_a_call_with_captions_typing_and_a_barge_in(page, address, folder):
-    page.goto(address)
-    page.check("#mute")
-    page.click("#start")
-    shows(page.locator("#status"), "Listening.")
+@pytest.mark.parametrize("size", SIZES)
+def test_a_call_with_captions_typing_and_a_barge_in(page, address, folder, size):
+    page.set_viewport_size(SIZES[size])
+    dial(page, address)
 
     speak(page)
     shows(page.locator("#captions p"), [STAND_IN, answer := f"You said: {STAND_IN}"])
@@ -121,35 +171,176 @@ def test_a_call_with_captions_typing_and_a_barge_in(page, address, folder):
     assert page.evaluate("sounds.seconds") == pytest.approx(pieces * PIECE_MS / 1000)
     assert page.evaluate("sounds.peak") == pytest.approx(4000 / 32768, abs=0.001)
 
-    page.fill("#text", typed := MARKUP + " la" * 50)
-    page.click("#send")
-    page.wait_for_function(f"sounds.ended >= {pieces + 8}")
+    write(page, typed := MARKUP + " la" * 50)
+    page.wait_for_function(f"sounds.ended >= {pieces + 10}")
     speak(page)
     shows(page.locator(".assistant").nth(2), answer)
-    page.screenshot(path=folder / "call.png")
+    page.screenshot(path=folder / f"call-{size}.png")
 
     shows(page.locator(".user"), [STAND_IN, typed, STAND_IN])
-    shows(page.locator(".assistant").nth(1), re.compile(re.escape(f"You said: {MARKUP}") + "( la)+$"))
-    shows(page.locator("#captions del"), re.compile(" la$"))
-    assert page.locator("#captions :not(p, del)").count() == 0
+    assert f"You said: {typed}".startswith(heard := page.locator(".assistant").nth(1).text_content())
+    assert heard.startswith("You said: <img") and not heard.endswith(typed)
+    assert page.locator("[data-note]").count() == 1
+    has_note(page.locator(".assistant").nth(1), "Interrupted")
+    assert page.locator("#captions :not(p)").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == SIZES[size]["width"]
+    for control in ("#call", "#mute", "#text", "#send"):
+        expect(page.locator(control)).to_be_in_viewport(ratio=1)
 
-    page.click("#stop")
-    shows(page.locator("#status"), "The call has ended.")
-    log = max(folder.glob("turnlog-*.jsonl"), key=os.path.getmtime)
-    cuts = [record.event for record in turnlog.replay(log).records() if isinstance(record.event, events.PlaybackCut)]
-    cut, *at_the_hang_up = cuts
+    page.click("#call")
+    has_ended(page)
+    cut, *at_the_hang_up = logged(folder, events.PlaybackCut)
     assert len(at_the_hang_up) <= 1
     # The cut is at the end of a chunk that the page reported, and the page dropped what came after it.
-    assert cut.heard_ms % PIECE_MS == 0 and cut.heard_ms >= 8 * PIECE_MS
+    assert cut.heard_ms % PIECE_MS == 0 and cut.heard_ms >= 10 * PIECE_MS
     assert 0 < page.evaluate("sounds.stopped") <= (cut.audio_ms - cut.heard_ms) / PIECE_MS
 
 
-def test_the_page_says_when_the_call_fails(page, provider, tmp_path):
-    with example(tmp_path, VOICE_MODEL="nobody:nothing", VOICE_URL=provider) as address:
-        page.goto(address)
-        page.click("#start")
-        shows(page.locator("#status"), re.compile("The call failed"))
-        expect(page.locator("#start")).to_be_enabled()
+def test_an_outage_shows_and_what_is_typed_in_it_waits(page, tmp_path):
+    page.set_viewport_size(SIZES["phone"])
+    with ExitStack() as outage:
+        served, _ = outage.enter_context(in_background(serve("openai")))
+        with example(tmp_path, served.url) as address:
+            dial(page, address)
+            write(page, "la " * 100)
+            shows(reply := page.locator(".assistant").first, re.compile("You said: la"))
+            outage.close()
+            shows(page.locator("#status"), "Reconnecting…")
+            has_note(reply, "Lost with the connection")
+            has_note(line := write(page, "Still there?"), "Waiting")
+            page.screenshot(path=tmp_path / "outage.png")
+
+            with in_background(serve("openai", port=urlsplit(served.url).port, script=Script(words_per_piece=50))):
+                shows(page.locator("#status"), "Muted.")
+                shows(page.locator(".assistant").last, re.compile(r"You said: Still there\?"))
+                assert line.get_attribute("data-note") is None
+            shows(page.locator("#status"), "Reconnecting…")
+            line = write(page, "Hello?")
+            page.click("#call")
+            has_ended(page)
+            has_note(line, "Not sent")
+
+
+def test_a_reply_that_fails_shows(page, tmp_path):
+    async def failing(socket):
+        await greet(socket)
+        await until_asked(socket)
+        await socket.send(json.dumps({"type": "response.created", "response": {"id": "r1"}}))
+        await socket.send(json.dumps({"type": "response.done", "response": {"id": "r1", "status": "failed"}}))
+        await socket.wait_closed()
+
+    with scripted(failing) as provider, example(tmp_path, provider.url) as address:
+        dial(page, address)
+        write(page, "Hello")
+        shows(page.locator(".notice"), re.compile("No answer came"))
+
+
+def test_hanging_up_while_it_connects_stops_the_dialling(page, tmp_path):
+    with scripted(stall) as provider, example(tmp_path, provider.url) as address:
+        dial(page, address, "Connecting…")
+        until(page, lambda: provider.requests)
+        expect(page.locator("#send")).to_be_disabled()
+        page.click("#call")
+        has_ended(page)
+        until(page, lambda: logged(tmp_path, events.SessionEnded))
+        assert (len(provider.requests), logged(tmp_path, events.ConnectionDropped)) == (1, [])
+
+
+def test_hanging_up_before_the_microphone_is_allowed_starts_no_call(page, address):
+    sockets = []
+    page.on("websocket", lambda socket: sockets.append(socket))
+    page.add_init_script("window.permission = new Promise((resolve) => { window.allow = resolve; })")
+    dial(page, address, "Connecting…")
+    page.click("#call")
+    page.evaluate("allow()")
+    page.wait_for_function("microphones.length")
+    has_ended(page)
+    assert sockets == []
+
+
+def test_a_double_click_is_one_action(page, address):
+    page.goto(address)
+    page.dblclick("#call", delay=40)
+    shows(page.locator("#status"), "Listening.")
+    page.dblclick("#call", delay=40)
+    has_ended(page)
+    assert page.evaluate("microphones.length") == 1
+
+
+def test_an_unplugged_microphone_shows(page, address):
+    dial(page, address)
+    page.evaluate("microphones[0].stop(), microphones[0].dispatchEvent(new Event('ended'))")
+    shows(page.locator("#status"), re.compile("The microphone is gone"))
+    write(page, "Typing works")
+    shows(page.locator(".assistant"), "You said: Typing works")
+
+
+@pytest.mark.parametrize(
+    ("step", "settings", "why"),
+    [
+        ((401, "Wrong key"), {}, "The provider refused the call. Check the key and the model's name."),
+        ((503, "Down"), {}, "The provider cannot be reached."),
+        (stall, {"VOICE_SECONDS": "1"}, "The call reached its limit."),
+        (stall, {"VOICE_MODEL": "nobody:nothing"}, "The app is not set up correctly. Its output says why."),
+    ],
+    ids=["key", "down", "limit", "setup"],
+)
+def test_the_page_says_why_a_call_failed(page, tmp_path, step, settings, why):
+    with scripted(step) as provider, example(tmp_path, provider.url, **settings) as address:
+        dial(page, address, why)
+        has_ended(page, why)
+
+
+def test_the_page_says_when_the_apps_server_has_stopped(page, provider, tmp_path):
+    with example(tmp_path, provider) as address:
+        dial(page, address)
+    has_ended(page, "The app's server cannot be reached.")
+    page.click("#call")
+    page.wait_for_function("microphones.length === 2")
+    has_ended(page, "The app's server cannot be reached.")
+    page.complaints.clear()  # Chromium's own, about the refused connection
+
+
+def test_a_long_call_keeps_its_captions_the_view_and_the_focus(page, address):
+    page.goto(address)
+    page.check("#mute")
+    page.press("#call", "Enter")
+    shows(page.locator("#status"), "Muted.")
+    expect(page.locator("#call")).to_be_focused()
+
+    for number in range(45):
+        write(page, f"Line {number}")
+    shows(page.locator(".user"), [f"Line {number}" for number in range(45)])
+    expect(page.locator("#captions p:visible").last).to_be_in_viewport()
+    page.press("#captions", "Home")
+    page.wait_for_function("captions.scrollTop === 0")
+    page.uncheck("#mute")
+    expect(page.locator(".user")).to_have_count(46, timeout=PATIENCE_MS)
+
+    page.press("#call", "Enter")  # in the middle of that speech
+    has_ended(page)
+    expect(page.locator("#call")).to_be_focused()
+    assert page.evaluate("captions.scrollTop") == 0
+    shows(page.locator(".user").first, "Line 0")
+
+
+def test_the_clinic_speaks_first_and_takes_typed_keys(page, provider, tmp_path):
+    with example(tmp_path, provider, "clinic") as address:
+        dial(page, address)
+        shows(page.locator(".assistant").first, re.compile("This call is transcribed.*assistant.$"))
+        shows(page.locator(".assistant").nth(1), "How can I help?")
+        with wave.open(str(ROOT / "examples/clinic/disclosure.wav")) as disclosure:
+            seconds = disclosure.getnframes() / 24000 + 4 * PIECE_MS / 1000
+        assert page.evaluate("sounds.seconds") == pytest.approx(seconds)
+
+        write(page, "Transfer me to billing")
+        shows(page.locator(".assistant").last, re.compile("You are the billing desk"))
+        expect(write(page, "1234#")).not_to_have_attribute("data-note", "Waiting", timeout=PATIENCE_MS)
+        write(page, "And the balance?")
+        expect(page.locator("#captions")).to_contain_text("80 euros", timeout=PATIENCE_MS)
+        write(page, "End the call")
+        has_ended(page)
+        shows(page.locator(".assistant").last, re.compile("unless you have already.$"))
 
 
 @pytest.mark.parametrize("origin", ["https://elsewhere.example", None])

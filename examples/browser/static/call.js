@@ -1,99 +1,111 @@
+import { Captions } from "./captions.js";
+import { Speaker } from "./speaker.js";
+
 const RATE = 24000;
-const HEAD_START = 0.08; // seconds of slack, so that an uneven network leaves no gaps in speech
+const DOUBLE_CLICK_MS = 500;
+const ENDED = "The call has ended.";
 const $ = (id) => document.getElementById(id);
+const captions = new Captions($("captions"));
 
-// Plays chunks back to back, and reports each one that was heard to its end.
-class Speaker {
-  queued = new Set();
-  count = 0;
-  endsAt = 0;
+class Call {
+  state = "connecting";
+  over = false;
 
-  constructor(context, onPlayed) {
-    Object.assign(this, { context, onPlayed });
+  // It can be ended during either await, and must then let go of what that await gave it.
+  async begin() {
+    this.showState();
+    // Without echo cancellation the assistant hears itself, and takes that for an interruption.
+    const stream = await navigator.mediaDevices.getUserMedia({ audio: { echoCancellation: true } });
+    [this.track] = stream.getTracks();
+    if (this.over) return this.track.stop();
+    this.track.enabled = !$("mute").checked;
+    this.track.onended = () => this.showState();
+
+    this.context = new AudioContext({ sampleRate: RATE });
+    await this.context.audioWorklet.addModule("microphone.js");
+    if (this.over) return;
+    const mono = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" };
+    this.microphone = new AudioWorkletNode(this.context, "microphone", mono);
+    this.microphone.port.onmessage = ({ data }) => this.send(data);
+    this.context.createMediaStreamSource(stream).connect(this.microphone);
+    this.speaker = new Speaker(this.context, (number) => this.send(JSON.stringify({ type: "played", number })));
+
+    this.socket = new WebSocket(new URL("call", location.href.replace("http", "ws")));
+    this.socket.binaryType = "arraybuffer";
+    this.socket.onmessage = ({ data }) => this.receive(data);
+    this.socket.onclose = ({ code, reason }) => {
+      this.end(code === 1000 ? ENDED : reason || "The app's server cannot be reached.");
+    };
   }
 
-  play(bytes) {
-    const { context } = this, number = this.count++, samples = new Int16Array(bytes);
-    const buffer = context.createBuffer(1, samples.length, RATE);
-    buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
-    const source = new AudioBufferSourceNode(context, { buffer });
-    source.onended = () => this.queued.delete(source) && this.onPlayed(number);
-    source.connect(context.destination);
-    if (this.endsAt < context.currentTime) this.endsAt = context.currentTime + HEAD_START;
-    source.start(this.endsAt);
-    this.endsAt += buffer.duration;
-    this.queued.add(source);
+  send(data) {
+    if (this.socket?.readyState === WebSocket.OPEN) this.socket.send(data);
   }
 
-  clear() {
-    for (const source of this.queued) source.stop();
-    this.queued.clear();
-    this.endsAt = 0;
-  }
-}
-
-// Strings given to `append` become text nodes, so nothing that is said can turn into markup.
-function showCaptions(captions) {
-  $("captions").replaceChildren(...captions.map(({ who, text, unheard }) => {
-    const line = Object.assign(document.createElement("p"), { className: who });
-    line.append(text);
-    if (unheard) line.appendChild(document.createElement("del")).append(unheard);
-    return line;
-  }));
-  $("captions").scrollTop = $("captions").scrollHeight;
-}
-
-function showStatus(text, inCall) {
-  $("status").textContent = text;
-  $("start").hidden = inCall;
-  $("stop").hidden = $("send").disabled = !inCall;
-  $("start").disabled = false;
-}
-
-async function call() {
-  // Without echo cancellation the assistant hears itself, and takes that for an interruption.
-  const stream = await navigator.mediaDevices.getUserMedia({ audio: { echoCancellation: true } });
-  const [track] = stream.getTracks();
-  const context = new AudioContext({ sampleRate: RATE });
-  await context.audioWorklet.addModule("microphone.js");
-  const mono = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" };
-  const microphone = new AudioWorkletNode(context, "microphone", mono);
-  context.createMediaStreamSource(stream).connect(microphone);
-
-  const socket = new WebSocket(new URL("call", location.href.replace("http", "ws")));
-  socket.binaryType = "arraybuffer";
-  const send = (data) => socket.readyState === WebSocket.OPEN && socket.send(data);
-  const speaker = new Speaker(context, (number) => send(JSON.stringify({ type: "played", number })));
-
-  microphone.port.onmessage = ({ data }) => send(data);
-  socket.onopen = () => {
-    showCaptions([]);
-    showStatus("Listening.", true);
-  };
-  socket.onmessage = ({ data }) => {
-    if (data instanceof ArrayBuffer) return speaker.play(data);
+  receive(data) {
+    if (data instanceof ArrayBuffer) return this.speaker.play(data);
     const message = JSON.parse(data);
-    if (message.type === "clear") speaker.clear();
-    if (message.type === "captions") showCaptions(message.captions);
-  };
-  socket.onclose = ({ code }) => {
-    track.stop();
-    context.close();
-    showStatus(code === 1000 ? "The call has ended." : "The call failed. The server's output says why.", false);
-  };
+    if (message.type === "clear") return this.speaker.clear();
+    if (message.type !== "state") return captions.show(message);
+    this.state = message.state;
+    this.showState();
+  }
 
-  // A muted track gives silence, which the provider needs in order to notice that a turn is over.
-  $("mute").onchange = () => { track.enabled = !$("mute").checked; };
-  $("mute").onchange();
-  $("stop").onclick = () => socket.close(1000);
-  $("form").onsubmit = (event) => {
-    event.preventDefault();
-    send(JSON.stringify({ type: "text", text: $("text").value }));
-    $("form").reset();
-  };
+  showState() {
+    const unplugged = this.track?.readyState === "ended";
+    const listening = unplugged ? "The microphone is gone. Type, or call again." : $("mute").checked ? "Muted." : "Listening.";
+    const texts = { connecting: "Connecting…", connected: listening, reconnecting: "Reconnecting…" };
+    showStatus(texts[this.state] ?? "Hanging up…", unplugged || this.state === "reconnecting");
+    $("call").textContent = "Hang up";
+    $("send").disabled = this.state === "connecting";
+  }
+
+  // It does not wait for the server, which may be gone.
+  end(why) {
+    if (this.over) return;
+    this.over = true;
+    this.track?.stop();
+    this.context?.close();
+    this.socket?.close(1000);
+    captions.end();
+    showStatus(why, why !== ENDED);
+    $("call").textContent = "Call";
+    if (document.activeElement === $("send")) $("text").focus();
+    $("send").disabled = true;
+  }
 }
 
-$("start").onclick = () => {
-  $("start").disabled = true;
-  call().catch((error) => showStatus(`The microphone cannot be used: ${error.message}`, false));
+function showStatus(text, isTrouble) {
+  $("status").textContent = text;
+  $("status").classList.toggle("trouble", isTrouble);
+}
+
+let call = { over: true };
+
+// One button both calls and hangs up, so that it keeps the focus. `disabled` would lose that.
+$("call").onclick = ({ detail, target }) => {
+  if (target.ariaDisabled === "true" || detail > 1) return;
+  target.ariaDisabled = true;
+  setTimeout(() => { target.ariaDisabled = false; }, DOUBLE_CLICK_MS);
+  if (!call.over) return call.end(ENDED);
+  captions.clear();
+  const begun = call = new Call();
+  begun.begin().catch((error) => begun.end(`The microphone cannot be used: ${error.message}`));
+};
+$("call").onkeydown = (event) => { if (event.repeat && event.key === "Enter") event.preventDefault(); };
+
+// A muted track gives silence, which the provider needs in order to notice that a turn is over.
+$("mute").onchange = () => {
+  if (call.track) call.track.enabled = !$("mute").checked;
+  if (!call.over) call.showState();
+};
+
+$("form").onsubmit = (event) => {
+  event.preventDefault();
+  const text = $("text").value.trim();
+  if (text) {
+    captions.type(text);
+    call.send(JSON.stringify({ type: "text", text }));
+  }
+  $("form").reset();
 };
