@@ -6,10 +6,12 @@ Point the number's voice webhook at `PUBLIC_URL/voice` (HTTP POST).
 import base64
 import itertools
 import logging
+import math
 import os
 from urllib.parse import parse_qsl
 
 import anyio
+from anyio.abc import ObjectReceiveStream
 from fastapi import FastAPI, HTTPException, Request, Response, WebSocket, WebSocketDisconnect, status
 from twilio.request_validator import RequestValidator
 from twilio.twiml.voice_response import VoiceResponse
@@ -21,6 +23,8 @@ URL = os.environ.get("VOICE_URL")  # what `turnlog serve` prints; unset for the 
 # Twilio signs the address that it asked for, which behind a proxy is not the one that this process sees.
 PUBLIC_URL = os.environ["PUBLIC_URL"].rstrip("/")
 STREAM_URL = PUBLIC_URL.replace("http", "ws", 1) + "/stream/"
+KEY_PAUSE_SECONDS = 2.5
+MOST_KEYS = 64
 
 app = FastAPI()
 signatures = RequestValidator(os.environ["TWILIO_AUTH_TOKEN"])
@@ -78,14 +82,29 @@ async def stream(phone: WebSocket) -> None:
 
 
 async def listen(phone: WebSocket, session: turnlog.Session, unplayed: dict[str, turnlog.AudioChunk]) -> None:
-    while True:
-        match await phone.receive_json():
-            case {"event": "media", "media": {"payload": payload}}:
-                await session.send_audio(base64.b64decode(payload))
-            case {"event": "mark", "mark": {"name": name}} if name in unplayed:
-                session.played(unplayed.pop(name))
-            case {"event": "stop"}:
-                raise WebSocketDisconnect
+    press, pressed = anyio.create_memory_object_stream[str](math.inf)
+    async with press, pressed, anyio.create_task_group() as tasks:
+        tasks.start_soon(gather_keys, pressed, session)
+        while True:
+            match await phone.receive_json():
+                case {"event": "media", "media": {"payload": payload}}:
+                    await session.send_audio(base64.b64decode(payload))
+                case {"event": "dtmf", "dtmf": {"digit": key}}:
+                    press.send_nowait(key)
+                case {"event": "mark", "mark": {"name": name}} if name in unplayed:
+                    session.played(unplayed.pop(name))
+                case {"event": "stop"}:
+                    raise WebSocketDisconnect
+
+
+async def gather_keys(pressed: ObjectReceiveStream[str], session: turnlog.Session) -> None:
+    """Twilio sends each key alone. A number ends at `#` or at a pause, and gets one reply."""
+    async for keys in pressed:
+        with anyio.move_on_after(KEY_PAUSE_SECONDS) as pause:
+            while not keys.endswith("#") and len(keys) < MOST_KEYS:
+                keys += await pressed.receive()
+                pause.deadline = anyio.current_time() + KEY_PAUSE_SECONDS
+        await session.send_keys(keys)
 
 
 async def speak(

@@ -5,13 +5,12 @@ import base64
 import hmac
 import json
 import runpy
-import socket
 from contextlib import asynccontextmanager
 from xml.etree import ElementTree
 
 import httpx
 import pytest
-import uvicorn
+from example_support import serving, until
 from support import PROVIDERS, ROOT
 from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
@@ -95,12 +94,6 @@ class Phone:
         self.microphone = SILENCE
 
 
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.02)
-
-
 def logged(kind):
     return [record.event for record in turnlog.replay(LOG).records() if isinstance(record.event, kind)]
 
@@ -119,14 +112,8 @@ def bridge(monkeypatch, tmp_path, caplog):
         for name, value in (settings | {"PUBLIC_URL": PUBLIC_URL, "TWILIO_AUTH_TOKEN": TOKEN}).items():
             monkeypatch.setenv(name, value)
         app = runpy.run_path(ROOT / "examples/twilio_bridge.py")["app"]
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", timeout_graceful_shutdown=5))
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            serving = asyncio.create_task(server.serve([listener]))
-            try:
-                yield f"127.0.0.1:{listener.getsockname()[1]}"
-            finally:
-                server.should_exit = True
-                await serving
+        async with serving(app) as address:
+            yield address
         assert not [record for record in caplog.records if record.exc_info]
 
     monkeypatch.chdir(tmp_path)
@@ -178,6 +165,17 @@ async def test_a_call_with_a_greeting_a_tool_and_a_barge_in(bridge, provider):
         assert (phone.clears, cut.heard_ms) == (1, heard_ms)
         assert cut.audio_ms > heard_ms > 0
     assert "Goodbye" not in str(turnlog.to_messages(turnlog.replay(LOG).history))  # the phone never played it
+
+
+async def test_keys_are_gathered_into_numbers(bridge):
+    async with serve("openai") as served, bridge(served) as address, dial(address) as phone:
+        for key in "1234#*7":
+            await phone.send("dtmf", dtmf={"track": "inbound_track", "digit": key})
+        await until(lambda: phone.buffer and len(said(entries.KeysEntry)) == 2)  # the second ends at a pause
+        await phone.hang_up()
+
+    assert said(entries.KeysEntry) == ["1234#", "*7"]
+    assert said(entries.UserEntry) == []
 
 
 async def test_a_line_that_goes_dead_ends_the_session(bridge):
