@@ -10,11 +10,12 @@ from msgspec import Struct
 
 from turnlog.core import jsontext
 from turnlog.core.log.records import Record
-from turnlog.core.log.values import Message
+from turnlog.core.log.values import Content, Message, Request
 from turnlog.projections import timeline as tl
 from turnlog.projections.exports import message_text, words
 from turnlog.projections.obligations import Reply
 from turnlog.projections.stages import CRASHED, Scene, Stage, Wait, is_crash, staged
+from turnlog.projections.steering import kind_of
 
 
 class Explanation(Struct, frozen=True):
@@ -47,11 +48,18 @@ def explain(records: Iterable[Record]) -> tuple[Explanation, ...]:
     subjects = words([*projections.history.entries, *projections.history.pending])
     for span in scene.timeline.finish():
         if isinstance(span, tl.Input) and span.respond:
-            said = span.content
-            subjects[span.id] = message_text(said) if isinstance(said, Message) else f"({said.__struct_config__.tag})"
+            subjects[span.id] = _subject(span.content)
         elif isinstance(span, tl.Call) and span.arguments is not None:
             subjects[span.id] = f"{span.name}({jsontext.as_text(span.arguments)})"
     return tuple(_explanation(debt, subjects.get(debt.id, ""), changes[debt.id, debt.seq]) for debt in debts.all)
+
+
+def _subject(said: Content) -> str:
+    """What the app said for itself is marked, so that it is not taken for the caller's words."""
+    text = message_text(said) if isinstance(said, Message) else ""
+    if kind := kind_of(said):
+        return f"({kind}) {said.words or said.instructions or '' if isinstance(said, Request) else text}".strip()
+    return text or f"({said.__struct_config__.tag})"
 
 
 def _explanation(debt: tl.Debt, subject: str, changes: list[tuple[float, int, Wait]]) -> Explanation:

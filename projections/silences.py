@@ -21,6 +21,13 @@ Stretch = tuple[float, float]
 
 _TRAILING_TEXT_SECONDS = 0.5  # a transcript can lag its audio by this much with no stall in between
 _UNENDED_TURN: Wait = ("provider", "the provider to end the caller's turn")
+_ENDINGS = {
+    "sound": "until the reply began",
+    "speech": "until the caller spoke again",
+    "hangup": "until the call was hung up",
+    "error": "until the call failed",
+    "open": "until the log ends",
+}
 # Most of a log is these, and none of them changes what is waited for, but for a response's first output.
 _FRAGMENTS = {
     ev.TextGenerated, ev.ArgumentsStreamed, ev.TranscriptExtended, ev.TranscriptRevised, ev.AudioRecorded,
@@ -132,9 +139,11 @@ class Silences:
         for owing in self._over:
             for quiet in _without_sound(owing.changes[0][0], owing.end, owing.ended, sounds):
                 for start, end, ended in _without_speech(*quiet, speech):
-                    if ended and (seconds := round(end - start, 4)):
+                    stages, seconds = staged(owing.changes, start, end), round(end - start, 4)
+                    # Word that playback has finished comes a little after the clock's estimate of it.
+                    if ended and seconds and any(stage.kind != "playback" for stage in stages):
                         owed = owing.owed[bisect.bisect(owing.owed, start, key=lambda each: each[0]) - 1][1]
-                        self.done.append(Silence(start, seconds, staged(owing.changes, start, end), ended, tuple(owed)))
+                        self.done.append(Silence(start, seconds, stages, ended, tuple(owed)))
         self._over = []
         now = self.timeline.at
         voices[:] = [v for v in voices if isinstance(v, tl.Response) and v.playback and v.playback.end > now]
@@ -189,6 +198,11 @@ def _without_speech(start: float, end: float, ended: str, speech: list[Stretch])
             start = max(start, stopped)
     if start < end:
         yield start, end, ended
+
+
+def ending(silence: Silence) -> str:
+    """How it ended, in words."""
+    return _ENDINGS.get(silence.ended, f"until the reply was settled as {silence.ended.replace('_', ' ')}")
 
 
 def silences(records: Iterable[Record]) -> tuple[Silence, ...]:

@@ -56,7 +56,10 @@ class Wait(Span):
 
 @dataclass
 class Playback(Span):
-    """It is in `done` from its start, since a cut can shorten it at any later time."""
+    """It is in `done` from its start, since a cut can shorten it at any later time.
+
+    Its status is `cut`, or `stopped` if its process may have gone before it had played.
+    """
 
     unheard: Span | None = None
     cut_at: float | None = None  # later than its end if the listener lags behind
@@ -117,6 +120,7 @@ class Timeline(Fold):
         self.speaking: set[str] = set()
         self.responses: dict[str, Response] = {}
         self.calls: dict[str, Call] = {}
+        self.playback: dict[str, Playback] = {}  # the latest
         self.connection: Connection | None = None  # the latest
         self.voices: list[Speech | Response] = []  # each from its start, for a reader to take
         self.stopped_at = 0.0  # at a crash, the time of the last record before it
@@ -126,7 +130,6 @@ class Timeline(Fold):
         self._withheld: dict[str, Response] = {}
         self._unreleased: set[str] = set()
         self._seq = 0
-        self._playback: dict[str, Playback] = {}
         self._was_connected = False
         self._outage: Outage | None = None
         self._asked_at: dict[str, float] = {}
@@ -262,7 +265,7 @@ class Timeline(Fold):
         if response := self._chunk_of(id):
             response.has_output = True
             self._note_waits(response)
-        if id in self._playback or id in self._withheld:
+        if id in self.playback or id in self._withheld:
             return
         if getattr(event, "held", False):
             self._unreleased.add(id)
@@ -308,7 +311,7 @@ class Timeline(Fold):
         self._measure_playback(event)
 
     def _measure_playback(self, ended: ev.ResponseEnded) -> None:
-        if (played := self._playback.get(ended.response_id)) and played.status != "cut":
+        if (played := self.playback.get(ended.response_id)) and played.status != "cut":
             if ended.audio_ms:
                 played.end = _after(played.start, ended.audio_ms)
             elif played.start < self.at:  # audio that does not pass through us has no known length
@@ -332,18 +335,18 @@ class Timeline(Fold):
             self._stop_waiting(prompt)
 
     def _begin_playback(self, id: str, response: Response | None) -> None:
-        start = max([self.at, *(played.end for played in islice(reversed(self._playback.values()), _QUEUED_REPLIES))])
-        self._playback[id] = Playback(id, self._seq, start, start)
-        self.done.append(self._playback[id])
+        start = max([self.at, *(played.end for played in islice(reversed(self.playback.values()), _QUEUED_REPLIES))])
+        self.playback[id] = Playback(id, self._seq, start, start)
+        self.done.append(self.playback[id])
         if response:
-            response.playback = self._playback[id]
-        if len(self._playback) > limits.UNPLAYED_RESPONSES:
-            del self._playback[next(iter(self._playback))]
+            response.playback = self.playback[id]
+        if len(self.playback) > limits.UNPLAYED_RESPONSES:
+            del self.playback[next(iter(self.playback))]
 
     @on(ev.PlaybackCut)
     def _cut(self, event: ev.PlaybackCut) -> None:
         self._drop_withheld(event.response_id)
-        if (played := self._playback.get(event.response_id)) and played.status != "cut":
+        if (played := self.playback.get(event.response_id)) and played.status != "cut":
             played.start, played.cut_at = min(played.start, self.at), self.at
             played.end, played.status = _after(played.start, event.heard_ms), "cut"
             if event.audio_ms > event.heard_ms:
@@ -408,7 +411,7 @@ class Timeline(Fold):
         down = self._begin_connection("down", event)
         self.speaking.clear()
         if event.ends_process:
-            self._stop_playing()
+            self._stop_playing(self.stopped_at if event.reason == "crash" else self.at)
         if event.reason == "crash" and self.may_be_recovering:
             self._end_at_crash()
             down.start = self.stopped_at
@@ -423,11 +426,16 @@ class Timeline(Fold):
             if span.start <= self.stopped_at:
                 span.end = self.stopped_at
 
-    def _stop_playing(self) -> None:
+    def _stop_playing(self, known_until: float) -> None:
         for id in list(self._withheld):
             self._drop_withheld(id)
-        for played in self._playback.values():
-            played.start, played.end = min(played.start, self.at), min(played.end, self.at)
+        for played in self.playback.values():
+            if played.end > known_until and not played.status:
+                played.start, played.end, played.status = (
+                    min(played.start, self.at),
+                    min(played.end, self.at),
+                    "stopped",
+                )
 
     @on(ev.SessionEnded)
     def _session_ended(self, event: ev.SessionEnded) -> None:

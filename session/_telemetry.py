@@ -1,19 +1,25 @@
 """Turns records into spans and measurements. Every time comes from the log, none from a clock."""
 
+from collections.abc import Iterable
+from typing import TypeVar
+
 from opentelemetry import metrics, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.util.types import AttributeValue
 
 from turnlog import adapters
-from turnlog.core import jsontext
+from turnlog.core import jsontext, wording
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, Record, apply, on
-from turnlog.core.log.values import Json, Message, Problem, Usage
+from turnlog.core.log.values import Content, Json, Message, Problem, Request, Usage
+from turnlog.core.state.ledger import CALLERS_ROLES
 from turnlog.projections import entries as en
 from turnlog.projections import timeline as tl
-from turnlog.projections.history import History
+from turnlog.projections.silences import Silence, Silences
+from turnlog.projections.steering import Control, Steering
 
 Attributes = dict[str, AttributeValue]
+T = TypeVar("T")
 
 _USAGE_NAMES = {
     "input_tokens": "gen_ai.usage.input_tokens",
@@ -48,32 +54,51 @@ class Telemetry(Fold):
         self._first_chunks = timer("gen_ai.client.operation.time_to_first_chunk", "From a request to its first output.")
         self._waits = timer("turnlog.reply.latency", "From the end of speech, or a send, to the first sound.")
         self._outages = timer("turnlog.reconnect.duration", "From a drop until the next connection was ready.")
+        self._silence = timer("turnlog.silence.duration", "How long the caller was owed sound and heard none.")
+        self._open_calls = meter.create_up_down_counter("turnlog.calls.open", "{call}", "Calls that are under way.")
+        self._ended_calls = meter.create_counter("turnlog.calls.ended", "{call}", "Calls that have ended.")
+        self._replies = meter.create_counter("turnlog.replies", "{reply}", "Replies that were settled.")
         self._tokens = meter.create_histogram(
             "gen_ai.client.token.usage", "{token}", "Tokens billed.", explicit_bucket_boundaries_advisory=_TOKEN_BUCKETS
         )
         self._content = content
-        self._history, self._timeline = History(), tl.Timeline()
+        self._silences = Silences()
+        self._history, self._timeline = self._silences.projections.history, self._silences.timeline
+        self._steering = Steering(self._silences.projections.obligations, self._timeline)
         self._root: Span | None = None
+        self._opened_as: Attributes = {}  # the model may change, and a call must leave the count that it entered
         self._total = Usage()
         self._bills: dict[str, tuple[Usage, Attributes]] = {}  # of responses that are not yet reported
         self._unbilled: tl.Response | None = None  # it has ended, and its bill may follow
         self._said: dict[str, Json] = {}  # with content: the message that each cause stands for
 
+    def catch_up(self, records: Iterable[Record]) -> None:
+        """Take what was another process's to report. What that left open is reported here, once it is over."""
+        for record in records:
+            self._silences.add(record)
+            self._steering.add(record)
+        for done in (self._timeline.done, self._silences.done, self._silences.replies, self._steering.done):
+            done.clear()
+
     def add(self, record: Record) -> None:
         self.at = record.at
-        self._timeline.add(record)
-        apply([self._history, self] if self._content else [self], record)
-        self._report()
+        self._silences.add(record)
+        self._steering.add(record)
+        apply([self], record)
+        if not self._timeline.may_be_recovering:
+            self._report()
 
     def close(self) -> None:
         """End what is open at the last record's time."""
-        self._timeline.finish()
+        self._silences.finish()
+        self._steering.finish()
         self._report()
         self._report_unbilled()
         if self._root:
             # Under the conventions' names a backend would add these to the responses' own.
             self._root.set_attributes({f"turnlog.usage.{name}": n for name, n in _counts(self._total).items()})
             self._root.end(self._ns())
+            self._open_calls.add(-1, self._opened_as)
         self._root, self._total = None, Usage()
 
     def _ns(self, at: float | None = None) -> int:
@@ -104,14 +129,13 @@ class Telemetry(Fold):
             self._root.add_event(f"turnlog.{event.type}", attributes | cause, self._ns())
 
     def _report(self) -> None:
-        done, self._timeline.done = self._timeline.done, []
-        for span in done:
+        for span in _taken(self._timeline.done):
             match span:
-                case tl.Input(content=Message(text=text), respond=True) if self._content:
-                    self._said[span.id] = _user_message(text)
+                case tl.Input(respond=True) if self._content and (message := _input_message(span.content)):
+                    self._said[span.id] = message
                 case tl.Speech():
                     self._report_speech(span)
-                case tl.Response():
+                case tl.Response() if not span.started.given:
                     self._report_unbilled()  # a bill that has not come by now is counted for the call only
                     self._unbilled = span
                     if self._measure_response(span) or self._bills.get(span.id, _NO_BILL)[0].responses:
@@ -126,13 +150,24 @@ class Telemetry(Fold):
                     reason: Attributes = {"turnlog.drop.reason": span.id}
                     self._outages.record(span.seconds, self._labels() | reason)
                     self._start("turnlog.reconnect", reason, span.start).end(self._ns(span.end))
+        for silence in _taken(self._silences.done):
+            self._report_silence(silence)
+        for control in _taken(self._steering.done):
+            self._report_control(control)
+        for reply in _taken(self._silences.replies):
+            self._replies.add(1, self._labels() | {"turnlog.status": reply.status})
 
     # The call
 
     @on(ev.SessionConfigured)
     def _configured(self, event: ev.SessionConfigured) -> None:
         setup = event.setup
-        self._root = self._root or self._start("invoke_agent", self._labels("invoke_agent"), self.at)
+        if not self._root:
+            self._root, self._opened_as = (
+                self._start("invoke_agent", self._labels("invoke_agent"), self.at),
+                self._labels(),
+            )
+            self._open_calls.add(1, self._opened_as)
         if self._content and setup.instructions:
             self._root.set_attribute("gen_ai.system_instructions", jsontext.as_text([_text(setup.instructions)]))
 
@@ -140,8 +175,8 @@ class Telemetry(Fold):
     def _session_ended(self, event: ev.SessionEnded) -> None:
         if self._root:
             self._root.set_attribute("turnlog.end.reason", event.reason)
-            if event.error:
-                self._fail(self._root, event.error)
+            cause = self._fail(self._root, event.error) if event.error else {}
+            self._ended_calls.add(1, self._labels() | {"turnlog.end.reason": event.reason} | cause)
         self.close()
 
     @on(ev.ConnectionDropped)
@@ -162,10 +197,40 @@ class Telemetry(Fold):
 
     # Its parts
 
+    def _report_silence(self, silence: Silence) -> None:
+        """What a stage waited on can quote an error, so only its kind is given."""
+        seconds: dict[str, float] = {}
+        for stage in silence.stages:
+            seconds[stage.kind] = round(seconds.get(stage.kind, 0) + stage.seconds, 4)
+        labels: Attributes = {
+            "turnlog.silence.ended": silence.ended,
+            "turnlog.silence.stage": max(seconds, key=seconds.__getitem__),
+        }
+        if silence.ended != "open":  # a process that resumes the call measures it whole
+            self._silence.record(silence.seconds, self._labels() | labels)
+        shares: Attributes = {f"turnlog.silence.seconds.{kind}": float(share) for kind, share in seconds.items()}
+        self._start("turnlog.silence", labels | shares, silence.start).end(self._ns(silence.start + silence.seconds))
+
+    def _report_control(self, control: Control) -> None:
+        attributes: Attributes = {f"turnlog.{name}": value for name, value in control.facts.items()}
+        if control.status:
+            attributes["turnlog.status"] = control.status
+        if control.heard_in_full is not None:
+            attributes["turnlog.heard_in_full"] = control.heard_in_full
+        if control.usage:
+            attributes |= _usage_attributes(control.usage)
+        if self._content:
+            texts = {"turnlog.text": control.text, "turnlog.answer": control.answer}
+            attributes |= {name: text for name, text in texts.items() if text}
+        span = self._start(f"turnlog.{control.kind}", attributes, control.start)
+        if control.error:
+            self._fail(span, control.error)
+        span.end(self._ns(control.end))
+
     def _report_speech(self, speech: tl.Speech) -> None:
         """The transcript goes on this span, since it can come after the response that answers it."""
         span = self._start("turnlog.speech", {"turnlog.prompt.id": speech.id}, speech.start)
-        entries = reversed([*self._history.entries, *self._history.pending])
+        entries = reversed([*self._history.entries, *self._history.pending] if self._content else [])
         turn = next((e for e in entries if isinstance(e, en.UserEntry) and e.id == speech.id), None)
         if turn and speech.transcribed:
             span.set_attribute("gen_ai.input.messages", jsontext.as_text([_user_message(turn.text)]))
@@ -183,6 +248,7 @@ class Telemetry(Fold):
 
     @on(ev.UsageReported)
     def _billed(self, event: ev.UsageReported) -> None:
+        self._report()  # so that a response which has just ended is found
         self._total += event.usage
         late = self._unbilled if self._unbilled and self._unbilled.id == event.response_id else None
         response, counts = late or self._timeline.responses.get(event.response_id or ""), _counts(event.usage)
@@ -203,8 +269,7 @@ class Telemetry(Fold):
             return
         usage, model = self._bills.pop(response.id, _NO_BILL)
         speaks = response.setup.output == "audio" and not response.started.backend
-        attributes = self._labels("chat", response) | model
-        attributes |= {_USAGE_NAMES.get(name, f"turnlog.usage.{name}"): n for name, n in _counts(usage).items()}
+        attributes = self._labels("chat", response) | model | _usage_attributes(usage)
         attributes |= {
             "gen_ai.response.id": response.id,
             "gen_ai.request.stream": True,
@@ -217,7 +282,7 @@ class Telemetry(Fold):
             self._fail(span, failure)
         if response.ended:
             span.set_attribute("gen_ai.response.finish_reasons", [response.status])
-            if entry := self._history.response(response.id):
+            if self._content and (entry := self._history.response(response.id)):
                 if asked := [self._said[cause] for cause in response.ended.answers if cause in self._said]:
                     span.set_attribute("gen_ai.input.messages", jsontext.as_text(asked))
                 span.set_attribute("gen_ai.output.messages", jsontext.as_text([_output_message(entry)]))
@@ -241,6 +306,15 @@ class Telemetry(Fold):
         span.end(self._ns(call.end))
 
 
+def _taken(done: list[T]) -> list[T]:
+    taken, done[:] = done[:], []
+    return taken
+
+
+def _usage_attributes(usage: Usage) -> Attributes:
+    return {_USAGE_NAMES.get(name, f"turnlog.usage.{name}"): n for name, n in _counts(usage).items()}
+
+
 def _failure(response: tl.Response) -> Problem | None:
     ended = response.ended
     return ended.error or Problem(ended.status) if ended and ended.status in ("failed", "lost") else None
@@ -262,6 +336,14 @@ def _text(text: str) -> Json:
 
 def _user_message(text: str) -> Json:
     return {"role": "user", "parts": [_text(text)]}
+
+
+def _input_message(said: Content) -> Json | None:
+    """What the app says for itself has the role `system`, so that it is not taken for the caller's words."""
+    if isinstance(said, Message) and said.role in CALLERS_ROLES:
+        return _user_message(wording.keys_pressed(said.text).text if said.role == "keys" else said.text)
+    text = wording.direction(said) if isinstance(said, Request) else said.text if isinstance(said, Message) else None
+    return {"role": "system", "parts": [_text(text)]} if text else None
 
 
 def _output_message(entry: en.AssistantEntry) -> Json:

@@ -59,10 +59,11 @@ async def follow(
     length = runtime.ledger.log.length
     if session.log.remote and not runtime.over:
         await runtime.journal.make_durable()
-    started_at, past = await call_store(session.log, lambda: _read_past(session, length))
+    started_at, past, resumed_at = await call_store(session.log, lambda: _read_past(session, length))
     telemetry = Telemetry(started_at or 0, content, tracer_provider, meter_provider)
     try:
-        for record in past:
+        telemetry.catch_up(past[:resumed_at])
+        for record in past[resumed_at:]:
             telemetry.add(record)
         if not (past and isinstance(past[-1].event, ev.SessionEnded)):
             async for record in live:
@@ -75,19 +76,21 @@ async def follow(
         telemetry.close()
 
 
-def _read_past(session: Session, length: int) -> tuple[float | None, list[Record]]:
-    """What came before the last resumption was another process's to report."""
+def _read_past(session: Session, length: int) -> tuple[float | None, list[Record], int]:
+    """The last number is where in the records the call was last resumed."""
     reader = read_log(session.log)
     past: list[Record] = []
+    configured_at = resumed_at = 0
     left = False  # a process has let go of the call
     for _, record in zip(range(length), reader, strict=False):
         match record.event:
             case ev.ConnectionDropped(reason="crash"):
-                past = [earlier for earlier in past if isinstance(earlier.event, ev.SessionConfigured)][-1:]
+                resumed_at = configured_at
             case ev.ConnectionDropped(reason="suspended") | ev.SessionEnded():
                 left = True
-            case ev.SessionConfigured() if left:
-                past, left = [], False
+            case ev.SessionConfigured():
+                configured_at = len(past)
+                resumed_at, left = configured_at if left else resumed_at, False
         if not isinstance(record.event, ev.AudioRecorded | ev.FrameRecorded):
             past.append(record)
-    return reader.header.started_at, past
+    return reader.header.started_at, past, resumed_at

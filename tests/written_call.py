@@ -75,6 +75,14 @@ class WrittenCall:
     def drop(self):
         self.ledger.drop(ev.ConnectionDropped("closed", Problem("connection_lost", "no close frame"), 1006))
 
+    def crash(self, seconds):
+        """The process stops now, and another resumes the call after this long."""
+        self.add(seconds, ev.SessionConfigured(self.setup))
+        for id in list(self.ledger.rounds.unfinished):
+            self.ledger.finish_call(id, "unknown", "It may have taken effect.")
+        self.ledger.audio_ms.clear()
+        self.ledger.drop(ev.ConnectionDropped("crash", Problem("process_stopped")))
+
     def end(self, error=None):
         self.ledger.end(ev.SessionEnded("error" if error else "closed", error))
         return self
@@ -103,6 +111,18 @@ def spoken_bill(heard, said):
 def tone(seconds, rate=24000):
     samples = [round(8000 * math.sin(2 * math.pi * 440 * n / rate)) for n in range(round(seconds * rate))]
     return struct.pack(f"<{len(samples)}h", *samples)
+
+
+def crash_in_a_tool(call):
+    """It is killed a second into a tool, and resumed 15 s later."""
+    response = call.model_begins(asked := call.user_says("Pay the bill"))
+    call.add(ev.CallAssembled(response, "c", "pay", {}))
+    call.model_ends(response, asked)
+    call.add(ev.ToolStarted("c"), 1)
+    call.crash(15)
+    call.add(0.2, ev.ConnectionOpened(), ev.InputSent("c"), ev.InputJoined("c"), ev.ReplyRequested(("c",)))
+    call.model_says("c", "I am not sure that it went through.")
+    return call
 
 
 def book_a_table(call):

@@ -16,7 +16,9 @@ from turnlog.core.log.records import LogReader, Record, is_whole
 from turnlog.core.log.store import Store
 from turnlog.core.log.values import Json, Usage
 from turnlog.projections.explain import explain
-from turnlog.projections.state import Projections, State
+from turnlog.projections.stages import Scene
+from turnlog.projections.state import State
+from turnlog.projections.steering import Steering, controls
 from turnlog.stores import FileStore, open_store
 
 POLL_SECONDS = 0.2
@@ -26,7 +28,7 @@ POLL_SECONDS = 0.2
 @click.argument("log", type=file_or_stdin)
 @click.option("--at", type=click.IntRange(0), metavar="SEQ", help="Stop after the record with this number.")
 @click.option("--events", is_flag=True, help="List the records.")
-@click.option("--explain", "explaining", is_flag=True, help="Say what each obligation waited on, and what settled it.")
+@click.option("--explain", "explaining", is_flag=True, help="Say what each reply and each silence waited on.")
 @click.option("--follow", is_flag=True, help="Keep printing a live call until it ends.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def command(log: str, at: int | None, events: bool, explaining: bool, follow: bool, as_json: bool) -> None:
@@ -61,7 +63,7 @@ def describe(call: Replay) -> Iterable[str]:
                 ending = record.event.reason
             yield record
 
-    incidents = list(report.Incidents().of(noting(call.records())))
+    incidents = [*report.Incidents().of(noting(call.records())), *report.controls(controls(call.records()))]
     facts = [" then ".join(models), _date(call.started_at), f"{last:.1f} s", f"{call.seq + 1} records"]
     yield report.one_line(", ".join(filter(None, [*facts, f"ended ({ending})" if ending else "not ended"]))) + "\n"
     yield from list(report.transcript(call.history, incidents)) or ["History is empty."]
@@ -79,7 +81,10 @@ def _details(call: Replay, events: bool, explaining: bool) -> Iterable[str]:
         yield from map(report.event, call.records())
     if explaining:
         blocks = ["\n".join(report.explanation(told)) for told in explain(call.records())]
-        yield "\n" * events + ("\n\n".join(blocks) or "No reply was ever owed.")
+        blocks = blocks or ["No reply was ever owed."]
+        if steered := controls(call.records()):
+            blocks.append("\n".join(["Controls:", *(str(report.control(each)) for each in steered)]))
+        yield "\n" * events + "\n\n".join([*blocks, *report.longest_silences(call.silences)])
 
 
 def _as_json(call: Replay, events: bool, explaining: bool) -> Json:
@@ -98,6 +103,8 @@ def _as_json(call: Replay, events: bool, explaining: bool) -> Json:
         state["events"] = list(call.records())
     if explaining:
         state["obligations"] = explain(call.records())
+        state["silences"] = call.silences
+        state["controls"] = controls(call.records())
     return dict(msgspec.to_builtins(state))
 
 
@@ -107,14 +114,16 @@ def _every_count(used: Usage) -> Json:
 
 
 def _follow(store: Store, events: bool) -> Iterable[str]:
-    projections, incidents, shown = Projections(), report.Incidents(), 0
+    scene, incidents, shown = Scene(), report.Incidents(), 0
+    projections, steering = scene.projections, Steering(scene.projections.obligations, scene.timeline)
     for record in LogReader(_growing(store, until=lambda: projections.facts.ended is not None), str(store)):
-        projections.apply(record)
+        scene.add(record)
         if events:
             yield report.event(record)
         else:
-            entries = projections.history.entries
-            yield from report.transcript(entries[shown:], incidents.of([record]))
+            steering.add(record)
+            entries, steered, steering.done = projections.history.entries, report.controls(steering.done), []
+            yield from report.transcript(entries[shown:], [*incidents.of([record]), *steered])
             shown = len(entries)
     if not events:
         yield from report.standing(State(projections))

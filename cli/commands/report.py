@@ -11,23 +11,32 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.records import Record
 from turnlog.core.log.values import Usage
 from turnlog.projections import entries as en
+from turnlog.projections import steering
 from turnlog.projections.explain import Explanation
 from turnlog.projections.exports import printable, row, to_transcript
+from turnlog.projections.silences import Silence, ending
+from turnlog.projections.stages import Stage
 from turnlog.projections.state import State
 
 _SUBJECT_CHARS = 60
+_SILENCES_SHOWN = 5
 _SUMMED = ("input_tokens", "output_tokens", "responses")
 
 
 class Incident(NamedTuple):
-    """Something that went wrong or was lost, and has no entry in history."""
+    """Something that has no entry in history: what went wrong or was lost (`!`), or a control of the app's (`>`)."""
 
     at: float
     kind: str
     what: str
+    mark: str = "!"
+
+    def precedes(self, entry: en.Entry) -> bool:
+        may_be_its_cause = self.mark == ">" and isinstance(entry, en.AssistantEntry)
+        return self.at <= entry.at if may_be_its_cause else self.at < entry.at
 
     def __str__(self) -> str:
-        return _row(self.at, f"! {self.kind}", self.what)
+        return _row(self.at, f"{self.mark} {self.kind}", self.what)
 
 
 def one_line(text: str) -> str:
@@ -80,14 +89,30 @@ class Incidents:
         return None
 
 
+def control(steered: steering.Control) -> Incident:
+    kind = {"instructions": "prompt", "hang_up": "hang up", "failover": "model"}.get(steered.kind, steered.kind)
+    text = steered.text if steered.kind != "handoff" else steered.text and f"new instructions: {_brief(steered.text)}"
+    answer = f" -> {said}" if (said := steering.telling_answer(steered)) else ""
+    notes = "; ".join(
+        filter(None, [*steering.particulars(steered), *steering.outcome(steered), str(steered.error or "")])
+    )
+    what = f"{text}{answer} [{notes}]" if text and notes else text or notes
+    return Incident(steered.start, kind, what or "requested", ">")
+
+
+def controls(steered: Iterable[steering.Control]) -> list[Incident]:
+    """Those that a transcript lacks."""
+    return [control(each) for each in steered if each.kind not in steering.IN_HISTORY]
+
+
 def transcript(entries: Sequence[en.Entry], incidents: Iterable[Incident] = ()) -> Iterator[str]:
     """The entries, with the incidents in their places. A cut or a late transcript is shown in what it amends."""
     ids = {entry.id for entry in entries if isinstance(entry, en.UserEntry | en.AssistantEntry)}
     amendments: dict[str, en.Entry] = {e.response_id: e for e in entries if isinstance(e, en.CutEntry)}
     amendments |= {e.turn_id: e for e in entries if isinstance(e, en.TranscriptEntry)}
-    later = list(incidents)[::-1]
+    later = sorted(incidents, key=lambda incident: incident.at)[::-1]
     for entry in entries:
-        while later and later[-1].at < entry.at:
+        while later and later[-1].precedes(entry):
             yield str(later.pop())
         if isinstance(entry, en.CutEntry) and entry.response_id not in ids:
             yield _row(entry.at, "cut", f"at {entry.heard_ms / 1000:.1f} s, after: {entry.heard_text}")
@@ -137,11 +162,27 @@ def event(record: Record) -> str:
     return one_line(f"{record.seq:5} {record.at:9.3f}  {kind:<22} {' '.join(shown)}".rstrip())
 
 
+def _brief(text: str) -> str:
+    return text if len(text) <= _SUBJECT_CHARS else text[: _SUBJECT_CHARS - 3] + "..."
+
+
+def _stages(stages: Iterable[Stage]) -> Iterator[str]:
+    return (one_line(f"{stage.seconds:17.3f} s  waiting for {stage.waited_on}") for stage in stages)
+
+
+def longest_silences(silences: Sequence[Silence]) -> Iterator[str]:
+    """Each block of lines is one string."""
+    longest = sorted(silences, key=lambda silence: -silence.seconds)[:_SILENCES_SHOWN]
+    total = sum(silence.seconds for silence in silences)
+    yield f"Silences: {len(silences)}, {total:.1f} s in all. The longest:" if silences else "No silence was measured."
+    for silence in longest:
+        head = _row(silence.start, "silence", f"{silence.seconds:.1f} s, {ending(silence)}")
+        yield "\n".join([head, *_stages(silence.stages)])
+
+
 def explanation(told: Explanation) -> Iterator[str]:
-    subject = told.subject if len(told.subject) <= _SUBJECT_CHARS else told.subject[: _SUBJECT_CHARS - 3] + "..."
-    yield _row(told.since, told.kind, f"{told.id}: {subject}" if subject else told.id)
-    for stage in told.stages:
-        yield one_line(f"{stage.seconds:17.3f} s  waiting for {stage.waited_on}")
+    yield _row(told.since, told.kind, f"{told.id}: {_brief(told.subject)}" if told.subject else told.id)
+    yield from _stages(told.stages)
     if told.reply and (record := told.settled_by):
         status = _because(told.reply.status, "inferred" if told.reply.inferred else None)
         outcome = _because(f"{status}, by {record.event.type} at record {record.seq}", told.reply.error)

@@ -20,7 +20,7 @@ from turnlog.core import jsontext
 from turnlog.core.errors import UsageError
 from turnlog.core.log.values import Json
 
-_SCRIPTS = ("common.js", "timeline.js", "conversation.js", "tables.js", "audio.js", "view.js")
+_SCRIPTS = ("common.js", "timeline.js", "conversation.js", "turns.js", "events.js", "audio.js", "header.js", "view.js")
 
 
 @click.command("view")

@@ -52,12 +52,13 @@ function offerPlayback() {
 
   $("play").hidden = !clips.length;
   $("play").onclick = () => {
-    if (playing) pause();
-    else play(cursor.time < Math.min(lastSound, events.at(-1).at) ? cursor.time : clips[0].start);
+    if (playing) return pause();
+    cursor.toTime(cursor.cue < lastSound ? Math.max(cursor.cue, clips[0].start) : clips[0].start);
+    play(cursor.time);
   };
   cursor.addEventListener("seek", () => {
     if (!playing) return;
     pause();
-    if (cursor.time < lastSound) play(cursor.time);
+    if (cursor.cue < lastSound) play(cursor.cue);
   });
 }

@@ -3,7 +3,7 @@
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -12,17 +12,19 @@ from turnlog._api.replay import Replay
 from turnlog.cli.viewer.audio import Clip, Soundtrack
 from turnlog.cli.viewer.lanes import lanes
 from turnlog.cli.viewer.state import States, clipped
+from turnlog.cli.viewer.troubles import troubles
 from turnlog.core import jsontext
 from turnlog.core.audio import g711
 from turnlog.core.errors import ConfigError
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Record, apply
 from turnlog.core.log.values import Json, Message, Request, Usage
+from turnlog.projections import steering
 from turnlog.projections import timeline as tl
 from turnlog.projections.exports import words
-from turnlog.projections.latency import Span, latency_of
 from turnlog.projections.obligations import Obligations
-from turnlog.projections.state import Projections
+from turnlog.projections.silences import Silence, Silences, ending
+from turnlog.projections.steering import Control
 
 if TYPE_CHECKING:
     from turnlog.cost import Cost
@@ -49,9 +51,9 @@ class _Turns:
             self.responses[self._owners.get(ended.response_id, "")].append(ended.response_id)
         self.debts.add(record)
         match record.event:
-            case ev.InputQueued(id=id, content=Message(text=text), respond=respond):
+            case ev.InputQueued(id=id, content=Message(role="user" | "context" | "keys", text=text), respond=respond):
                 self._typed[id], self._unasked = text, None if respond else id
-            case ev.InputQueued(id=id, content=Request()) if self._unasked:
+            case ev.InputQueued(id=id, content=Request(is_direction=False)) if self._unasked:
                 self._stands_for[id], self._unasked = self._unasked, None
             case ev.InputJoined(id=id, turn_id=str(turn_id)):
                 self._stands_for[id] = turn_id
@@ -60,9 +62,15 @@ class _Turns:
             case ev.CallAssembled(response_id=id, call_id=call_id) if id in self._owners:
                 self._owners[call_id] = self._owners[id]
 
-    def prompt(self, id: str, spoken: Mapping[str, str]) -> str:
+    def prompt(self, id: str, spoken: Mapping[str, str], controls: Mapping[str, Control]) -> Json:
+        """`control` says that the words are not the caller's."""
         id = self._stands_for.get(id, id)
-        return spoken.get(id, self._typed.get(id, ""))
+        if control := controls.get(id):
+            return {"text": control.text[:_PROMPT_CHARS], "control": control.kind}
+        return {"text": spoken.get(id, self._typed.get(id, ""))[:_PROMPT_CHARS]}
+
+    def waiting_in(self, silence: Silence) -> list[str]:
+        return list(dict.fromkeys(self._owners.get(id, id) for id in silence.owed))
 
     def _assign(self, response_id: str, answers: ev.Causes) -> None:
         causes, owed = {response_id, *answers}, (debt.obligation for debt in self.debts.open.values())
@@ -72,50 +80,85 @@ class _Turns:
 
 
 def gather(call: Replay, name: str, *, audio: bool) -> tuple[Json, list[Clip]]:
-    projections, timeline, soundtrack = Projections(), tl.Timeline(), Soundtrack()
+    fold, soundtrack = Silences(), Soundtrack()
+    projections, timeline = fold.projections, fold.timeline
     states, turns = States(projections), _Turns(projections.obligations)
+    steered = steering.Steering(projections.obligations, timeline)
     events: list[tuple[int, float, str, str, int]] = []
-    seconds = 0.0
-    for record in call.records():
+    models: dict[str, None] = {}
+    seconds, timed = 0.0, call.seq < 1 or any(record.at for record in call.records())
+    for record in call.records() if timed else _in_order(call.records()):
         event, seconds = record.event, max(seconds, record.at)
         if audio:
             apply([soundtrack], record)
+        fold.add(record)
         if isinstance(event, ev.AudioRecorded):  # fifty a second, and none changes the state
             continue
         events.append((record.seq, record.at, event.type, _fields(event), int(_is_trouble(event))))
         if isinstance(event, ev.FrameRecorded):
             continue
-        projections.apply(record)
         states.note(record.seq)
-        timeline.add(record)
         turns.add(record)
-    said, spans = words([*call.history, *call.pending]), timeline.finish()
+        steered.add(record)
+        models[timeline.setup.model] = None
+    silences, spans, controls = fold.finish(), timeline.done, steered.finish()
+    if not timed:
+        silences, spans = [], [span for span in spans if not isinstance(span, tl.Playback | tl.Wait)]
+    said, by_id = words([*call.history, *call.pending]), {control.id: control for control in controls}
     debts = {debt.id: debt for debt in turns.debts.all if debt.obligation.kind != "tool"}.values()
 
-    price, clips, latency = _price(call), soundtrack.clips, latency_of(spans)
-    waits = {span.id: span for span in latency.replies}
-    bills = {debt.id: _bill(turns.responses[debt.id], call, price) for debt in debts}
-    wait_seconds = [span.seconds for span in waits.values()]
-    setup, ended = projections.facts.setup, projections.facts.ended
+    price, clips, ended = _price(call), soundtrack.clips, projections.facts.ended
+    waits = _waits(turns, tl.only(tl.Wait, spans), silences)
+    rows = [
+        _turn_row(debt)
+        | turns.prompt(debt.id, said, by_id)
+        | waits[debt.id]
+        | _bill(turns.responses[debt.id], call, price)
+        for debt in debts
+    ]
+    wait_seconds = [row["wait"]["seconds"] for row in rows if "wait" in row]
+    longest = max(silences, key=lambda silence: silence.seconds, default=None)
     data = {
         "name": name,
-        "model": setup.model if setup else "",
+        "models": list(filter(None, models)),
+        "metadata": [f"{key}: {clipped(jsontext.as_text(value))}" for key, value in call.metadata.items()],
         "startedAt": call.started_at,
+        "timed": timed,
         "seconds": seconds,
         "ending": {"reason": ended.reason, "error": ended.error and str(ended.error)} if ended else None,
-        "medianWait": statistics.median(wait_seconds) if waits else None,
-        "longestWait": max(wait_seconds, default=None),
-        "outages": [span.seconds for span in latency.reconnects],
+        "medianWait": statistics.median(wait_seconds) if wait_seconds else None,
+        "longestSilence": longest
+        and msgspec.to_builtins(longest) | {"ending": ending(longest), "turns": turns.waiting_in(longest)},
+        "outages": [outage.seconds for outage in tl.only(tl.Outage, spans) if outage.id != "rollover"],
+        "troubles": troubles([*spans, *debts]),
         "usage": _usage(projections.bills.total),
         "cost": price if isinstance(price, str) else _money([price]),
-        "lanes": lanes([*spans, *turns.debts.all], said),
-        "turns": [_turn_row(debt, turns.prompt(debt.id, said), waits) | bills[debt.id] for debt in debts],
+        "lanes": lanes([*spans, *turns.debts.all, *controls], silences, said),
+        "turns": rows,
         "events": events,
-        "state": states.data(),
+        "state": states.data(controls),
         "clips": [(round(clip.start, 4), round(clip.end, 4), clip.format.encoding, clip.format.rate) for clip in clips],
         "levels": {code: g711.levels(code) for code in {clip.format.encoding for clip in clips} - {"pcm16"}},
     }
     return data, clips
+
+
+def _in_order(records: Iterable[Record]) -> Iterator[Record]:
+    """A capture with no times is laid out by its records' numbers."""
+    return (Record(record.seq, record.seq, record.event) for record in records)
+
+
+def _waits(turns: _Turns, waits: list[tl.Wait], silences: list[Silence]) -> dict[str, Json]:
+    """For each turn, its wait for the first sound and its longest silence."""
+    found: dict[str, Json] = defaultdict(dict)
+    for wait in waits:
+        found[wait.id]["wait"] = {"seconds": wait.seconds, "inferred": wait.inferred}
+    for silence in silences:
+        for row in map(found.__getitem__, turns.waiting_in(silence)):
+            row["silence"] = max(row.get("silence", 0), silence.seconds)
+            if silence.ended not in ("sound", "speech", "interrupted"):
+                row.setdefault("wait", {"seconds": silence.seconds, "unended": True})
+    return found
 
 
 def _price(call: Replay) -> "Cost | str":
@@ -136,17 +179,16 @@ def _usage(usage: Usage) -> Json:
     return {name: count for name in Usage.__struct_fields__ if (count := getattr(usage, name))}
 
 
-def _turn_row(debt: tl.Debt, prompt: str, waits: Mapping[str, Span]) -> Json:
+def _turn_row(debt: tl.Debt) -> Json:
     return {
         "id": debt.id,
         "kind": debt.obligation.kind,
         "at": debt.start,
         "seq": debt.seq,
         "settledSeq": debt.settled_by.seq if debt.settled_by else None,
-        "text": prompt[:_PROMPT_CHARS],
         "status": debt.reply.status if debt.reply else "owed",
         "error": str(debt.reply.error) if debt.reply and debt.reply.error else None,
-        "wait": waits.get(debt.id),
+        "inferred": bool(debt.reply and debt.reply.inferred),
     }
 
 

@@ -1,14 +1,17 @@
 """The bars of the timeline's lanes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Commit, Json, Message
+from turnlog.core.state.ledger import CALLERS_ROLES
+from turnlog.projections import steering
 from turnlog.projections import timeline as tl
+from turnlog.projections.silences import Silence
 
-LANES = ("User", "Model", "Playback", "Tools", "Obligations", "Connection")
+LANES = ("User", "App", "Model", "Playback", "Silence", "Tools", "Obligations", "Connection")
 _ROWS = 4  # of one lane; more bars than this at once overlap
 _LABEL_CHARS = 120
 _DEBTS = {"input": "reply to input", "speech": "reply to speech", "tool": "reply to tool", "response": "unasked reply"}
@@ -22,30 +25,41 @@ class Bar(Struct, omit_defaults=True):
     id: str = ""
     status: str = ""
     row: int = 0
+    detail: str = ""  # shown once the bar is chosen
 
 
-def lanes(spans: list[tl.Span], words: Mapping[str, str]) -> list[Json]:
+def lanes(spans: list[tl.Span], silences: Sequence[Silence], words: Mapping[str, str]) -> list[Json]:
     """`words` has what was said in each turn and response."""
     played = tl.only(tl.Playback, spans)
     spoken = {span.id for span in played}
     bars: dict[str, list[Bar]] = {lane: [] for lane in LANES}
 
-    def draw(lane: str, span: tl.Span, label: str, id: str | None = None) -> None:
+    def draw(lane: str, span: tl.Span, label: str, id: str | None = None, detail: object = None) -> None:
         id = span.id if id is None else id
-        bars[lane].append(Bar(span.seq, span.start, span.end, label[:_LABEL_CHARS], id, span.status))
+        bars[lane].append(
+            Bar(span.seq, span.start, span.end, label[:_LABEL_CHARS], id, span.status, detail=str(detail or ""))
+        )
 
     for span in spans:
         said = words.get(span.id)
         match span:
-            case tl.Input(content=Message(role=role, text=text)) if role != "assistant":
-                draw("User", span, said or text or "image")
+            case tl.Input(content=Message(role=role, text=text)) if role in CALLERS_ROLES:
+                draw("User", span, f"keys {text}" if role == "keys" else said or text or "image")
+            case steering.Control(kind=kind) if kind != "keys":
+                label = ": ".join(filter(None, [kind.replace("_", " "), span.text]))
+                draw("App", span, label, detail=" · ".join([*steering.particulars(span), *steering.outcome(span)]))
             case tl.Input(content=Commit()):
                 draw("User", span, "commit")
             case tl.Speech():
                 draw("User", span, said or "speech")
-            case tl.Response(last_tool=tool):
+            case tl.Response(last_tool=tool) if not span.started.given:
                 doing = f"calls {tool}" if tool else "backend" if span.started.backend else "generating"
-                draw("Model", span, said if said and span.id not in spoken else doing)
+                draw(
+                    "Model",
+                    span,
+                    said if said and span.id not in spoken else doing,
+                    detail=span.ended and span.ended.error,
+                )
             case tl.Playback() if span.end > span.start or not span.unheard:
                 draw("Playback", span, said or "audio")
             case tl.Call():
@@ -54,9 +68,13 @@ def lanes(spans: list[tl.Span], words: Mapping[str, str]) -> list[Json]:
             case tl.Debt(obligation=owed):
                 draw("Obligations", span, _DEBTS.get(owed.kind, owed.kind))
             case tl.Connection():
-                draw("Connection", span, _connection_label(span), "")
+                draw("Connection", span, _connection_label(span), "", getattr(span.cause, "error", None))
+    for silence in silences:
+        for stage in silence.stages:
+            stretch = tl.Span("", stage.seq, stage.start, round(stage.start + stage.seconds, 4), stage.kind)
+            draw("Silence", stretch, stage.waited_on)
     for drawn in bars.values():
-        drawn.sort(key=lambda bar: bar.seq)
+        drawn.sort(key=lambda bar: bar.start)
     rows = {lane: _stack(drawn) for lane, drawn in bars.items()}
     heard, bars["Playback"] = bars["Playback"], []
     for unheard in sorted((span.unheard for span in played if span.unheard), key=lambda span: span.seq):

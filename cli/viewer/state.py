@@ -9,6 +9,7 @@ import msgspec
 from turnlog.core import jsontext
 from turnlog.core.log.values import Json
 from turnlog.projections import entries as en
+from turnlog.projections import steering
 from turnlog.projections.obligations import Obligation
 from turnlog.projections.state import Projections
 
@@ -65,9 +66,22 @@ class States:
         self._tokens.set(seq, [total.input_tokens, total.output_tokens])
         self._last_pending, self._last_owed = pending, owed
 
-    def data(self) -> Json:
+    def data(self, controls: list[steering.Control]) -> Json:
         tracks = {"pending": self._pending, "owed": self._owed, "tokens": self._tokens}
-        return {"history": self._history} | {name: track.changes for name, track in tracks.items()}
+        steered = [row for control in controls if control.kind not in steering.IN_HISTORY for row in _rows(control)]
+        history = sorted([*steered, *self._history], key=lambda row: row["seq"])
+        return {"history": history} | {name: track.changes for name, track in tracks.items()}
+
+
+def _rows(control: steering.Control) -> list[Json]:
+    """A control is shown among the entries. Its outcome refers back to it, as a cut does."""
+    id, notes = f"{control.id} ({control.seq})", steering.particulars(control)
+    asked = {"kind": "control", "control": control.kind, "id": id, "at": control.start, "seq": control.seq}
+    outcome = {"kind": "outcome", "subject_id": id, "seq": control.end_seq, "error": control.error}
+    return [
+        asked | {"text": clipped(control.text), "notes": notes},
+        outcome | {"text": clipped(steering.telling_answer(control)), "notes": steering.outcome(control)},
+    ]
 
 
 def _row(entry: en.Entry) -> Json:

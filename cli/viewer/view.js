@@ -1,27 +1,3 @@
-function showHeader() {
-  document.title = `${call.name} · turnlog`;
-  $("name").textContent = call.name;
-  const began = call.startedAt && new Date(call.startedAt * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "long" });
-  const ending = call.ending ? `ended: ${call.ending.error ?? call.ending.reason}` : "not ended";
-  $("subtitle").textContent = $("subtitle").title = [call.model, began, ending].filter(Boolean).join(" · ");
-  $("subtitle").classList.toggle("problem", Boolean(call.ending?.error));
-
-  const offline = call.outages.reduce((sum, seconds) => sum + seconds, 0);
-  const priced = typeof call.cost !== "string";
-  const figures = [
-    ["Length", duration(call.seconds)],
-    ["Turns", count(call.turns.length)],
-    ["Median wait", duration(call.medianWait)],
-    ["Longest wait", duration(call.longestWait)],
-    ["Reconnects", call.outages.length ? `${call.outages.length} (${duration(offline)})` : "0"],
-    ["Tokens in / out", tokens(call.usage), itemised(call.usage)],
-    ["Cost", priced ? money(call.cost) : "unknown", priced ? unpriced(call.cost) : call.cost],
-  ];
-  for (const [name, value, detail] of figures) {
-    $("figures").append(titled(element("div", "", element("dt", "", name), element("dd", "", value)), detail));
-  }
-}
-
 function showTransport() {
   const scrubber = $("scrubber");
   const step = (by) => cursor.toIndex((cursor.event?.index ?? 0) + by);
@@ -48,20 +24,20 @@ function showTransport() {
   };
   cursor.addEventListener("move", () => {
     scrubber.value = cursor.event.index;
-    $("position").value = `${clock(cursor.time, 2)} · event ${cursor.event.seq}`;
+    $("position").value = `${call.timed ? `${clock(cursor.time, 2)} · ` : ""}event ${cursor.event.seq}`;
   });
 }
 
 /** `page.html#120` opens at record 120. */
 function followAddress() {
-  cursor.toSeq(/^#\d+$/.test(location.hash) ? Number(location.hash.slice(1)) : Infinity);
+  if (/^#\d+$/.test(location.hash)) cursor.toSeq(Number(location.hash.slice(1)));
+  else cursor.toSeq(Infinity, 0);
 }
 
-showHeader();
 showTransport();
 showTimeline();
 showConversation();
-showTurns();
+showHeader(showTurns());
 showEvents();
 offerPlayback();
 window.onhashchange = followAddress;

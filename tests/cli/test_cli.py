@@ -155,6 +155,12 @@ def test_explain(log):
         "1.000 s waiting for the first output of r1",
         "1.000 s waiting for the end of r1",
         f"3.000 s in all: answered, by response.ended at record {seq_of(log, 'response.ended')}",
+        "",
+        "Silences: 1, 2.0 s in all. The longest:",
+        "",
+        "0:04.0 silence 2.0 s, until the reply began",
+        "1.000 s waiting for the provider to start a response",
+        "1.000 s waiting for the first output of r1",
     ]
     assert "in all: still owed" in run("replay", log, "--explain", "--at", seq_of(log, "response.text")).out
     [told] = run("replay", log, "--explain", "--json").json["obligations"]

@@ -1,5 +1,6 @@
 import functools
 import json
+import re
 import time
 
 import pytest
@@ -13,8 +14,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.semconv._incubating.metrics import gen_ai_metrics
 from opentelemetry.trace import SpanKind, StatusCode
+from steered_call import dead_air, scripted, steered
 from support import PROVIDERS
-from written_call import STARTED_AT, WrittenCall, book_a_table
+from written_call import STARTED_AT, WrittenCall, book_a_table, crash_in_a_tool
 
 import turnlog
 from turnlog import Usage, otel
@@ -158,13 +160,59 @@ def test_a_log_that_stops_short_leaves_no_span_open():
     response = call.model_begins(call.user_types("Hello"))
     call.add(ev.CallAssembled(response, "c", "look", {}), ev.ToolStarted("c"), 1, ev.SpeechStarted("s"))
     ends = {span.name.split()[0]: times(span)[1] for span in exported(call.log).spans()}
-    assert ends == dict.fromkeys(["chat", "execute_tool", "turnlog.speech", "invoke_agent"], 1.8)
+    assert ends == dict.fromkeys(["chat", "execute_tool", "turnlog.speech", "turnlog.silence", "invoke_agent"], 1.8)
 
 
 def test_a_log_with_no_date_ends_now():
     before = time.time()
     (root,) = exported(book_a_table(WrittenCall(started_at=None)).end().log).spans("invoke_agent")
     assert before - 0.001 <= root.end_time / 1e9 <= time.time() + 0.001
+
+
+def test_silence_and_outcomes_are_measured():
+    backend = exported(scripted(dead_air))
+
+    def points(name, *labels):
+        return {tuple(point.attributes[label] for label in labels): point for point in backend.metrics[name]}
+
+    silences = points("turnlog.silence.duration", "turnlog.silence.ended", "turnlog.silence.stage")
+    assert {key: point.sum for key, point in silences.items()} == {("sound", "provider"): 0.4, ("hangup", "tool"): 23}
+    assert backend.spans("turnlog.silence")[-1].attributes["turnlog.silence.seconds.connection"] == 3
+    assert points("turnlog.calls.ended", "turnlog.end.reason")["closed",].value == 1
+    assert points("turnlog.replies", "turnlog.status")["closed",].value == 1
+
+
+def test_a_crash_is_not_a_slow_tool():
+    backend = exported(crash_in_a_tool(WrittenCall()).end().log)
+    assert [times(backend.spans(name)[0]) for name in ("execute_tool", "turnlog.reconnect")] == [
+        (1.7, 1.7),
+        (1.7, 17.9),
+    ]
+
+
+def test_each_control_is_a_span_with_no_content():
+    backend = exported(log := steered())
+    assert not re.search("private|1234#", "".join(span.to_json() for span in backend.spans()) + repr(backend.metrics))
+    kinds = {"say", "instructions", "system", "keys", "mute", "handoff", "aside", "summary", "hang_up"}
+    assert {span.name.removeprefix("turnlog.") for span in backend.spans()} >= kinds
+    said = [
+        (span.attributes["turnlog.audio"], span.attributes["turnlog.heard_in_full"])
+        for span in backend.spans("turnlog.say")
+    ]
+    assert said == [(True, True), (True, False), (False, True)]
+    billed = [
+        span.attributes["gen_ai.usage.input_tokens"] for span in backend.spans("chat") + backend.spans("turnlog.aside")
+    ]
+    assert (len(billed), sum(billed)) == (5, turnlog.replay(log).usage.input_tokens)
+
+
+def test_only_the_callers_words_have_the_role_user():
+    backend = exported(steered(), content=True)
+    asked = [json.loads(span.attributes["gen_ai.input.messages"])[0] for span in backend.spans("chat")]
+    assert [(message["role"], "private" in str(message)) for message in asked] == [("system", True)] * 2 + [
+        ("user", False)
+    ] * 2
+    assert backend.spans("turnlog.aside")[0].attributes["turnlog.text"] == "A private aside"
 
 
 # Live
@@ -196,6 +244,39 @@ async def test_following_a_call_gives_what_exporting_its_log_does(provider, stor
         await session.wait_for_reply()
         assert live.spans("execute_tool get_weather") and not live.spans("invoke_agent")
     assert live.summary() == exported(session.log).summary()
+
+
+@virtual
+async def test_a_call_counts_as_open_until_it_ends_also_if_its_model_changes():
+    live = Backend()
+
+    def open_calls():
+        return [point.value for point in Backend.metrics.func(live)["turnlog.calls.open"]]
+
+    async with trio.open_nursery() as tasks, call("openai") as session:
+        tasks.start_soon(functools.partial(otel.follow, session, **live.providers))
+        await ask(session)
+        assert open_calls() == [1]
+        await session.update(model="openai:gpt-realtime-mini")
+    assert open_calls() == [0]
+
+
+@virtual
+async def test_a_silence_across_a_suspension_is_measured_once_and_whole():
+    live = Backend()
+    follow = functools.partial(otel.follow, **live.providers)
+    async with trio.open_nursery() as tasks:
+        await trio.sleep(1)  # a call that began at the epoch is taken to have no date
+        async with call("openai") as session:
+            tasks.start_soon(follow, session)
+            await session.send("One")
+            await session.suspend()
+        await trio.sleep(7)
+        async with turnlog.resume(session.log, api_key="key", url="ws://simulated") as session:
+            tasks.start_soon(follow, session)
+            await session.wait_for_reply()
+    (point,), (silence,) = live.metrics["turnlog.silence.duration"], turnlog.replay(session.log).silences
+    assert point.count == 1 and point.sum == silence.seconds > 7
 
 
 @pytest.mark.parametrize("late", [False, True])

@@ -1,43 +1,4 @@
-function showTurns() {
-  const WITHOUT_WORDS = new Map([["speech", "speech"], ["input", "request"], ["response", "unasked"]]);
-  const rows = call.turns.map((turn) => {
-    const asked = turn.kind !== "response" && turn.text;
-    const wait = element("td", "wait", turn.wait?.inferred && "~", duration(turn.wait?.seconds ?? null));
-    if (turn.wait?.inferred) wait.title = "From the last piece of transcript: the provider gave no end of speech";
-    wait.style.setProperty("--share", `${(100 * (turn.wait?.seconds ?? 0)) / (call.longestWait || 1)}%`);
-    const row = element(
-      "tr", "",
-      element("td", "", clock(turn.at)),
-      titled(element("td", asked ? "" : "aside", asked || WITHOUT_WORDS.get(turn.kind)), `${turn.text}\n${turn.id}`.trim()),
-      titled(element("td", "", badge(turn.status)), turn.error),
-      wait,
-      titled(element("td", "", tokens(turn.usage)), itemised(turn.usage)),
-      titled(element("td", "", money(turn.cost)), unpriced(turn.cost)),
-    );
-    row.tabIndex = 0;
-    row.onclick = () => cursor.toSeq(turn.settledSeq ?? Infinity);
-    row.onkeydown = (key) => key.key === "Enter" && row.click();
-    $("turns").append(row);
-    return row;
-  });
-
-  let current;
-  cursor.addEventListener("step", () => {
-    const begun = lastUpTo(call.turns, cursor.event.seq, (turn) => turn.seq);
-    const justSettled = call.turns.findLastIndex((turn) => turn.settledSeq === cursor.event.seq);
-    const row = rows[justSettled < 0 ? begun : justSettled];
-    if (row === current) return;
-    current?.classList.remove("current");
-    (current = row)?.classList.add("current");
-    if (row) reveal(row.closest(".scroll"), row.offsetTop, row.offsetHeight);
-  });
-}
-
-/** Unlike scrollIntoView, this never moves the page around the box. */
-function reveal(box, top, height) {
-  const inView = top >= box.scrollTop + height && top + height <= box.scrollTop + box.clientHeight;
-  if (!inView) box.scrollTop = top - height * Math.floor(box.clientHeight / height / 2);
-}
+// Every record, with a filter and the current one's fields.
 
 function showEvents() {
   const ROW_PX = 22;
@@ -45,6 +6,7 @@ function showEvents() {
   const familyOf = (event) => event.type.split(".")[0];
   // Numbers stay as they were written, where the browser can do that.
   const parse = (json) => JSON.parse(json, (_, value, context) => (typeof value === "number" && context && JSON.rawJSON ? JSON.rawJSON(context.source) : value));
+  const reveal = revealer(box);
   let shown = events;
 
   function gist(event) {
@@ -62,7 +24,7 @@ function showEvents() {
   function draw() {
     const first = Math.floor(box.scrollTop / ROW_PX);
     list.replaceChildren(...shown.slice(first, first + Math.ceil(box.clientHeight / ROW_PX) + 1).map((event, n) => {
-      const cells = [String(event.seq), clock(event.at, 2), event.type, gist(event)].map((text) => element("span", "", text));
+      const cells = [String(event.seq), call.timed ? clock(event.at, 2) : "", event.type, gist(event)].map((text) => element("span", "", text));
       const row = element("div", "event", ...cells);
       row.classList.toggle("trouble", event.trouble);
       row.classList.toggle("current", event === cursor.event);
@@ -74,7 +36,7 @@ function showEvents() {
   }
 
   function follow() {
-    if (cursor.event) reveal(box, lastUpTo(shown, cursor.event.seq, (event) => event.seq) * ROW_PX, ROW_PX);
+    if (cursor.event) reveal(lastUpTo(shown, cursor.event.seq, (event) => event.seq) * ROW_PX, ROW_PX);
     draw();
   }
 
@@ -103,7 +65,7 @@ function showEvents() {
   new ResizeObserver(draw).observe(box);
   cursor.addEventListener("step", () => {
     const { seq, at, type, fields } = cursor.event;
-    $("inspector").replaceChildren(element("b", "", type), `  event ${seq} at ${at} s\n`, JSON.stringify(parse(fields), null, 2));
+    $("inspector").replaceChildren(element("b", "", type), `  event ${seq}${call.timed ? ` at ${at} s` : ""}\n`, JSON.stringify(parse(fields), null, 2));
     follow();
   });
   filter();

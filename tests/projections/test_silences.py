@@ -1,0 +1,185 @@
+from pathlib import Path
+
+import pytest
+from steered_call import dead_air, scripted, steered
+from written_call import WrittenCall, book_a_table, crash_in_a_tool
+
+import turnlog
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Problem
+from turnlog.projections.explain import explain
+from turnlog.projections.silences import Silences
+
+TESTS = Path(__file__).parent.parent
+
+
+def silences(call):
+    found = turnlog.replay(getattr(call, "log", call)).silences
+    return [(silence.start, silence.seconds, silence.ended) for silence in found]
+
+
+def stages(silence):
+    return [(stage.kind, stage.seconds) for stage in silence.stages]
+
+
+def test_each_runs_from_the_end_of_speech_to_the_first_sound():
+    call = book_a_table(WrittenCall()).end()
+    assert silences(call) == [(3.4, 2.4, "sound"), (10.1, 0.42, "sound"), (16.22, 3.96, "sound")]
+    assert turnlog.replay(call.log).silences[0].owed == ("item_1",)
+
+
+@pytest.mark.parametrize("provider", ["openai", "gemini", "xai"])
+def test_silence_after_filler_counts_through_an_outage_and_up_to_the_hang_up(provider):
+    first, last = turnlog.replay(scripted(dead_air, provider)).silences
+    assert (first.seconds, last.start, last.seconds, last.ended) == (0.4, 0.8, 23, "hangup")
+    assert stages(last) == [("tool", 20), ("connection", 3)]
+
+
+@pytest.mark.parametrize("provider", ["openai", "gemini", "xai"])
+def test_silence_between_filler_and_the_answer(provider):
+    def script(call):
+        call.user_says("Where is my order?")
+        call.model_starts_saying("One moment")
+        call.model_calls("look_up")
+        call.advance(20.5)
+        call.model_says("It is on its way to you.")
+        call.advance(5)
+
+    assert silences(scripted(script, provider)) == [(0.4, 20.5, "sound")]
+
+
+@pytest.mark.parametrize("provider", ["openai", "gemini", "gpt-live"])
+def test_the_wait_for_an_answers_end_is_no_silence(provider):
+    def script(call):
+        call.user_says("Hello")
+        call.advance(0.7)
+        call.model_says("Good morning to you")
+        call.advance(9)
+
+    assert silences(scripted(script, provider)) == [(0, 0.7, "sound")]
+
+
+def test_a_stall_in_mid_reply_is():
+    def script(call):
+        call.user_says("Hello")
+        call.model_starts_saying("Good morning")
+        call.advance(6)
+        call.model_says("to you")
+
+    assert [seconds for _, seconds, _ in silences(scripted(script))] == [pytest.approx(5.6, abs=0.3)]
+
+
+def test_a_crash_is_blamed_and_not_the_tool():
+    call = turnlog.replay(crash_in_a_tool(WrittenCall()).end().log)
+    (silence,) = call.silences
+    assert (silence.start, silence.seconds) == (1.2, 17.2)
+    assert stages(silence)[2:4] == [("connection", 16), ("connection", 0.2)]
+    assert "crash" in silence.stages[2].waited_on
+    assert "tool" not in {stage.kind for told in explain(call.records()) for stage in told.stages}
+    assert [span.seconds for span in call.latency.reconnects] == [16.2]
+
+
+def test_audio_stops_with_the_process_that_played_it():
+    call = WrittenCall()
+    call.model_begins(call.user_says("Hello"), "Good morning")
+    call.crash(10)
+    assert silences(call.end())[1:] == [(1.2, 10.1, "hangup")]
+
+
+def test_an_update_is_not_taken_for_a_crash():
+    call = WrittenCall()
+    call.user_says("Hello")
+    call.add(3, ev.SessionConfigured(call.setup), 1)
+    call.drop()
+    call.add(2)
+    assert stages(turnlog.replay(call.end().log).silences[0]) == [("provider", 4), ("connection", 2)]
+
+
+def test_hello_does_not_end_a_silence_but_more_to_say_does():
+    call = WrittenCall()
+    call.user_says("So")
+    call.add(0.4)
+    call.user_says("I would like to know where my order is")
+    call.add(8)
+    call.user_says("Hello?")
+    call.add(5)
+    assert silences(call.end()) == [(0.6, 0.4, "speech"), (3.7, 13.3, "hangup")]
+
+
+def test_a_barge_in_is_no_silence_though_the_listener_lags():
+    call = WrittenCall()
+    response = call.model_begins(asked := call.user_says("Hello"), "one two three four five six seven eight")
+    call.user_says("Stop", cutting=ev.PlaybackCut(response, 500, 2400))
+    call.add(ev.ResponseEnded(response, "interrupted", (asked,)))
+    assert silences(call) == [(0.6, 0.5, "sound")]
+
+
+def test_speech_that_a_drop_cut_off_is_no_silence():
+    call = WrittenCall()
+    call.add(ev.SpeechStarted("s", expects_reply=True), 9)
+    call.drop()
+    assert silences(call.end()) == []
+
+
+@pytest.mark.parametrize("words, expected", [("", []), ("Hello", [(0.6, 10, "silent")])])
+def test_nothing_is_owed_for_a_cough(words, expected):
+    call = WrittenCall()
+    asked = call.user_says(words)
+    call.add(10, ev.ReplyGivenUp((asked,), "silent"), 1)
+    assert silences(call.end()) == expected
+
+
+@pytest.mark.parametrize(
+    "ending, ended",
+    [
+        (lambda call, asked: call.add(ev.ReplyGivenUp((asked,), "timed_out"), 5), "timed_out"),
+        (lambda call, asked: call.end(Problem("LimitError")), "error"),
+        (lambda call, asked: call.add(ev.UnknownEvent("later")), "open"),
+    ],
+)
+def test_how_it_ended(ending, ended):
+    call = WrittenCall()
+    asked = call.user_types("Hello")
+    call.add(7)
+    ending(call, asked)
+    assert silences(call) == [(0.3, 7, ended)]
+
+
+def test_text_counts_as_sound_where_it_is_the_output():
+    call = WrittenCall(output="text")
+    response = call.model_begins(asked := call.user_types("Hello"))
+    call.add(ev.TextGenerated(response, "Good"), 1, ev.TextGenerated(response, " morning"), 0.1)
+    call.model_ends(response, asked)
+    assert silences(call) == [(0.3, 0.5, "sound")]
+
+
+def test_the_apps_own_audio_is_sound():
+    assert silences(steered())[0][0] == pytest.approx(3, abs=0.001)  # after both of its recordings
+
+
+def test_a_live_reader_gets_each_once_its_reply_has_ended():
+    fold, seen = Silences(), []
+    for record in turnlog.replay(book_a_table(WrittenCall()).log).records():
+        fold.add(record)
+        seen += [(record.event.type, silence.seconds) for silence in fold.done]
+        fold.done.clear()
+    assert seen == [("response.ended", 2.4), ("response.ended", 0.42), ("response.ended", 3.96)]
+    assert fold.finish() == []
+
+
+@pytest.mark.parametrize("log", sorted(TESTS.glob("[lr]*/*/*.jsonl")), ids=lambda log: f"{log.parent.name}-{log.stem}")
+def test_at_any_record_they_are_in_order_and_their_stages_add_up(log):
+    for at in range(0, turnlog.replay(log).seq + 1, 7):
+        end = 0
+        for silence in turnlog.replay(log, at).silences:
+            assert silence.start >= end - 1e-6
+            assert sum(stage.seconds for stage in silence.stages) == pytest.approx(silence.seconds, abs=0.001)
+            end = silence.start + silence.seconds
+
+
+def test_a_replay_has_the_calls_labels_settings_and_replies():
+    call = book_a_table(WrittenCall(voice="marin", metadata={"tenant": 7}))
+    call.user_types("Bye")
+    replayed = turnlog.replay(call.end().log)
+    assert (replayed.metadata, replayed.settings.voice) == ({"tenant": 7}, "marin")
+    assert [reply.status for reply in replayed.replies] == ["answered"] * 3 + ["closed"]
