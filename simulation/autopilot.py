@@ -22,8 +22,10 @@ THINK_SECONDS = 0.1
 PIECE_MS = 200
 _FRAME_MS = 20
 _MESSAGES = ("text", "speech")
+_NOTES = ("[From the system", "[You have just said")
 _QUOTED_CHARS = 200
 # Where a protocol takes no past tool round, a session tells a new connection of it in words. A model understands them.
+_EXACTLY = re.compile(r"word for word, and nothing else: (.*?)\]?\Z", re.DOTALL)
 _TOOL_NOTE = re.compile(r"\[Tool (?:call .*|result \S+: \S* returned (?P<output>.*))\]", re.DOTALL)
 
 
@@ -52,6 +54,18 @@ class Script:
         return f"The result is: {quoted}" if item.kind == "tool_result" else f"You said: {quoted}"
 
 
+class OneAnswer(Script):
+    """The model says this once, whatever it is shown."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(words_per_piece=1000)
+        self._text = text
+
+    def answer(self, item: Item) -> str:
+        text, self._text = self._text, ""
+        return text
+
+
 def _readable(result: str) -> str:
     """Some protocols carry a string as JSON, and some as it is."""
     with suppress(ValueError, RecursionError):
@@ -64,6 +78,13 @@ def _understood(item: Item) -> Item:
     if item.kind in ("text", "context") and (note := _TOOL_NOTE.fullmatch(item.text)):
         return replace(item, kind="tool_call" if note["output"] is None else "tool_result", text=note["output"] or "")
     return item
+
+
+def _direction_of(response: Response) -> str:
+    """Each protocol has its own place for the instructions for one reply."""
+    notes = (item.text for item in response.answers if "For your next reply only" in item.text)
+    commentary = response.commentary if response.commentary.startswith("Not to be read out") else ""
+    return response.instructions or commentary or next(notes, "")
 
 
 class Autopilot:
@@ -180,6 +201,9 @@ class Autopilot:
         earlier = (entry for entry in self.server.conversation if isinstance(entry, Response))
         return [] if latest and any(latest[0] in entry.answers for entry in earlier) else latest
 
+    def _directed(self, direction: str) -> list[str]:
+        return [reply for key, reply in self.script.replies.items() if key.casefold() in direction.casefold()][:1]
+
     def _plan(self, response: Response) -> None:
         may_call = self.server.can("call")
         sentences: list[str] = []
@@ -189,11 +213,16 @@ class Autopilot:
                 self._calls = []  # the messages before it have had their calls
             if item.kind == "tool_result":
                 sentences.append(self.script.answer(item))
-            elif item.kind in _MESSAGES and item.text.strip():
+            elif item.kind in _MESSAGES and item.text.strip() and not item.text.startswith(_NOTES):
                 if calls := calls_for(item.text, self.server.tools):
                     self._calls += calls if may_call else []
                 else:
                     sentences.append(self.script.answer(item))
+        if direction := _direction_of(response):
+            exact = _EXACTLY.search(direction)
+            sentences, self._calls = [exact[1]] if exact else self._directed(direction), []
+        elif response.commentary:
+            sentences.insert(0, response.commentary)
         if not sentences and not self._calls:
             sentences = ["How can I help?"]
         words, count = re.findall(r"\s*\S+", " ".join(sentences)), self.script.words_per_piece

@@ -67,6 +67,7 @@ class GeminiAdapter(Port):
         self._seed_is_open = False  # no `turnComplete` has followed it
         self._unwritten: dict[str, Said] = {}  # kept until `flush`, so that a request can ride on them
         self._just_asked: Prompt | None = None  # likewise: the model takes up all that precedes it
+        self._direction = ""  # the id of the latest
         self._last_sent = "setup"
         self._last_audio_at = -math.inf
         self._audio_frame = b'{"realtimeInput":{"audio":{"mimeType":"audio/pcm;rate=%d","data":"%%b"}}}' % (
@@ -219,7 +220,12 @@ class GeminiAdapter(Port):
 
     def _holds_back(self, batch: str | None = None) -> bool:
         """Speech that is under way takes up all that is due, and with push-to-talk its commit may be queued behind."""
-        return not self.speech.speaking and self.prompts.hold_back(mid_reply=self.replies.generating, batch=batch)
+        if self.speech.speaking:
+            return False
+        is_directed = self.replies.current is not None and self._direction in self.replies.current.answers
+        if is_directed and not self.calls.blocked:
+            return True  # anything would cut it short
+        return self.prompts.hold_back(mid_reply=self.replies.generating, batch=batch)
 
     def takes(self, content: Content) -> bool:
         if isinstance(content, ToolOutput) and (call := self.calls.open.get(content.call_id)):
@@ -254,7 +260,8 @@ class GeminiAdapter(Port):
         return bool(self._unwritten or self._just_asked) or not self._holds_back()
 
     def takes_direction(self) -> bool:
-        return self.replies.idle and not (self.speech.speaking or self.calls.blocked)
+        has_results = any(isinstance(said, ToolOutput) for said in self._unwritten.values())
+        return self.replies.idle and not (self.speech.speaking or self.calls.blocked or has_results)
 
     def waits_for_result(self) -> bool:
         return self.calls.blocked
@@ -299,7 +306,7 @@ class GeminiAdapter(Port):
 
     def direct(self, id: str, direction: Request) -> None:
         """The protocol has no instructions for one reply, so they go as a note, which stays in the model's context."""
-        text = wording.direction(direction)
+        text, self._direction = wording.direction(direction), id
         self._prompt((id,), Message("context", f"For your next reply only. {text}") if text else None)
 
     def request(self, causes: ev.Causes) -> None:

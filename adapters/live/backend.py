@@ -62,7 +62,8 @@ class Backend:
         awaited = list(port.link.awaited_calls()) if port.setup.call_id else []
         self.open_calls = set(awaited)  # with `delegate=`, the delegations that the app has
         for id, response in port.link.lifecycle.responses.items():
-            self._adopt(id, response.answers)
+            if response.backend:
+                self._adopt(id, response.answers)
         awaited = [call for call in awaited if not any(call in work.calls for work in self._working)]
         # The calls of each delegation that awaits a continuation.
         self._paused: dict[str | None, list[str]] = {None: awaited} if awaited and not port.setup.delegate else {}

@@ -121,7 +121,8 @@ class Voice:
         """Whether a fragment belongs to a new stretch."""
         turn, gap_ms = self.caller.turn, start_ms - speech.end_ms
         if speech.silenced and speech.end_ms > -math.inf:
-            answer_begins = speech.is_filler and self.due and not speech.mid_sentence and text.lstrip()[:1].isupper()
+            is_due = any(cause not in self._undelegated for cause in self.due) or (self.due and not turn)
+            answer_begins = speech.is_filler and is_due and not speech.mid_sentence and text.lstrip()[:1].isupper()
             if answer_begins or min(gap_ms, start_ms - speech.voiced_until_ms) >= _PAUSE_MS:
                 return True
         if speech.caller_began_ms is None or start_ms <= speech.caller_began_ms:

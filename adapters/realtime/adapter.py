@@ -262,7 +262,7 @@ class RealtimeAdapter(Port):
         self.responses.abandon(error)
 
     def holds_input(self) -> bool:
-        return self.speech.reply_expected or (not self.speech.detecting and self.speech.buffered_ms > 0)
+        return self.speech.reply_expected or self.speech.awaits_commit
 
     # Following
 

@@ -71,6 +71,10 @@ class Speech:
     def reply_expected(self) -> bool:
         return self._expected is not None
 
+    @property
+    def awaits_commit(self) -> bool:
+        return not self.detecting and self.buffered_ms >= _LEAST_COMMIT_MS
+
     def _detection_does(self, what: str) -> bool:
         return self.detecting and (self._port.setup.turn_detection or {}).get(what) is not False
 

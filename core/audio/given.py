@@ -18,6 +18,7 @@ from turnlog.core.state.ledger import Ledger
 CHUNK_MS = 100
 AHEAD_SECONDS = 10  # of playback, so that an endless source can be given
 STALL_SECONDS = 10  # for a source that gives nothing
+POLITE_SECONDS = 5  # for the caller to finish
 AGAIN_SECONDS = 5  # for a resumed app to give the audio again
 
 AUDIO_GONE = Problem("audio_not_in_log", "the audio went with the process that was given it; call say() with it again")
@@ -80,6 +81,8 @@ class GivenAudio:
     def _try_to_start(self, id: str, request: Request) -> float:
         ledger, source = self._ledger, self.sources.get(id)
         if source and source.chunks:
+            if self._caller_is_speaking() and self._clock.now < (latest := source.fed_at + POLITE_SECONDS):
+                return latest
             if self._speaker.is_free:
                 self.playing, self._speaker.given = id, (response_id := f"given_{ledger.log.length}")
                 self.untold.append(response_id)
@@ -93,6 +96,12 @@ class GivenAudio:
         error = (source.error or _STALLED) if source else AUDIO_GONE
         ledger.record(ev.ReplyGivenUp((id,), "failed" if source else "lost", error))
         return math.inf
+
+    def _caller_is_speaking(self) -> bool:
+        """Where no frame marks the end of a turn, the model's reply shows it."""
+        lifecycle = self._ledger.lifecycle
+        is_answered = any(not response.cut for response in lifecycle.responses.values())
+        return bool(self._ledger.connections.setup.turn_detection and lifecycle.turn_for_commit() and not is_answered)
 
     def _play(self) -> float:
         speaker, now, playback = self._speaker, self._clock.now, self._speaker.playback

@@ -12,11 +12,11 @@ HANDOFF_SECONDS = 15  # how long a tool's result may wait for a pause in which t
 
 
 class Rollover:
-    __slots__ = ("_hands_off", "_holds_result", "earliest", "latest")
+    __slots__ = ("_holds_result", "earliest", "hands_off", "latest")
 
     def __init__(self) -> None:
         self.earliest = self.latest = math.inf
-        self._hands_off = self._holds_result = False
+        self.hands_off = self._holds_result = False
 
     def plan(self, expiring: Expiring, now: float) -> None:
         left = max(0.0, expiring.at - now)
@@ -27,12 +27,12 @@ class Rollover:
         self.earliest = min(self.earliest, now)
 
     def for_handoff(self, now: float) -> None:
-        self._hands_off = True
+        self.hands_off = True
         self.at_next_pause(now)
 
     def hurry(self, now: float) -> None:
         """A tool's result waits for the handoff, if that needs a new connection."""
-        if self._hands_off:
+        if self.hands_off:
             self.latest, self._holds_result = min(self.latest, now + HANDOFF_SECONDS), True
 
     def deadline(self, now: float) -> float:

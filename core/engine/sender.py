@@ -40,35 +40,39 @@ class Sender:
                     self._send(id, content)
             elif blocked:
                 continue
-            elif self._follows_a_direction(id):
-                handing_off |= isinstance(content, Update)
+            elif earlier := self._direction_ahead_of(id, content):
+                handing_off |= isinstance(content, Update) and earlier in self._outbox.asked
             elif isinstance(content, Update) and not adapter.serves(self._ledger.connections.setup):
                 rollover.for_handoff(self._clock.now)
-                blocked = handing_off = (
-                    not self._ledger.lifecycle.turn_for_commit() or self._detects
-                )  # or it never ends
+                blocked = handing_off = not self._awaits_commit()
             else:
                 marked = isinstance(content, Commit | Clear) and id in queue
                 if not (blocked := (marked and queue[0] != id) or not adapter.takes(_worded(content))):
                     self._send(id, content, marked)
         self._send_queued_audio()
 
-    @property
-    def _detects(self) -> bool:
-        return self._adapter.setup.turn_detection is not None
+    def _awaits_commit(self) -> bool:
+        """With push-to-talk, a turn has to end on the connection that it began on."""
+        has_turn = self._ledger.lifecycle.turn_for_commit() or self._adapter.holds_input()
+        return bool(has_turn and self._adapter.setup.turn_detection is None and self._microphone.has_marks)
 
-    def _follows_a_direction(self, id: str) -> bool:
+    def _direction_ahead_of(self, id: str, content: Content) -> str | None:
         """What comes after one waits for it, unless the direction is itself waiting for a commit or a result."""
         conversation, outbox = self._ledger.conversation, self._outbox
+        frees_result = isinstance(content, Update) and self._adapter.waits_for_result()
         for earlier, request in conversation.directions.items():
             if _number(earlier) >= _number(id):
-                return earlier == id and request.given  # which is played, not sent
-            is_unasked = earlier in conversation.causes() and earlier not in outbox.asked and not request.given
-            if is_unasked and (self._adapter.waits_for_result() or self._microphone.has_marks):
-                continue
-            if request.must_be_heard or earlier in conversation.causes():
-                return True
-        return False
+                return id if earlier == id and request.given else None  # which is played, not sent
+            if earlier not in conversation.causes():
+                holds = request.must_be_heard and bool(conversation.unheard)
+            elif earlier not in outbox.waiting if request.given else earlier in outbox.asked:
+                holds = request.given or not frees_result
+            else:
+                awaits_commit = self._microphone.has_marks and not self._adapter.takes_direction()
+                holds = not (awaits_commit or frees_result)
+            if holds:
+                return earlier
+        return None
 
     def send_audio(self, audio: bytes) -> bool:
         """Send it if it can go now. False leaves it with the caller."""
@@ -88,12 +92,14 @@ class Sender:
         ledger, adapter, directions = self._ledger, self._adapter, self._ledger.conversation.directions
         if not (directions or adapter.takes_request()) or not (causes := self._ready_causes()):
             return
-        if any(id in self._outbox.asked and id in ledger.conversation.causes() for id in directions):
-            return
+        calls, owed = ledger.rounds.calls, ledger.conversation.causes()
+        only_results = all(cause in calls for cause in causes) and self._outbox.asked.isdisjoint(owed)
+        if only_results and self._connection.rollover.hands_off:
+            return  # the next agent is to answer them
         causes = tuple(cause for cause in causes if not (cause in directions and directions[cause].given))
-        first = next((cause for cause in causes if cause not in ledger.rounds.calls), "")
-        if direction := directions.get(first):
-            causes = (first,) * adapter.takes_direction()
+        first = next((cause for cause in causes if cause not in calls), "")
+        if direction := first in directions and adapter.takes_direction() and directions[first]:
+            causes = (first,)
         else:
             causes = tuple(cause for cause in causes if cause not in directions) * adapter.takes_request()
         if causes and ledger.lifecycle.generations >= most_responses:

@@ -93,6 +93,10 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
         settings["mic_batch_ms"] = 300
     if sometimes(0.03):
         settings["reconnect"] = False
+    if sometimes(0.4):
+        settings |= {"steers": True} | ({} if "call_id" in settings else {"instructions": "Be brief."})
+    if "steers" in settings and "call_id" not in settings and sometimes(0.1):
+        settings["compact_at"] = 100
     return Scene(models, settings)
 
 
@@ -117,6 +121,8 @@ class Run(BaseRun):
             options += _MICROPHONE_STEPS
         if call.settings.get("turn_detection", True) is None:
             options += _PUSH_TO_TALK_STEPS
+        if call.app.steers:
+            options += _steering_steps(call)
         if call.open_waits:
             options.append((Step("cancel_wait"), 0.3))
         if call.app.chunks:
@@ -128,7 +134,7 @@ class Run(BaseRun):
         ):
             for which in range(count):
                 options += [(Step(name, (which,), fault=weight < 3), weight / count) for name, weight in steps]
-        if world.pipe and len(call.models) > 1 and not world.unavailable:
+        if world.pipe and len(call.models) > 1 and not (world.unavailable or call.app.handed_to):
             options.append((Step("fail_over", fault=True), 1.5))
         return options
 
@@ -161,6 +167,23 @@ class TypedRun(Run):
             return not step.fault and (not name.startswith("user_") if owner else name in _TYPED_STEPS)
 
         return [(step, weight) for step, weight in super().options() if belongs(step)]
+
+
+def _steering_steps(call: Call) -> Options:
+    options = [*_STEERING_STEPS]
+    if call.settings.get("output") != "text":
+        options += _GIVEN_AUDIO_STEPS
+    if call.settings.get("turn_detection", True):
+        options.append((Step("steer.change_detection"), 0.15))
+    if len(call.models) > 1 and not call.world.unavailable:
+        options.append((Step("steer.hand_off"), 1))
+    if call.app.muted:
+        options.append((Step("steer.mute", (False,)), 1.5))
+    if call.world.open_asides:
+        options += [(Step("steer.aside_returns"), 5), (Step("steer.aside_fails", fault=True), 0.7)]
+    if call.app.process and any(owed.needs_audio for owed in call.session.owed):
+        options.append((Step("steer.play_again"), 5))
+    return options
 
 
 def wire_steps(world: World) -> Options:
@@ -204,6 +227,25 @@ APP_STEPS = [
     (Step("fail_next_dial", fault=True), 0.1),
     (Step("crash", fault=True), 0.15),
     (Step("suspend", fault=True), 0.15),
+]
+_STEERING_STEPS = [
+    (Step("steer.say"), 0.7),
+    (Step("steer.say", kwargs={"interruptible": False}), 0.6),
+    (Step("steer.instruct"), 0.6),
+    (Step("steer.send_context"), 0.5),
+    (Step("steer.send_keys"), 0.5),
+    (Step("steer.mute"), 0.4),
+    (Step("steer.hang_up"), 0.15),
+    (Step("steer.change_voice"), 0.3),
+    (Step("steer.wait_for_idle"), 0.6),
+    (Step("steer.aside"), 0.2),
+    (Step("steer.compact"), 0.3),
+    (Step("steer.compact", (0,), {"given": True}), 0.3),
+]
+_GIVEN_AUDIO_STEPS = [
+    (Step("steer.play"), 0.6),
+    (Step("steer.play", kwargs={"interruptible": False}), 0.5),
+    (Step("steer.play", kwargs={"streamed": True}), 0.4),
 ]
 _MICROPHONE_STEPS = [
     (Step("send_audio"), 3),

@@ -26,7 +26,7 @@ class Chooser(Protocol):
 class Step:
     """One line of a script."""
 
-    name: str  # a method of the call, or `provider.` and a move
+    name: str  # a method of the call, or of its `provider` or `steer`
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     fault: bool = False
@@ -92,7 +92,7 @@ class BaseRun(ABC):
                 self.take(Step("release"))
         self.steps.append(step)
         owner, _, name = step.name.rpartition(".")
-        getattr(self.call.provider if owner else self.call, name)(*step.args, **step.kwargs)
+        getattr(getattr(self.call, owner) if owner else self.call, name)(*step.args, **step.kwargs)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:

@@ -1,8 +1,10 @@
 """The invariants, and when each is checked. They are judged against the simulated servers' truth."""
 
+from contextlib import AbstractContextManager
+
 import turnlog
 from turnlog.projections.entries import Entry
-from turnlog.simulation.invariants import history, listener, replies, responses, seeds, waits, wire
+from turnlog.simulation.invariants import history, listener, replies, responses, seeds, steering, waits, wire
 from turnlog.simulation.invariants.evidence import EXEMPTIONS, Observed, Violation, demand
 from turnlog.simulation.invariants.folds import Refold
 
@@ -18,6 +20,7 @@ _NAMES = {
     "wait": "early late hang",
     "wire": "order duplicate lost refused setup",
     "tool": "once approval",
+    "steer": "direction given heard context keys mute hang_up handoff aside summary idle caption",
 }
 CODES = (
     *(f"{group}.{name}" for group, names in _NAMES.items() for name in names.split()),
@@ -61,6 +64,10 @@ class Judge(Observed):
         for wait in app.waits:
             if wait.reply and not wait.checked and wait.reply.status not in ("closed", "timed_out"):
                 wait.checked = True
+                if wait.to and wait.to.direction:
+                    steering.own_reply(self, wait.to, wait, wait.reply)
+                if wait.to and wait.to.given:
+                    continue
                 waits.early(self, wait, wait.reply)
                 replies.in_order(self, wait.reply)
                 if wait.to:
@@ -73,18 +80,24 @@ class Judge(Observed):
             self._listener.each_step()
             listener.cancels(self)
 
+    def watching_microphone(self) -> AbstractContextManager[None]:
+        return steering.microphone(self)
+
     def while_idle(self, seconds: float) -> None:
         waits.late(self, seconds)
 
     def at_rest(self) -> None:
-        self.ended_in_outage, state = self.app.ended, self.state
+        self.ended_in_outage, self.is_at_rest, state = self.app.ended, True, self.state
         waits.hangs(self)
+        steering.hang_up(self)
         if not self.app.ended:
             demand(not state.owed, "wait.hang", f"{state.owed} is owed, with nothing to come")
             demand(not state.pending, "history.turn_missing", f"{state.pending} never became final")
             self._listener.all_was_given()
             listener.context(self)
             wire.setup(self)
+            steering.handoff(self)
+            steering.summary(self)
             if len(self.truth.conversations) > 1:
                 seeds.complete(self)
                 seeds.faithful(self)
@@ -94,6 +107,7 @@ class Judge(Observed):
             *(responses.lifecycle, responses.contents, responses.usage, replies.lost, listener.lengths),
             *(history.turns, history.transcripts, history.rejections, history.tool_pairing, history.order),
             *(seeds.nothing_blocked, wire.delivery, wire.confirmations, wire.tool_runs),
+            *(steering.directions, steering.notes, steering.asides, steering.idles, steering.captions),
         ):
             check(self)
         session = self.app.session

@@ -108,6 +108,8 @@ def _any_answers(call: Observed, responses: list[Response], subject: Subject, kn
 
 
 def _taken_up(call: Observed, response: Response) -> list[Item]:
+    if response.instructions:
+        return response.answers
     if call.provider_of(response) in ACKNOWLEDGING:
         # A request names no prompt, so it is for all that came before. What speech sets off is for speech alone.
         return [*response.answers, *(item for item in response.saw if response.requested or item.kind == "speech")]

@@ -64,6 +64,9 @@ class Observed:
     store: Store | None = None  # after a crash
     ended_in_outage: bool = False
     provider_stalled: bool = False  # a script sets this if it means to run into the reply timeout
+    is_at_rest: bool = False  # the script is over
+    closed_by_app: bool = False  # before that
+    ignored_barge_ins: set[Frame] = field(default_factory=set)  # a reply that may not be interrupted was under way
     spoke: bool = False  # the app has sent audio
     cleared_at: int = 0  # the tick of the latest `clear_audio`
 
@@ -113,7 +116,17 @@ class Observed:
     @property
     def cuts(self) -> list[int]:
         """The tick of each `interrupt()` and barge-in."""
-        return [*self.app.interruptions, *(read_tick(frame) for frame in self.truth.barge_ins if frame.read)]
+        barge_ins = (frame for frame in self.truth.barge_ins if frame.read and frame not in self.ignored_barge_ins)
+        return [*self.app.interruptions, *map(read_tick, barge_ins)]
+
+    @property
+    def doubts(self) -> list[int]:
+        """The ticks of what may stop playback: an objection, or a first sign of speech where that is no barge-in."""
+        audible = (response for response in self.truth.responses if response.audio)
+        answered = [item for r in audible for item in r.answers if read(r.shown, read_tick(item.shown))]
+        speech = (item for item in self.truth.items if item.kind == "speech" and item not in answered)
+        signs = [read_tick(item.shown) for item in speech if self.provider_of(item) not in ACKNOWLEDGING]
+        return [*signs, *(tick for tick, _ in self.app.flagged)]
 
     def objections_to(self, *facts: Item | Response | str) -> list[int]:
         """The ticks at which a guardrail blocked any of these. A script's own text may have no unique word."""

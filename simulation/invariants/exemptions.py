@@ -16,7 +16,7 @@ _UTTERANCE_GAP_SECONDS = 0.59  # after which GPT-Live's speech is audible again,
 
 def had_to_guess(call: Observed, input: Input, since: float, reply: turnlog.Reply) -> bool:
     return (
-        could_not_tell(call, input.tick, since, work_for(call, input))
+        could_not_tell(call, input.tick, since, None if input.direction else work_for(call, input))
         or (input.text is not None and answered_out_of_turn(call, holding(input.text)))
         or (reply.inferred and (_another_reply_came_first(call, input) or _dropped_in_doubt(call, input)))
         or _request_crossed_further_work(call, input, reply.response_ids)

@@ -100,7 +100,8 @@ def _key(fact: Item | Response) -> str:
         )
     if fact.kind == "tool_result":
         return f"result {fact.call_id}"
-    return next(iter(words(fact.text)), "") if fact.kind in ("text", "speech") else ""
+    said = (word for word in words(fact.text) if word[0] != "g")  # given speech is told only once it has been heard
+    return next(said, "") if fact.kind in ("text", "speech") else ""
 
 
 def _key_was_read(call: Observed, response: Response) -> bool:

@@ -34,9 +34,15 @@ class Listener:
         chunks, self._chunks = app.chunks[self._chunks :], len(app.chunks)
         logged, self._records = [record.event for record in app.records[self._records :]], len(app.records)
         barge_ins = [frame for frame in call.truth.barge_ins if read_since(since, frame)]
+        guarded = (sent.wait for sent in app.inputs if sent.guarded and sent.wait)
+        if barge_ins and any(not wait.done or wait.ended_at >= barge_ins[0].read_at for wait in guarded):
+            is_obeyed = any(isinstance(event, ev.PlaybackCut) for event in logged)  # `steer.heard` judges that
+            call.ignored_barge_ins.update(() if is_obeyed else barge_ins)
+            barge_ins *= is_obeyed
         interruptions = [tick for tick in app.interruptions if tick >= since]
         cuts = [*map(read_tick, barge_ins), *interruptions]
-        may_cut = any(tick >= since for tick in self._doubts()) or app.speech_was_blocked or call.provider_stalled
+        may_cut = any(tick >= since for tick in call.doubts) or app.speech_was_blocked or call.provider_stalled
+        may_cut |= bool(app.played) and any(sent.given or sent.guarded for sent in app.inputs)  # its reports stopped
         cleared = any(chunk.clear for chunk in chunks)
         may_cut = may_cut or (cleared and not cuts and exemptions.may_seem_a_barge_in(call, since))
         if barge_ins and self._playing and not (cleared or interruptions) and exemptions.cut_was_unnamed(call, since):
@@ -58,7 +64,9 @@ class Listener:
         for at, chunk in given:
             self._play(at, chunk)
         demand(self._most > -1, "audio.extra", f"the listener got {-self._most:g} ms too much")
-        if not (self._converted or (call.guardrail and call.guardrail.hold_audio)):  # these may keep some back
+        if not (
+            self._converted or app.streaming or (call.guardrail and call.guardrail.hold_audio)
+        ):  # these may keep some back
             self.all_was_given()
             self._most = 0
 
@@ -74,15 +82,6 @@ class Listener:
             "audio.missing",
             f"the listener never got {self._least:g} ms",
         )
-
-    def _doubts(self) -> list[int]:
-        """The ticks of what may stop playback: an objection, or a first sign of speech where that is no barge-in."""
-        call = self._call
-        audible = (response for response in call.truth.responses if response.audio)
-        answered = [item for r in audible for item in r.answers if read(r.shown, read_tick(item.shown))]
-        speech = (item for item in call.truth.items if item.kind == "speech" and item not in answered)
-        signs = [read_tick(item.shown) for item in speech if call.provider_of(item) not in ACKNOWLEDGING]
-        return [*signs, *(tick for tick, _ in call.app.flagged)]
 
     def _receive(self, response: Response, frame: Frame, ms: int) -> None:
         call, began, now = self._call, read_tick(response.shown), read_tick(frame)
@@ -100,6 +99,8 @@ class Listener:
         ms, start = len(chunk.data) / self._format.bytes_per_ms, max(at, self._quiet_at)
         self._playing.append((start, chunk))
         self._quiet_at = start + ms / 1000
+        if chunk.response_id.startswith("given"):
+            return  # `steer.given` counts it
         if self._converted or sound.is_loud(chunk.data, self._format.encoding):  # GPT-Live also sends its pauses
             self._least, self._most = max(0, self._least - ms), self._most - ms
             spoken = sound.hum(round(ms), self._format.encoding, self._format.rate)

@@ -22,13 +22,15 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
         calls = {made.id for response in work for made in response.calls}
         refused = (i for i in call.truth.refused if (input.text and input.text in i.text) or i.call_id in calls)
         return input.may_be_empty or audio_was_lost or failed_over or any(read(item.refused) for item in refused)
+    if reply.status == "interrupted" and input.guarded:
+        return True  # `steer.heard` judges that
     if reply.status == "blocked" and (endings.seed_had_blocked_speech(call) or call.objections_to(input.text or "")):
         return True
     return reply.status in endings.statuses(call, input.tick, work)
 
 
 def in_order(call: Observed, reply: turnlog.Reply) -> None:
-    got = words(reply.text)
+    got = [word for word in words(reply.text) if word[0] != "g"]  # no model said those
     said = [word for response in call.truth.responses for word in received_words(response) if word in got]
     demand(got == said, "reply.text", f"{reply.text!r} was said as {said}")
 

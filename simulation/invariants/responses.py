@@ -3,6 +3,8 @@
 import itertools
 from collections import Counter
 
+from msgspec import structs
+
 import turnlog
 from turnlog.projections import entries as en
 from turnlog.simulation.invariants.evidence import Observed, demand, read, read_tick, received_words, words
@@ -88,6 +90,10 @@ def lifecycle(call: Observed) -> None:
 
 def usage(call: Observed) -> None:
     got, entries = call.state.usage, _entries(call)
+    for aside in (used for id, used in got.by_response.items() if id.startswith("aside")):
+        got = structs.replace(
+            got, **{name: getattr(got, name) - getattr(aside, name) for name in aside.__struct_fields__}
+        )
     bills = [bill for response in call.truth.responses for bill in response.bills if bill.frame.read]
     want = (sum(bill.input_tokens for bill in bills), sum(bill.output_tokens for bill in bills))
     demand((got.input_tokens, got.output_tokens) == want, "usage.total", f"{got}, but {want} was billed")

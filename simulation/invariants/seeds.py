@@ -23,7 +23,7 @@ def _heard(call: Observed) -> list[tuple[str, str]]:
     results = {e.call_id: str(e.output) for e in history if isinstance(e, en.ToolResultEntry) and e.delivered}
     blocked = {e.subject_id for e in history if isinstance(e, en.BlockedEntry)}
     texts = []
-    for entry in history:
+    for entry in history[max((e.covers for e in history if isinstance(e, en.SummaryEntry)), default=0) :]:
         if isinstance(entry, en.UserEntry | en.ContextEntry | en.AssistantEntry) and entry.id not in blocked:
             texts.append((entry.id, corrected.get(entry.id, entry.text)))
             for made in getattr(entry, "tool_calls", ()):
@@ -47,7 +47,7 @@ def complete(call: Observed) -> None:
     told = [fact for fact in conversation if getattr(fact, "kind", "") != "context"]
     counts = Counter(word for fact in told for word in {*contents(fact)})
     repeated = Counter(word for _, word in _heard(call) if word[0] == "s")  # as a stalled provider may do
-    twice = [word for word, count in counts.items() if count > (repeated[word] or 1) and word[0] != "k"]
+    twice = [word for word, count in counts.items() if count > (repeated[word] or 1) and word[0] not in "kd"]
     excused = twice and call.goes_on_without_us and call.excuse("unacknowledged_send")
     demand(not twice or excused, "history.not_restored", f"the provider has {twice} twice")
 

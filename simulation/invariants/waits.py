@@ -17,7 +17,7 @@ from turnlog.simulation.servers.truth import Item, Response
 from turnlog.simulation.world.app import Wait
 
 # Seconds: once its answer is over, and if none comes. Only silence ends a reply that the wire does not mark.
-_LONGEST_WAITS = {"gemini": (3, 14), "gpt-live": (4, 13)}
+_LONGEST_WAITS: dict[str, tuple[float, float]] = {"gemini": (3, 14), "gpt-live": (4, 13)}
 
 
 def hangs(call: Observed) -> None:
@@ -34,6 +34,10 @@ def late(call: Observed, idle_seconds: float) -> None:
         after_answer = after_silence = 40  # the model has said that it is still thinking
     elif call.provider in ACKNOWLEDGING and _request_may_wait(call):
         after_answer = after_silence
+    if call.app.steers and any(sent.given or sent.guarded for sent in call.app.inputs):
+        # These are owed until they are heard, or until an app that has stopped reporting is given up on.
+        playback = 10 * bool(call.app.played) + 5 * bool(call.app.process) + 0.5 * len(call.app.chunks)
+        after_answer, after_silence = after_answer + playback, after_silence + playback
     for wait in (wait for wait in call.app.waits if not wait.done and idle_seconds > after_answer):
         text = wait.to.text if wait.to and answers.input_answered(call, wait.to) else None
         answer = answers.true_answer(call, [answers.holding(text)]) if text else {}

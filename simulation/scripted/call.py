@@ -10,7 +10,7 @@ import msgspec
 
 import turnlog
 from turnlog.core import jsontext
-from turnlog.simulation.autopilot import Autopilot, Script
+from turnlog.simulation.autopilot import Autopilot, OneAnswer, Script
 from turnlog.simulation.scripted.stage import CALL_ENDING, PATIENCE_SECONDS, Function, Stage, plain
 from turnlog.simulation.servers import sound
 from turnlog.simulation.servers.base import Server
@@ -85,6 +85,12 @@ class ScriptedCall(Stage):
         else:
             self.do(self._send_audio, audio)
 
+    def user_presses(self, keys: str) -> None:
+        """On an attached call the provider reports them. Otherwise they go straight to the session's `send_keys`."""
+        self.await_connection(f"user_presses({keys!r})")
+        if not all(self._try("press_key", key) for key in keys):
+            self.do(self.session.send_keys, keys)
+
     def user_hangs_up(self) -> None:
         """The microphone's stream ends. If nobody took it, the session is closed."""
         if self._microphone:
@@ -103,8 +109,12 @@ class ScriptedCall(Stage):
     # The model
 
     def model_says(self, text: str) -> None:
-        """A whole reply, or the rest of one. Time passes until it has been heard."""
+        """A whole reply, or the rest of one. Time passes until it has been heard. An open aside is answered first."""
         __tracebackhide__ = True
+        if asides := self.world.open_asides:
+            asides[0].answer_with(OneAnswer(text))
+            self._pass_time_until(lambda: not asides[0].pipe)
+            return
         self._say(f"model_says({text!r})", text)
         self._try("finish")
         self._try("complete_turn")
@@ -134,6 +144,8 @@ class ScriptedCall(Stage):
             # Taking the audio also keeps it from the autopilot, which would play the user a second time.
             audio, encoding, _ = self.server.microphone()
             self._voice_arrived = self._voice_arrived or sound.is_loud(audio, encoding)
+        for aside in self.world.open_asides if self._script else ():
+            aside.answer_with(self._script or Script())
         if self.connected and self._script:
             if self.server not in self._pilots:
                 self._pilots[self.server] = Autopilot(self.server, self._script)
@@ -267,6 +279,8 @@ class ScriptedCall(Stage):
         """One step at a time, so that an app and a model that never stop talking still run out of time."""
         if self.ended:
             return True
+        for aside in self.world.open_asides:
+            aside.answer_with(Script())
         if self.connected and not self._script and self.server.proceed():
             return False
         return self.connected and not (self.session.owed or self.session.pending)

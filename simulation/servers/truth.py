@@ -74,6 +74,8 @@ class Response:
     ended: Frame | None = None  # the first frame that shows that it is over; None where only silence does
     status: Literal["open", "completed", "cancelled", "incomplete", "failed", "lost"] = "open"
     requested: bool = False  # by the client, on a protocol with `response.create`
+    instructions: str = ""  # those that its request had, in place of the standing ones
+    commentary: str = ""  # what GPT-Live's voice had been given to say, for no delegation
     told_to_stop: bool = False  # a cancel or a barge-in has reached it, though it may take a while to end
     final: bool = True  # False if the provider itself will follow it up: filler speech, a backend's text
     words: list[tuple[Frame, str]] = field(default_factory=list)  # said or written to the caller; not thoughts
@@ -104,6 +106,7 @@ class Truth:
     responses: list[Response] = field(default_factory=list)  # in order of starting
     refused: list[Item] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
+    keys: list[tuple[Frame, str]] = field(default_factory=list)  # pressed on a SIP call
     barge_ins: list[Frame] = field(default_factory=list)  # each tells the client that the user cut in, or typed
     seconds: list[tuple[Frame, float]] = field(default_factory=list)  # billed audio time that each frame adds
     triggers: list[str] = field(default_factory=list)  # named situations, each time one came up

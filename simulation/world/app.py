@@ -30,6 +30,7 @@ class Wait:
     reply: turnlog.Reply | None = None
     error: turnlog.TurnlogError | None = None
     checked: bool = False
+    ended_at: float = 0
 
     @property
     def done(self) -> bool:
@@ -44,6 +45,9 @@ class Input:
     respond: bool
     wait: Wait | None = None
     may_be_empty: bool = False  # a commit that the provider would have no speech for
+    direction: str = ""  # the words or the instructions of one
+    given: bool = False
+    guarded: bool = False
 
     @property
     def reply(self) -> turnlog.Reply | None:
@@ -83,6 +87,15 @@ class App:
     chunk_times: list[float] = field(default_factory=list)
     replies: list[turnlog.Reply] = field(default_factory=list)
     records: list[turnlog.Record] = field(default_factory=list)
+    steers: bool = False  # it reads captions, and exploration uses the controls
+    captions: list[tuple[float, turnlog.Caption]] = field(default_factory=list)
+    idles: list[tuple[float, float]] = field(default_factory=list)  # from when to when each wait found the call idle
+    asides: list[turnlog.Reply] = field(default_factory=list)
+    muted: bool = False
+    voice: str | None = None
+    handed_to: str | None = None
+    hung_up_at: float | None = None
+    streaming: int = 0  # how many sources of given audio are open
     unexpected: list[BaseException] = field(default_factory=list)
     error: turnlog.TurnlogError | None = None  # what the session died of
     ended: bool = False
@@ -110,6 +123,8 @@ class App:
                 self.records = list(turnlog.replay(session.log).records())
                 self.start(self._listen(session.audio()))
                 self.start(_collect(session.replies(), self.replies))
+                if self.steers:
+                    self.start(self._read(session.captions()))
                 events = session.events()
                 for sent in self.inputs:
                     if sent.wait and not sent.wait.done:
@@ -133,9 +148,13 @@ class App:
             self.chunks.append(chunk)
             self.chunk_times.append(self.world.loop.time())
 
-    async def queue(self, sending: Awaitable[str], text: str | None, respond: bool, may_be_empty: bool) -> None:
+    async def _read(self, captions: AsyncIterable[turnlog.Caption]) -> None:
+        async for caption in captions:
+            self.captions.append((self.world.loop.time(), caption))
+
+    async def queue(self, sending: Awaitable[str], text: str | None, respond: bool, **notes: Any) -> None:
         tick = self.world.next_tick()
-        self.inputs.append(sent := Input(await sending, text, tick, respond, None, may_be_empty))
+        self.inputs.append(sent := Input(await sending, text, tick, respond, **notes))
         if respond:
             sent.wait = self.wait(sent)
 
@@ -157,6 +176,7 @@ class App:
         async def waiting() -> None:
             try:
                 wait.reply = await self.session.wait_for_reply(wait.to.id if wait.to else None)
+                wait.ended_at = self.world.loop.time()
             except _DOCUMENTED as error:
                 wait.error = error
 

@@ -11,6 +11,7 @@ from turnlog.simulation.providers import provider_named
 from turnlog.simulation.servers import sound
 from turnlog.simulation.servers.live.server import LiveServer
 from turnlog.simulation.world.app import App, Input, Job, Wait
+from turnlog.simulation.world.steering import Steering
 from turnlog.simulation.world.steps import WorldSteps
 from turnlog.simulation.world.world import World
 from turnlog.stores import MemoryStore
@@ -28,6 +29,7 @@ class Call(WorldSteps):
         variants: Arguments for the simulated servers, by provider.
         tool: Settings for the one tool, `lookup(key)`, whose runs last until `tool_returns` or `tool_raises`.
         guardrail: If given, settings for a guardrail whose checks last until `check_passes` and the like.
+        steers: Whether the app reads captions. Exploration then uses the steps of `call.steer` too.
         settings: Passed to `turnlog.connect`. With any `call_id`, the provider has a call to attach to.
     """
 
@@ -38,13 +40,14 @@ class Call(WorldSteps):
         variants: Mapping[str, Mapping[str, Any]] | None = None,
         tool: Mapping[str, Any] | None = None,
         guardrail: Mapping[str, Any] | None = None,
+        steers: bool = False,
         **settings: Any,
     ) -> None:
         names = [models] if isinstance(models, str) else models
         self.models = [name if ":" in name else provider_named(name).model for name in names]
         super().__init__(World(variants))
-        self.app = App(self.world)
-        self.truth = self.world.truth
+        self.app = App(self.world, steers=steers)
+        self.truth, self.steer = self.world.truth, Steering(self)
         self.tool = turnlog.Tool(self.app.tool(), **tool or {})
         self.guardrail = None if guardrail is None else turnlog.Guardrail(self.app.check, **guardrail)
         self.settings: dict[str, Any] = {"tools": [self.tool], "reply_timeout": 600, **settings}
@@ -105,12 +108,14 @@ class Call(WorldSteps):
         """Each input that wants a reply gets a wait of its own: `call.send().reply`."""
         text = text or self.word("t")
         content = [text, turnlog.Image(_PNG + text.encode())] if image else text
-        return self._queue(self.session.send(content, respond), text, respond)  # type: ignore[arg-type]
+        return self.queue(self.session.send(content, respond), text, respond)  # type: ignore[arg-type]
 
     def send_audio(self, ms: int = 200, *, loud: bool = True) -> None:
         format, self._uncommitted, self.judge.spoke = self.session.input_format, True, True
-        self._spoken_on = self.world.pipe if loud and ms >= 100 else self._spoken_on
-        self.do(self.session.send_audio((sound.hum if loud else sound.silence)(ms, format.encoding, format.rate)))
+        is_heard = loud and ms >= 100 and not self.app.steers  # a control may silence it
+        self._spoken_on = self.world.pipe if is_heard else self._spoken_on
+        with self.judge.watching_microphone():
+            self.do(self.session.send_audio((sound.hum if loud else sound.silence)(ms, format.encoding, format.rate)))
 
     def commit_audio(self, *, respond: bool = True) -> Input | None:
         # With voice detection, or on xAI, the provider too takes audio out of the buffer.
@@ -118,10 +123,11 @@ class Call(WorldSteps):
         spoken, self._spoken_on = self._spoken_on, None
         self._uncommitted &= not respond
         may_be_empty = not (ours_alone and self.world.pipe and spoken is self.world.pipe)
-        return self._queue(self.session.commit_audio(respond), None, respond, may_be_empty)
+        return self.queue(self.session.commit_audio(respond), None, respond, may_be_empty=may_be_empty)
 
     def request_reply(self) -> Input | None:
-        return self._queue(self.session.request_reply(), None, True, any(i.may_be_empty for i in self.app.inputs[-1:]))
+        may_be_empty = any(sent.may_be_empty for sent in self.app.inputs[-1:])
+        return self.queue(self.session.request_reply(), None, True, may_be_empty=may_be_empty)
 
     def clear_audio(self) -> None:
         self._spoken_on, self.judge.cleared_at = None, self.world.next_tick()
@@ -156,15 +162,16 @@ class Call(WorldSteps):
         self.settle()
 
     def close(self) -> None:
+        self.judge.closed_by_app |= not (self.app.ended or self.judge.is_at_rest)
         self.do(self.session.close())
 
     @property
     def open_waits(self) -> list[Wait]:
         return [wait for wait in self.app.waits if wait.to is None and not wait.done]
 
-    def _queue(self, sending: Any, text: str | None, respond: bool, may_be_empty: bool = False) -> Input | None:
+    def queue(self, sending: Any, text: str | None, respond: bool, **notes: Any) -> Input | None:
         before = len(self.app.inputs)
-        self.do(self.app.queue(sending, text, respond, may_be_empty))
+        self.do(self.app.queue(sending, text, respond, **notes))
         return self.app.inputs[-1] if len(self.app.inputs) > before else None
 
     # Tools, approvals and checks. `which` counts among those that are open.
@@ -252,6 +259,7 @@ class Call(WorldSteps):
             world.pipe.server.disconnect()
         world.pipe, world.holding_sends, world.holding_frames = None, False, False
         app.process, app.suspended = app.process + 1, False
+        app.streaming = 0
         for wait in app.waits:
             if (wait.reply and wait.reply.status == "closed") or isinstance(wait.error, turnlog.SessionClosedError):
                 wait.reply, wait.error, wait.checked = None, None, False  # the next process waits again
@@ -283,6 +291,8 @@ class Call(WorldSteps):
                 self.check_passes()
             elif self.open_approvals:
                 self.approve()
+            elif self.world.open_asides:
+                self.steer.aside_returns()
             elif self.open_runs:
                 self.tool_returns()
             elif self.connected and self.server.proceed():
@@ -301,7 +311,7 @@ class Call(WorldSteps):
     @property
     def _at_rest(self) -> bool:
         busy = self.session.owed or self.session.pending or self.session._runtime.ledger.outbox.waiting
-        return self.connected and not busy and self.judge.all_sends_arrived()
+        return self.connected and not (busy or self.steer.is_pending) and self.judge.all_sends_arrived()
 
     def finish(self) -> None:
         """Heal, demand that everything settles, close, and check the whole call."""

@@ -16,6 +16,7 @@ from turnlog._transport.network import NETWORK, Network
 from turnlog._transport.sockets import DialFailed, Listener, Socket
 from turnlog.core.adapter import Endpoint
 from turnlog.core.log.values import Problem
+from turnlog.simulation.autopilot import Autopilot, Script
 from turnlog.simulation.providers import PROVIDERS, provider_named
 from turnlog.simulation.servers.base import Server
 from turnlog.simulation.servers.truth import Close, Frame, Truth
@@ -58,9 +59,13 @@ class World(Network):
 
     environ = {name: value for provider in PROVIDERS.values() for name, value in provider.environ.items()}  # noqa: RUF012
 
-    def __init__(self, variants: Mapping[str, Mapping[str, Any]] | None = None) -> None:
+    def __init__(
+        self, variants: Mapping[str, Mapping[str, Any]] | None = None, loop: VirtualLoop | None = None
+    ) -> None:
         """`variants` has the arguments of each provider's server, by provider."""
-        self.loop = VirtualLoop()
+        self.loop = loop or VirtualLoop()
+        self.asides: list[World] = []  # each has a provider of its own
+        self.answer: Script | None = None  # for the world of an aside: what its model has been told to say
         self.truth = Truth()
         self.servers: dict[str, Server] = {}
         self.providers: list[str] = []  # by connection
@@ -127,6 +132,23 @@ class World(Network):
             self.advance(5, step=5)
         self.loop.close()
 
+    @property
+    def open_asides(self) -> list["World"]:
+        return [aside for aside in self.asides if aside.pipe and not aside.answer]
+
+    def answer_with(self, script: Script) -> None:
+        """An autopilot plays this world's model, for as long as it is connected."""
+        self.answer, pilot = script, Autopilot(self.server, script)
+
+        def fly() -> None:
+            if self.pipe:
+                self._carry()
+                pilot.step()
+                self.carry_soon()
+                self.loop.call_later(0.1, fly, context=self.context)
+
+        self.loop.call_soon(fly, context=self.context)
+
     # Faults
 
     def drop(self, code: int = 1006, reason: str = "", *, after_frames: bool = False) -> None:
@@ -165,6 +187,11 @@ class World(Network):
                 self.deliver_sends()
                 self.pipe = None
                 server.disconnect()
+
+    def for_aside(self) -> "World":
+        self.asides.append(aside := World(self.variants, self.loop))
+        aside.unavailable = self.unavailable
+        return aside
 
     async def in_thread(self, function: Callable[[], T], limiter: anyio.CapacityLimiter | None = None) -> T:
         await asyncio.sleep(0)

@@ -167,6 +167,12 @@ class LiveServer(Composed, Line):
         """The caller leaves a call over WebRTC."""
         self._close_session("remote_hangup")
 
+    @move(lambda self: self.timeline.webrtc, weight=1)
+    def press_key(self, key: str | None = None) -> None:
+        """On a SIP call."""
+        key = key or "0123456789*#"[self.serial() % 12]
+        self.truth.keys.append((self.timeline.emit("transport.dtmf.received", event=key), key))
+
     def proceed(self) -> bool:
         if self._drop_at is not None:
             self._close(1008)

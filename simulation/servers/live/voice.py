@@ -30,6 +30,7 @@ class Voice:
         self._talked_over: Response | None = None  # the speech that was running when the turn began
         self._may_stop = False  # the caller or an instruction cut in on the running speech
         self._in_sentence = False
+        self._commentary = ""  # that is due
         self._end_ms = 0  # of the last fragment
 
     @property
@@ -94,6 +95,8 @@ class Voice:
             self.make_due(self.client_tasks.get(event.delegation_id or "", []) if item else [])
         if kind == "commentary" and event.delegation_id is not None:
             self.client_tasks[event.delegation_id] = []
+        elif kind == "commentary":
+            self._commentary += event.content
 
     @move(lambda self: self._timeline.ticking and self.appends, weight=4)
     def acknowledge(self) -> None:
@@ -201,6 +204,7 @@ class Voice:
         self.end_sentence()
         speech.final, speech.saw, self.filler_due = True, self._known(), False
         speech.answers += due
+        speech.commentary, self._commentary = speech.commentary + self._commentary, ""
         speech.words_before = dict.fromkeys(due, len(speech.words)) | speech.words_before
         for finding, kind in (("SIM-6", "tool_result"), ("SIM-7", "text")):
             several = sum(item.kind == kind for item in speech.answers) > 1

@@ -94,7 +94,7 @@ class Items:
     def joined(self, item: Item) -> None:
         if item.kind in PROMPTS:
             self.unanswered.append(item)
-        elif item.kind == "assistant" and self.unanswered:
+        elif item.kind == "assistant" and self.unanswered and not self._line.was_asked:  # a seed
             self.half_answered, self.unanswered = self.unanswered, []
         for watcher in self.watchers:
             watcher(item)

@@ -223,11 +223,14 @@ class Responses:
         if active := self.active:
             self._line.trigger("F1")
             # A client knows of its own requests, and of the server's responses once it has read their start.
-            theirs = active.request is None
+            theirs = active.request is None or active.crossed_own
             message = f"Conversation already has an active response in progress: {active.record.id}."
             raise Refused(
                 ALREADY_ACTIVE, message, None, active.record.shown if theirs else None, active.begun or not theirs
             )
+        if "instructions" in request:  # the model does as it is told, and leaves the rest for later
+            self.schedule(request, [])
+            return
         self.schedule(request, self._items.unanswered or self._items.half_answered)
         self._items.unanswered, self._items.half_answered = [], []
 
@@ -282,7 +285,10 @@ class Responses:
         record = Response(
             self._line.connection, [], list(answers), self._line.new_id("resp"), requested=request is not None
         )
+        record.instructions = (request or {}).get("instructions", "")
         reply = Reply(record, request, session, settings)
+        latest = self.latest.record if self.latest else None
+        reply.crossed_own = bool(latest and not latest.requested and not self._line.had_read(latest.shown))
         self.replies.append(reply)
         return reply
 
@@ -339,7 +345,7 @@ class Responses:
     def retire(self, reply: Reply, status: Ending) -> None:
         self.replies.remove(reply)
         reply.record.status = status
-        if not reply.out_of_band:
+        if not (reply.out_of_band or reply.record.instructions):
             self._items.half_answered = [] if status == "completed" else reply.record.answers
 
     def report(self, reply: Reply, status: str | None = None) -> Frame:

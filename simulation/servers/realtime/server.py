@@ -152,6 +152,13 @@ class RealtimeServer(Composed, Line):
         self.emit_error("insufficient_quota", "insufficient_quota", "The account has no credit left.")
         self._close(1013, "insufficient_quota")
 
+    @move(lambda self: self.call_id, weight=1)
+    def press_key(self, key: str | None = None) -> None:
+        """On a SIP call."""
+        key = key or "0123456789*#"[self.serial() % 12]
+        pressed = self.emit("input_audio_buffer.dtmf_event_received", event=key, received_at=int(self.now))
+        self.truth.keys.append((pressed, key))
+
     def _announce_expiry(self) -> None:
         message = f"Your session hit the maximum duration of {self.variant.lifetime / 60:g} minutes."
         self.emit_error("invalid_request_error", "session_expired", message)

@@ -1,0 +1,183 @@
+"""Each of the app's controls does what it says, as the provider and the listener see it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import turnlog
+from turnlog.projections import entries as en
+from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, contents, demand, read, words
+from turnlog.simulation.servers import sound
+from turnlog.simulation.servers.truth import Item, Response
+from turnlog.simulation.world.app import Input, Wait
+from turnlog.simulation.world.steering import GIVEN_MS
+
+ev = turnlog.events
+_HANG_UP_PATIENCE_SECONDS = 9.99
+
+
+def _given_to(response: Response) -> str:
+    """Its instructions, wherever the protocol has them."""
+    notes = (item.text for item in response.saw if item.kind != "image")
+    return " ".join([response.instructions, response.commentary, *notes])
+
+
+def own_reply(call: Observed, input: Input, wait: Wait, reply: turnlog.Reply) -> None:
+    """Called in the step in which the wait for a direction returned."""
+    chunks = [(at, c) for at, c in zip(call.app.chunk_times, call.app.chunks, strict=True) if not c.clear]
+    own = [(at, chunk) for at, chunk in chunks if chunk.response_id in reply.response_ids[-1:]]
+    ms = sum(len(chunk.data) for _, chunk in own) / call.app.session.output_format.bytes_per_ms
+    if input.given and reply.status == "answered":
+        demand((reply.text, ms) == (input.direction, GIVEN_MS), "steer.given", f"{ms:g} ms was played for {reply}")
+    elif input.given and reply.status == "lost":
+        demand(call.app.process or call.app.suspended, "steer.given", f"{reply}, though its process goes on")
+    elif input.given:
+        stops = [*call.cuts, *call.doubts]
+        stopped = any(tick > input.tick for tick in stops) or call.app.played or call.provider not in ACKNOWLEDGING
+        demand(stopped or call.app.speech_was_blocked or call.app.ended, "steer.given", f"nothing stopped {reply}")
+    elif reply.status == "answered" and not reply.inferred:
+        directed = [r for r in call.truth.responses if input.direction in _given_to(r)]
+        demand(directed, "steer.direction", f"no response had {input.direction}, and its reply is {reply}")
+    if (input.given or input.guarded) and reply.status == "answered" and own and not call.app.played:
+        heard_at = own[0][0] + ms / 1000
+        demand(wait.ended_at > heard_at - 0.002, "steer.heard", f"{reply} was settled before it was heard")
+    if input.guarded and reply.status == "interrupted" and not reply.tool_calls:
+        by_app = [*call.app.interruptions, *(tick for tick, _ in call.app.flagged)]
+        cut_by_app = any(tick > input.tick for tick in by_app) or call.app.played or call.app.speech_was_blocked
+        demand(cut_by_app or call.app.ended, "steer.heard", f"{reply} may not be interrupted")
+
+
+def directions(call: Observed) -> None:
+    """They are for one reply, leave the standing instructions in force, and are never the caller's words."""
+    for response in call.truth.responses:
+        demand(len({*re.findall(r"d\d+x", response.instructions)}) <= 1, "steer.direction", response.instructions)
+        has_standing = not response.instructions or "Be brief" in response.instructions
+        demand(has_standing or "instructions" not in call.settings, "steer.direction", f"only {response.instructions}")
+    for entry in call.state.history:
+        foreign = [word for word in words(getattr(entry, "text", "")) if word[0] in "dcgab"]
+        demand(not (foreign and isinstance(entry, en.UserEntry)), "steer.direction", f"the caller never said {foreign}")
+
+
+def notes(call: Observed) -> None:
+    """Context and keys are in history under their own kinds, once each. So are the keys that a provider reported."""
+    history = call.state.history
+    context = [word for e in history if isinstance(e, en.ContextEntry) for word in words(e.text) if word[0] == "c"]
+    told = {word for item in call.truth.items if read(item.shown) for word in contents(item) if word[0] == "c"}
+    demand(told <= {*context} and len(context) == len({*context}), "steer.context", f"{told} is there as {context}")
+    keys = [entry for entry in history if isinstance(entry, en.KeysEntry)]
+    for sent in (sent for sent in call.app.inputs if sent.text and re.fullmatch(r"\*\d+#", sent.text)):
+        count = [entry.text for entry in keys].count(sent.text or "")
+        is_answered = sent.reply is not None and sent.reply.status == "answered" and not sent.reply.inferred
+        demand(is_answered <= count <= 1, "steer.keys", f"{sent.text} is in history {count} times")
+    own = {sent.id for sent in call.app.inputs}
+    queued = (record.event for record in call.app.records if isinstance(record.event, ev.InputQueued))
+    logged = "".join(getattr(e.content, "text", "") for e in queued if e.id not in own and _is_keys(e))
+    pressed = "".join(key for frame, key in call.truth.keys if frame.read)
+    demand(logged == pressed or call.app.process, "steer.keys", f"{pressed} was pressed, and the log has {logged}")
+
+
+def _is_keys(event: ev.InputQueued) -> bool:
+    return getattr(event.content, "role", "") == "keys"
+
+
+@contextmanager
+def microphone(call: Observed) -> Iterator[None]:
+    """Round a step in which the caller makes a sound."""
+    world, engine, pipe = call.world, call.app.session._engine, call.world.pipe
+    backlog = engine.microphone.size or engine.microphone.batch_bytes or (pipe and pipe.up)
+    if watched := pipe and call.app.muted and not backlog:
+        world.server.microphone()
+    yield
+    if watched and world.pipe is pipe:
+        audio, encoding, _ = world.server.microphone()
+        demand(
+            not sound.is_loud(audio[len(audio) // 2 & ~1 :], encoding), "steer.mute", "the provider heard the caller"
+        )
+
+
+def hang_up(call: Observed) -> None:
+    """Called at rest. It has ended the call, and cut nothing off unless all had been silent for long."""
+    app = call.app
+    if app.hung_up_at is None:
+        return
+    demand(app.ended, "steer.hang_up", "the call goes on")
+    last = app.records[-1]
+    if isinstance(last.event, ev.SessionEnded) and last.event.reason == "closed" and not call.closed_by_app:
+        at_end = [record.event for record in app.records if record.at == last.at]
+        cut_off = [wait for wait in app.waits if wait.to and wait.reply and wait.reply.status == "closed"]
+        cut_off = [wait for wait in cut_off if wait.at < app.hung_up_at and wait.ended_at]
+        unheard = [e for e in at_end if isinstance(e, ev.PlaybackCut) and not (call.cuts or app.flagged or call.doubts)]
+        waited = call.world.loop.time() - app.hung_up_at >= _HANG_UP_PATIENCE_SECONDS
+        demand(waited or not (cut_off or unheard), "steer.hang_up", f"it cut off {unheard or cut_off[:1]}")
+
+
+def handoff(call: Observed) -> None:
+    """Called at rest."""
+    app = call.app
+    if app.handed_to and app.session.model == app.handed_to:
+        wanted = app.handed_to.partition(":")[0].replace("azure-gpt-live", "gpt-live")
+        demand(call.world.providers[-1] == wanted, "steer.handoff", f"the call is still on {call.provider}")
+    if app.voice and not (len(call.models) > 1 and len({*call.world.providers}) > 1):
+        latest = next((frame for frame in reversed(call.world.written) if b'"voice' in frame), b"")
+        demand(app.voice.encode() in latest, "steer.handoff", f"the provider does not have the voice {app.voice}")
+
+
+def asides(call: Observed) -> None:
+    said = {word for aside in call.world.asides for r in aside.truth.responses for word in contents(r)}
+    has_backend = any("gpt-live" in aside.providers for aside in call.world.asides)  # whose text is not in the truth
+    for reply in call.app.asides:
+        is_own = reply.status != "answered" or (words(reply.text) and {*words(reply.text)} <= said)
+        demand(is_own or has_backend, "steer.aside", f"{reply} is not what the model wrote")
+    leaked = [word for item in call.truth.items for word in contents(item) if word[0] == "a"]
+    entries = (entry for entry in call.state.history if not isinstance(entry, en.SummaryEntry))
+    leaked += [word for entry in entries for word in words(getattr(entry, "text", "")) if word[0] in "ab"]
+    demand(not leaked, "steer.aside", f"{leaked} joined the conversation")
+    for aside in call.world.asides if call.app.ended and not (call.app.process or call.closed_by_app) else ():
+        bills = [bill for response in aside.truth.responses for bill in response.bills if bill.frame.read]
+        counted = [used.input_tokens for id, used in call.state.usage.by_response.items() if id.startswith("aside")]
+        tokens = sum(bill.input_tokens for bill in bills)
+        demand(not tokens or tokens in counted, "steer.aside", f"{tokens} tokens of an aside were not counted")
+
+
+def summary(call: Observed) -> None:
+    """Called at rest. The provider has the latest summary, nothing that it covers, and no result without its call."""
+    history = call.state.history
+    if not (latest := next((e for e in reversed(history) if isinstance(e, en.SummaryEntry)), None)):
+        return
+    conversation = call.truth.conversations[-1]
+    has = {word for fact in conversation for word in contents(fact)}
+    trimmed = {id for r in call.app.records if isinstance(r.event, ev.SeedTrimmed) for id in r.event.ids}
+    demand({*words(latest.text)} <= has or latest.id in trimmed, "steer.summary", f"the provider lacks {latest.text}")
+    texts = [getattr(entry, "text", "") for entry in history[: latest.covers] if not isinstance(entry, en.SummaryEntry)]
+    later = {word for entry in history[latest.covers :] for word in words(getattr(entry, "text", ""))}
+    kept = has.intersection(words(" ".join(texts))) - later
+    demand(not kept, "steer.summary", f"the provider still has {kept}")
+    called = {made.call_id for entry in history[: latest.covers] for made in getattr(entry, "tool_calls", ())}
+    results = {entry.call_id for entry in history[: latest.covers] if isinstance(entry, en.ToolResultEntry)}
+    demand(called == results, "steer.summary", f"the summary parts {called ^ results} from its result")
+
+
+def idles(call: Observed) -> None:
+    speech = [item.shown for item in call.truth.items if isinstance(item, Item) and item.kind == "speech"]
+    signs = [frame.read_at for frame in speech if frame and frame.read]
+    signs += [frame.read_at for r in call.truth.responses for frame, text in r.words if text.strip(". ")]
+    for start, end in call.app.idles:
+        demand(
+            not any(start + 1e-3 < at < end - 1e-3 for at in signs),
+            "steer.idle",
+            f"somebody spoke between {start} and {end}",
+        )
+
+
+def captions(call: Observed) -> None:
+    """The assistant's last caption is what was heard, and comes no sooner than that was."""
+    app, history = call.app, call.state.history
+    heard = {entry.id: entry.text for entry in history if isinstance(entry, en.AssistantEntry)}
+    cuts = {e.response_id: e.heard_text for e in reversed(history) if isinstance(e, en.CutEntry)}
+    last = {caption.id: (at, caption) for at, caption in app.captions if caption.speaker == "assistant"}
+    for id, (at, caption) in last.items() if not (app.process or app.flagged or app.interruptions) else ():
+        demand(caption.final, "steer.caption", f"{caption} never became final")
+        demand(caption.text in (heard.get(id, "").strip(), cuts.get(id, "?").strip()), "steer.caption", f"{caption}")
+        own = [(when, c) for when, c in zip(app.chunk_times, app.chunks, strict=True) if c.response_id == id]
+        if own and id not in cuts and not app.played and not any(chunk.clear for _, chunk in own):
+            demand(at > own[0][0] + own[-1][1].end_ms / 1000 - 0.002, "steer.caption", f"{caption} came early")

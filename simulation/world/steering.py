@@ -1,0 +1,143 @@
+"""The steps in which the app steers the call: `call.steer.say()` and the like.
+
+Their words are unique too: `d1x` directs the model, `g2x` has given audio, `c3x` is context, `a4x` asks an aside, and
+`b5x` answers one or is a summary.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any, Protocol
+
+from turnlog.simulation.autopilot import OneAnswer
+from turnlog.simulation.servers import sound
+from turnlog.simulation.world.app import App, Input
+
+GIVEN_MS = 400
+IDLE_SECONDS = 0.5
+
+
+class _Call(Protocol):
+    app: App
+    models: list[str]
+
+    def do(self, coroutine: Any) -> None: ...
+
+    def settle(self) -> None: ...
+
+    def word(self, prefix: str) -> str: ...
+
+    def queue(self, sending: Any, text: str | None, respond: bool, **notes: Any) -> Input | None: ...
+
+
+class Steering:
+    def __init__(self, call: _Call) -> None:
+        self._call, self._app = call, call.app
+        self._given_again: set[tuple[int, str]] = set()
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether a control has yet to take effect, though nothing is owed."""
+        connection, world = self._app.session._engine.connection, self._app.world
+        moves = connection is not None and connection.rollover.earliest <= connection.adapter.clock.now
+        return self._app.steers and (moves or self._app.hung_up_at is not None or any(a.pipe for a in world.asides))
+
+    def say(self, *, interruptible: bool = True) -> Input | None:
+        saying = self._app.session.say(text := self._call.word("d"), interruptible=interruptible)
+        return self._call.queue(saying, None, True, direction=text, guarded=not interruptible)
+
+    def play(self, *, interruptible: bool = True, streamed: bool = False) -> Input | None:
+        """`say` with audio."""
+        text = f"{self._call.word('g')} {self._call.word('g')}"
+        saying = self._app.session.say(text, self._stream() if streamed else self._audio(GIVEN_MS), interruptible)
+        return self._call.queue(saying, None, True, direction=text, given=True, guarded=not interruptible)
+
+    def play_again(self) -> None:
+        for owed in self._app.session.owed:
+            if owed.needs_audio and owed.words and (self._app.process, owed.id) not in self._given_again:
+                self._given_again.add((self._app.process, owed.id))
+                self._call.do(self._app.session.say(owed.words, self._audio(GIVEN_MS), interruptible=False))
+
+    def _audio(self, ms: int) -> bytes:
+        format = self._app.session.output_format
+        return sound.hum(ms, format.encoding, format.rate)
+
+    async def _stream(self) -> AsyncIterator[bytes]:
+        process = self._app.process
+        self._app.streaming += 1
+        try:
+            yield self._audio(GIVEN_MS // 2)
+            await asyncio.sleep(0.15)
+            yield self._audio(GIVEN_MS // 2)
+        finally:
+            self._app.streaming -= process == self._app.process
+
+    def instruct(self) -> Input | None:
+        asking = self._app.session.request_reply(text := self._call.word("d"))
+        return self._call.queue(asking, None, True, direction=text)
+
+    def send_context(self) -> Input | None:
+        return self._call.queue(self._app.session.send(self._call.word("c"), role="system"), None, False)
+
+    def send_keys(self) -> Input | None:
+        keys = f"*{self._call.word('k')[1:-1]}#"
+        return self._call.queue(self._app.session.send_keys(keys), keys, True)
+
+    def mute(self, on: bool = True) -> None:
+        async def muting() -> None:
+            self._app.session.mute(on)
+            self._app.muted = on
+
+        self._call.do(muting())
+
+    def hang_up(self) -> None:
+        app = self._app
+        if app.hung_up_at is None and app.session.state in ("connected", "reconnecting"):
+            app.hung_up_at = app.world.loop.time()
+        self._call.do(app.session.hang_up())
+
+    def change_voice(self) -> None:
+        async def changing() -> None:
+            voices = ("Puck", "Kore") if "gemini" in self._app.session.model else ("cedar", "marin")
+            await self._app.session.update(voice=(voice := voices[self._app.voice == voices[0]]))
+            self._app.voice = voice
+
+        self._call.do(changing())
+
+    def change_detection(self) -> None:
+        silence_ms = 300 + int(self._call.word("i")[1:-1])
+        self._call.do(self._app.session.update(turn_detection={"silence_duration_ms": silence_ms}))
+
+    def hand_off(self) -> None:
+        """To the call's second model."""
+
+        async def handing_off() -> None:
+            await self._app.session.update(model=(model := self._call.models[1]))
+            self._app.handed_to, self._app.voice = model, None
+
+        self._call.do(handing_off())
+
+    def wait_for_idle(self) -> None:
+        async def waiting() -> None:
+            if await self._app.session.wait_for_idle(IDLE_SECONDS):
+                self._app.idles.append(((now := self._app.world.loop.time()) - IDLE_SECONDS, now))
+
+        self._call.do(waiting())
+
+    def aside(self) -> None:
+        async def asking() -> None:
+            self._app.asides.append(await self._app.session.aside(self._call.word("a")))
+
+        self._call.do(asking())
+
+    def compact(self, keep_last: int = 1, *, given: bool = False) -> None:
+        self._call.do(self._app.session.compact(self._call.word("b") if given else None, keep_last))
+
+    def aside_returns(self) -> None:
+        self._app.world.open_asides[0].answer_with(OneAnswer(self._call.word("b")))
+        self._call.settle()
+
+    def aside_fails(self) -> None:
+        aside = self._app.world.open_asides[0]
+        aside.failing_dials = 100
+        aside.drop()
+        self._call.settle()
