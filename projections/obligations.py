@@ -181,11 +181,13 @@ class Obligations(Fold):
         status, error = self._outcome(event, generation)
         debts = self._waiting_on(taken)
         for debt in debts:
-            if event.audio_ms and not generation.cut and self.directions.get(debt.id, _PLAIN).must_be_heard:
+            must_be_heard = self.directions.get(debt.id, _PLAIN).must_be_heard
+            if must_be_heard and event.audio_ms and not generation.cut:
                 self.unheard[id] = None
             debt.responses.append(id)
             debt.guessed_in -= set() if event.inferred else {id}
-            debt.status, debt.inferred = status, debt.inferred or (event.inferred and event.status != "lost")
+            debt.inferred |= event.inferred and event.status != "lost"
+            debt.status = "interrupted" if must_be_heard and generation.cut and status == "answered" else status
             debt.error = (None if event.status == "lost" else error) or debt.error
             if status == "interrupted" and event.final:
                 debt.waits_on = []

@@ -7,9 +7,13 @@ import dataclasses
 from collections.abc import Callable
 from contextlib import contextmanager
 
+import anyio
 import pytest
 from msgspec.structs import replace
 
+from turnlog._api import waiting
+from turnlog._api.asides import Asides
+from turnlog._runtime.captions import Captions
 from turnlog._runtime.journal import Journal
 from turnlog._tools.runner import Runner
 from turnlog.adapters.gemini.prompts import Prompts
@@ -19,11 +23,14 @@ from turnlog.adapters.live.voice import Voice
 from turnlog.adapters.realtime.adapter import RealtimeAdapter
 from turnlog.adapters.realtime.responses import Responses
 from turnlog.core.adapter import Adapter
+from turnlog.core.audio.given import GivenAudio
 from turnlog.core.audio.playback import Playback
 from turnlog.core.audio.speaker import Speaker
 from turnlog.core.engine import engine
 from turnlog.core.engine.connection import LEAVING
+from turnlog.core.engine.director import Director
 from turnlog.core.engine.engine import Engine
+from turnlog.core.engine.keypad import Keypad
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Message, ToolOutput
 from turnlog.core.state.ledger import Ledger
@@ -480,3 +487,68 @@ def an_interruption_is_noted_beside_the_log(real, engine, *position):
 def the_log_loses_the_records_of_the_close(real, journal, records):
     if not any(isinstance(record.event, ev.SessionEnded) for record in records):
         real(journal, records)
+
+
+# Steering
+
+
+@defect("steer.direction", "openai", RealtimeAdapter, "direct")
+def a_direction_replaces_the_standing_instructions(real, adapter, id, direction):
+    adapter.requests.send((id,), {"instructions": direction.words or direction.instructions})
+
+
+@defect("steer.given", "openai gemini", GivenAudio, "add")
+def the_end_of_given_audio_is_left_out(real, given, id, data):
+    real(given, id, data[:-80])
+
+
+@defect("steer.heard", "openai gemini", Speaker, "has_audio_of")
+def audio_counts_as_heard_once_it_has_come(real, speaker, response_id):
+    return False
+
+
+@defect("steer.context", "openai", History, "_queued")
+def context_is_left_out_of_history(real, history, event):
+    if getattr(event.content, "role", None) != "context":
+        real(history, event)
+
+
+@defect("steer.keys", "openai gpt-live", Keypad, "press")
+def only_the_last_key_is_kept(real, keypad, pressed):
+    keypad._keys = ""
+    real(keypad, pressed)
+
+
+@defect("steer.mute", "openai gemini", Engine, "silenced")
+def a_muted_microphone_is_passed_on(real, engine, data):
+    return data
+
+
+@defect("steer.hang_up", "openai gpt-live", Director, "hangs_up")
+def a_hang_up_does_not_wait(real, director):
+    return True
+
+
+@defect("steer.handoff", "openai gemini", Adapter, "serves")
+def a_new_voice_is_sent_to_the_old_connection(real, adapter, setup):
+    return real(adapter, replace(setup, voice=adapter.setup.voice))
+
+
+@defect("steer.aside", "openai", Asides, "_bill")
+def an_aside_is_free(real, *arguments):
+    pass
+
+
+@defect("steer.summary", "openai gemini", state, "in_context")
+def a_summary_is_added_and_replaces_nothing(real, history, summary):
+    return real(history, summary and replace(summary, covers=0))
+
+
+@defect("steer.idle", "openai", waiting, "for_idle")
+async def idleness_is_only_a_timer(real, runtime, seconds):
+    await anyio.sleep(seconds)
+
+
+@defect("steer.caption", "openai", Captions, "advance")
+def captions_follow_generation(real, captions, *, ended):
+    return real(captions, ended=True)

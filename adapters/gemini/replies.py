@@ -294,6 +294,7 @@ class Replies:
     def end_if_waiting(self) -> None:
         """We leave while the model waits for results. It has said all that it would have."""
         if (generation := self.current) and self._calls.awaited_by(generation.id):
+            self._speech.end_turns(self._answered_in_turn)
             self._end(generation, "completed")
 
     def close(self) -> None:

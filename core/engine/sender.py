@@ -28,7 +28,7 @@ class Sender:
         But a result does not overtake a handoff, or the agent that is leaving would answer it.
         """
         queue, adapter, rollover = self._microphone.queue, self._adapter, self._connection.rollover
-        blocked = handing_off = False
+        blocked = behind_direction = handing_off = False
         self._send_queued_audio()
         for id, content in sorted(self._outbox.waiting.items(), key=lambda waiting: not _is_spoken(waiting[1])):
             if id in self._outbox.held:
@@ -40,7 +40,8 @@ class Sender:
                     self._send(id, content)
             elif blocked:
                 continue
-            elif earlier := self._direction_ahead_of(id, content):
+            elif (earlier := self._direction_ahead_of(id, content)) or behind_direction:
+                behind_direction = True
                 handing_off |= isinstance(content, Update) and earlier in self._outbox.asked
             elif isinstance(content, Update) and not adapter.serves(self._ledger.connections.setup):
                 rollover.for_handoff(self._clock.now)

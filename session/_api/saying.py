@@ -1,7 +1,8 @@
 """Takes the audio that the app gives to `say` to the engine, as fast as it plays."""
 
 import functools
-from collections.abc import AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable
+from contextlib import suppress
 
 import anyio
 
@@ -12,6 +13,7 @@ from turnlog.core.log.values import Problem, Request
 
 Audio = bytes | bytearray | memoryview
 
+_CLEANUP_SECONDS = 1
 _HALF_A_SAMPLE = "The audio ends in half a sample: 16-bit PCM has an even number of bytes."
 
 
@@ -64,6 +66,10 @@ async def _read(runtime: Runtime, id: str, audio: AsyncIterable[bytes]) -> None:
     except Exception as raised:
         logger.warning("The audio given to say() raised.", exc_info=True)
         error = Problem("audio_failed", f"the audio's source raised {type(raised).__name__}")
+    finally:
+        with anyio.move_on_after(_CLEANUP_SECONDS, shield=True), suppress(Exception):
+            if isinstance(audio, AsyncGenerator):
+                await audio.aclose()
     if runtime.awake():
         given.finish(id, error)
         runtime.pump()
