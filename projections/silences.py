@@ -21,6 +21,7 @@ Stretch = tuple[float, float]
 
 _TRAILING_TEXT_SECONDS = 0.5  # a transcript can lag its audio by this much with no stall in between
 _UNENDED_TURN: Wait = ("provider", "the provider to end the caller's turn")
+_WORK = ("approval", "tool", "connection")
 _ENDINGS = {
     "sound": "until the reply began",
     "speech": "until the caller spoke again",
@@ -71,17 +72,19 @@ class Silences:
         self._owed: list[tuple[float, list[str]]] = []
         self._over: list[_Owing] = []
         self._awaits_output = False
+        self._unnoted: Record | None = None  # the records of one step share a time, so only the last needs a look
 
     def add(self, record: Record) -> None:
+        if self._unnoted and record.at != self._unnoted.at:
+            self._note(self._unnoted)
         self._scene.add(record)
         event = record.event
         if type(event) in _FRAGMENTS and not self._awaits_output:
             return
         if is_crash(event):
             self._blame_crash(record)
-        if ids := self._obligations.open_ids:
-            self._note(record, ids)
-        elif self._changes:
+        self._unnoted = record if self._obligations.open_ids else None
+        if self._changes and not self._unnoted:
             self._stop_owing(self._outcome())
         if settlements := self._obligations.settlements:
             self.replies += [reply for _, reply, is_announced in settlements if is_announced]
@@ -90,18 +93,21 @@ class Silences:
             if self._over and self._over[-1].end == record.at:  # it settles what is open just before it ends
                 self._over[-1] = self._over[-1]._replace(ended="error" if event.error else "hangup")
             self._cut_out()
-        elif self._over and not ids and self._is_certain(self._over[-1]):
+        elif self._over and not self._unnoted and self._is_certain(self._over[-1]):
             self._cut_out()
 
     def finish(self) -> list[Silence]:
         """End what is open at the last record's time, and return `done`. It finishes the timeline too."""
+        if self._unnoted:
+            self._note(self._unnoted)
         self.timeline.finish()
         if self._changes:
             self._stop_owing("open")
         self._cut_out()
         return self.done
 
-    def _note(self, record: Record, ids: list[str]) -> None:
+    def _note(self, record: Record) -> None:
+        ids, self._unnoted = self._obligations.open_ids, None
         if not self._changes and self._over and self._over[-1].end == record.at:  # one took another's place
             self._changes, self._owed, _, _ = self._over.pop()
         causes, speaking = self._obligations.causes(), self.timeline.speaking
@@ -140,8 +146,11 @@ class Silences:
             for quiet in _without_sound(owing.changes[0][0], owing.end, owing.ended, sounds):
                 for start, end, ended in _without_speech(*quiet, speech):
                     stages, seconds = staged(owing.changes, start, end), round(end - start, 4)
-                    # Word that playback has finished comes a little after the clock's estimate of it.
-                    if ended and seconds and any(stage.kind != "playback" for stage in stages):
+                    if (
+                        ended
+                        and seconds
+                        and not _is_aftermath(stages, ended, follows_sound=quiet[0] > owing.changes[0][0])
+                    ):
                         owed = owing.owed[bisect.bisect(owing.owed, start, key=lambda each: each[0]) - 1][1]
                         self.done.append(Silence(start, seconds, stages, ended, tuple(owed)))
         self._over = []
@@ -149,12 +158,18 @@ class Silences:
         voices[:] = [v for v in voices if isinstance(v, tl.Response) and v.playback and v.playback.end > now]
 
 
+def _is_aftermath(stages: Iterable[Stage], ended: str, *, follows_sound: bool) -> bool:
+    """The caller had heard the answer, and only turnlog did not yet know that it was all."""
+    kinds = {stage.kind for stage in stages}
+    return kinds == {"playback"} or (ended == "answered" and follows_sound and kinds.isdisjoint(_WORK))
+
+
 def _is_over(voice: tl.Speech | tl.Response) -> bool:
     return voice.over or voice.transcribed if isinstance(voice, tl.Speech) else bool(voice.ended and not voice.withheld)
 
 
 def _sounds(response: tl.Response) -> Iterator[Stretch]:
-    """With `output="text"`, text counts as sound while it comes."""
+    """Text counts as sound while it comes, if it is the output or all that is seen of an attached call."""
     played, text, ended = response.playback, response.text, response.ended
     if played:
         if ended is None:
@@ -165,7 +180,7 @@ def _sounds(response: tl.Response) -> Iterator[Stretch]:
             end = played.end
         if end > played.start:
             yield played.start, end
-    elif text and response.setup.output != "audio":
+    elif text and (response.setup.output != "audio" or response.setup.call_id):
         yield text.start, (end := text.end)
     else:
         return

@@ -246,7 +246,8 @@ class Timeline(Fold):
     @on(ev.TextGenerated)
     def _text(self, event: ev.TextGenerated) -> None:
         if (response := self.responses.get(event.response_id)) and response.text and event.channel == "text":
-            response.text.end = self.at
+            if not (event.text and self.setup.redacts):  # then the pieces are empty, and the whole comes at the end
+                response.text.end = self.at
         elif response := self._chunk_of(event.response_id):
             response.has_output |= event.channel != "reasoning"
             if event.channel == "text":

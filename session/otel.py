@@ -1,5 +1,8 @@
 """A call as OpenTelemetry spans and metrics, by the GenAI semantic conventions."""
 
+from collections.abc import Sequence
+from contextlib import closing
+
 from turnlog._api.replay import read_log
 from turnlog._api.session import Session
 from turnlog._runtime.journal import call_store
@@ -36,12 +39,9 @@ def export(
     started_at = reader.header.started_at
     if started_at is None:
         started_at = NETWORK.get().wall_time() - max((record.at for record in read_log(store)), default=0)
-    telemetry = Telemetry(started_at, content, tracer_provider, meter_provider)
-    try:
+    with closing(Telemetry(started_at, content, tracer_provider, meter_provider)) as telemetry:
         for record in reader:
             telemetry.add(record)
-    finally:
-        telemetry.close()
 
 
 async def follow(
@@ -56,24 +56,30 @@ async def follow(
     Run this in a task that outlives the session. The session's own error is left for the app to get.
     """
     live, runtime = session.events(), session._runtime
-    length = runtime.ledger.log.length
-    if session.log.remote and not runtime.over:
-        await runtime.journal.make_durable()
-    started_at, past, resumed_at = await call_store(session.log, lambda: _read_past(session, length))
-    telemetry = Telemetry(started_at or 0, content, tracer_provider, meter_provider)
+    stored: dict[int, Record] = {}  # `events()` has what `redact=` keeps out of the log, and so out of traces
+
+    def keep(records: Sequence[Record]) -> None:
+        stored.update((record.seq, record) for record in records)
+
+    runtime.journal.readers.append(keep)
     try:
-        telemetry.catch_up(past[:resumed_at])
-        for record in past[resumed_at:]:
-            telemetry.add(record)
-        if not (past and isinstance(past[-1].event, ev.SessionEnded)):
-            async for record in live:
-                if record.seq >= length:
-                    telemetry.add(record)
-                # Reading on would raise the session's error here, and count as the app having seen it.
-                if isinstance(record.event, ev.SessionEnded):
-                    break
+        length = runtime.ledger.log.length
+        if session.log.remote and not runtime.over:
+            await runtime.journal.make_durable()
+        started_at, past, resumed_at = await call_store(session.log, lambda: _read_past(session, length))
+        with closing(Telemetry(started_at or 0, content, tracer_provider, meter_provider)) as telemetry:
+            telemetry.catch_up(past[:resumed_at])
+            for record in past[resumed_at:]:
+                telemetry.add(record)
+            if not (past and isinstance(past[-1].event, ev.SessionEnded)):
+                async for record in live:
+                    if (record := stored.pop(record.seq)).seq >= length:
+                        telemetry.add(record)
+                    # Reading on would raise the session's error here, and count as the app having seen it.
+                    if isinstance(record.event, ev.SessionEnded):
+                        break
     finally:
-        telemetry.close()
+        runtime.journal.readers.remove(keep)
 
 
 def _read_past(session: Session, length: int) -> tuple[float | None, list[Record], int]:

@@ -48,15 +48,24 @@ def test_silence_between_filler_and_the_answer(provider):
     assert silences(scripted(script, provider)) == [(0.4, 20.5, "sound")]
 
 
+@pytest.mark.parametrize("redact", [None, str.upper])
 @pytest.mark.parametrize("provider", ["openai", "gemini", "gpt-live"])
-def test_the_wait_for_an_answers_end_is_no_silence(provider):
+def test_the_wait_for_an_answers_end_is_no_silence(provider, redact):
     def script(call):
         call.user_says("Hello")
         call.advance(0.7)
         call.model_says("Good morning to you")
         call.advance(9)
 
-    assert silences(scripted(script, provider)) == [(0, 0.7, "sound")]
+    assert silences(scripted(script, provider, redact=redact)) == [(0, 0.7, "sound")]
+
+
+def test_nor_is_the_wait_to_learn_that_no_more_is_coming():
+    call = WrittenCall()
+    response = call.model_begins(asked := call.user_types("Hello"), "Good morning")
+    call.add(ev.ResponseEnded(response, "completed", (asked,), final=False), 4)
+    call.add(ev.ReplyGivenUp((asked,), "answered", inferred=True))
+    assert silences(call) == [(0.3, 0.5, "sound")]
 
 
 def test_a_stall_in_mid_reply_is():
@@ -145,8 +154,9 @@ def test_how_it_ended(ending, ended):
     assert silences(call) == [(0.3, 7, ended)]
 
 
-def test_text_counts_as_sound_where_it_is_the_output():
-    call = WrittenCall(output="text")
+@pytest.mark.parametrize("setup", [{"output": "text"}, {"call_id": "attached"}])
+def test_text_counts_as_sound_where_there_is_no_audio_to_go_by(setup):
+    call = WrittenCall(**setup)
     response = call.model_begins(asked := call.user_types("Hello"))
     call.add(ev.TextGenerated(response, "Good"), 1, ev.TextGenerated(response, " morning"), 0.1)
     call.model_ends(response, asked)

@@ -279,6 +279,20 @@ async def test_a_silence_across_a_suspension_is_measured_once_and_whole():
     assert point.count == 1 and point.sum == silence.seconds > 7
 
 
+@virtual
+async def test_a_followed_call_is_traced_as_it_was_redacted():
+    live = Backend()
+    async with (
+        trio.open_nursery() as tasks,
+        call("openai", redact=lambda text: text.replace("4111", "[card]")) as session,
+    ):
+        tasks.start_soon(functools.partial(otel.follow, session, content=True, **live.providers))
+        await ask(session, "Hello")
+        await ask(session, "My card is 4111")
+    traced = "".join(span.to_json() for span in live.spans())
+    assert "is 4111" not in traced and "You said: My card is [card]" in traced
+
+
 @pytest.mark.parametrize("late", [False, True])
 @virtual
 async def test_the_error_of_a_session_still_reaches_the_app(late):
