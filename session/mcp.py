@@ -3,6 +3,9 @@
 import re
 from typing import TYPE_CHECKING, Any, Unpack
 
+import anyio
+
+from turnlog._config.secrets import without_credentials
 from turnlog._tools.declaring import Settings, Tool
 from turnlog.core.errors import ConfigError, ToolError
 
@@ -23,6 +26,22 @@ async def tools(client: "Client | ClientSession", **settings: Unpack[Settings]) 
 
     if not isinstance(client, mcp.Client | mcp.ClientSession):
         raise ConfigError(f"tools() takes an open mcp.Client or mcp.ClientSession, not {type(client).__name__}.")
+    if own := sorted(settings.keys() & {"name", "description", "parameters"}):
+        raise ConfigError(f"{own[0]}= is for one tool. Change that tool with dataclasses.replace().")
+    seconds = Tool(tools, **settings).timeout  # which also checks the settings
+    try:
+        with anyio.fail_after(seconds):
+            listed = await _listed(client)
+    except TimeoutError:
+        raise ConfigError(f"The MCP server did not list its tools within {seconds:g} s.") from None
+    except (mcp.MCPError, RuntimeError, ValueError) as error:  # it has gone, is not open, or answered with nonsense
+        raise ConfigError(f"The MCP server's tools cannot be listed: {without_credentials(str(error))}") from error
+    return [_tool(client, each, settings) for each in listed]
+
+
+async def _listed(client: "Client | ClientSession") -> list[Any]:
+    import mcp
+
     listed, cursor = [], None
     for _ in range(_MOST_PAGES):
         if isinstance(client, mcp.Client):
@@ -31,7 +50,7 @@ async def tools(client: "Client | ClientSession", **settings: Unpack[Settings]) 
             page = await client.list_tools(params=mcp.types.PaginatedRequestParams(cursor=cursor))
         listed += page.tools
         if not (cursor := page.next_cursor):
-            return [_tool(client, each, settings) for each in listed]
+            return listed
     raise ConfigError(f"The MCP server's list of tools has more than {_MOST_PAGES} pages.")
 
 
@@ -51,4 +70,4 @@ def _tool(client: Any, listed: Any, settings: Settings) -> Tool:
 def _text(block: Any) -> str:
     """A voice model takes only text as a result."""
     inner = getattr(block, "resource", block)
-    return str(getattr(inner, "text", None) or getattr(inner, "uri", None) or f"({block.type})")
+    return str(getattr(inner, "text", getattr(inner, "uri", f"({block.type})")))

@@ -87,9 +87,12 @@ class BoundTool:
                 self._arguments = _arguments_type(tool.function, inner)
                 parameters = schemas.of_struct(self._arguments)
             else:
-                self._validate, parameters = schemas.validator(tool.parameters), {"type": "object", **tool.parameters}
+                parameters = schemas.of_dict(tool.parameters)
+                self._validate = schemas.validator(parameters)
         except (TypeError, NameError, ValueError) as error:
             raise ConfigError(f"The parameters of the tool {name} have no JSON schema: {error}") from None
+        if tool.parameters is not None and (misfit := _misfit(tool.function, parameters.get("properties", ()))):
+            raise ConfigError(f"The function of the tool {name} does not fit its parameters=: {misfit}.")
         description = tool.description or inspect.getdoc(inner) or ""
         self.spec = ToolSpec(name, description, parameters, tool.background or tool.approval)
 
@@ -97,6 +100,8 @@ class BoundTool:
         """Raises if they are not valid. Not strict, since some models write 5 as "5" or 5.0."""
         if self.tool.parameters is not None:
             self._validate(arguments)
+            if misfit := _misfit(self.tool.function, arguments):  # a schema allows more names unless it says otherwise
+                raise msgspec.ValidationError(misfit)
             return functools.partial(self.tool.function, **copy.deepcopy(arguments))  # history has the original
         parsed = msgspec.convert(arguments, self._arguments, strict=False, dec_hook=schemas.from_json)
         return functools.partial(self.tool.function, **msgspec.structs.asdict(parsed))
@@ -113,13 +118,27 @@ def bind_tools(tools: Iterable[Tool | Callable[..., Any]]) -> dict[str, BoundToo
     return by_name
 
 
+def _already_given(function: Callable[..., Any]) -> Json:
+    return function.keywords if isinstance(function, functools.partial) else {}
+
+
+def _misfit(function: Callable[..., Any], names: Iterable[str]) -> str | None:
+    """Why the model may not pass these. What a partial has bound, such as who is calling, is not the model's to set."""
+    if taken := next((name for name in names if name in _already_given(function)), None):
+        return f"{taken!r} is set by the app"
+    try:
+        inspect.signature(function).bind_partial(**dict.fromkeys(names))
+    except TypeError as error:
+        return str(error)
+    return None
+
+
 def _arguments_type(function: Callable[..., Any], inner: Callable[..., Any]) -> type[msgspec.Struct]:
-    already_given = function.keywords if isinstance(function, functools.partial) else {}
     fields: list[Any] = []
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"{parameter} cannot be passed by name")
-        if name not in already_given:
+        if name not in _already_given(function):
             fields.append((name, _type_of(parameter, inner), _default_of(parameter)))
     return msgspec.defstruct("ToolArguments", fields, kw_only=True, forbid_unknown_fields=True)
 
@@ -139,6 +158,6 @@ def _type_of(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
 def _default_of(parameter: inspect.Parameter) -> Any:
     if parameter.default is parameter.empty:
         return msgspec.field()
-    if isinstance(parameter.default, Hashable):
+    if isinstance(parameter.default, Hashable) and not hasattr(parameter.default, "model_dump"):
         return parameter.default
     return msgspec.field(default_factory=lambda: copy.deepcopy(parameter.default))

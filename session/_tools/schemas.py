@@ -8,15 +8,22 @@ import msgspec
 from turnlog.core import jsontext, limits
 from turnlog.core.log.values import Json
 
+_SHAPING = {"properties", "$ref", "allOf", "anyOf", "oneOf"}
+
 
 def of_struct(arguments: type[msgspec.Struct]) -> Json:
     of_models: Json = {}
+    prefixes: dict[type, str] = {}  # two models may each have an `Address` of their own
 
     def of_model(kind: type) -> Json:
         if not hasattr(kind, "model_json_schema"):
             raise NotImplementedError
-        schema: Json = kind.model_json_schema()
-        of_models.update(schema.pop("$defs", {}))  # its references start from the root
+        prefix = prefixes.setdefault(kind, f"Model{len(prefixes) + 1}_")
+        try:
+            schema: Json = kind.model_json_schema(ref_template=f"#/$defs/{prefix}{{model}}")
+        except RuntimeError as error:  # as Pydantic's are
+            raise ValueError(str(error).partition("\n")[0]) from None
+        of_models.update({prefix + name: part for name, part in schema.pop("$defs", {}).items()})
         return schema
 
     definitions = msgspec.json.schema(arguments, schema_hook=of_model)["$defs"]
@@ -26,7 +33,7 @@ def of_struct(arguments: type[msgspec.Struct]) -> Json:
 
 
 def from_json(kind: Any, value: Any) -> Any:
-    return kind.model_validate(value)
+    return kind.model_validate_json(msgspec.json.encode(value))  # a strict model takes a date's text only from JSON
 
 
 def to_json(value: Any) -> Any:
@@ -35,22 +42,32 @@ def to_json(value: Any) -> Any:
     return value.model_dump(mode="json")
 
 
-def validator(schema: object) -> Callable[[Json], None]:
-    """Raises `ValueError` for what is not the schema of an object. What it returns raises for bad arguments."""
+def of_dict(schema: object) -> Json:
+    """A copy, as the log will hold it."""
+    # To JSON Schema, a dict of unknown words such as {"city": "string"} is a schema that allows anything.
+    is_one = isinstance(schema, dict) and (schema["type"] == "object" if "type" in schema else _SHAPING & schema.keys())
+    if not is_one and schema != {}:
+        raise ValueError('parameters= takes a dict such as {"type": "object", "properties": {...}}.')
+    if jsontext.too_deep(schema) or len(encoded := msgspec.json.encode(schema)) > limits.TEXT_CHARS:
+        raise ValueError(f"it is over {limits.TEXT_CHARS} bytes, or nested more than {limits.NESTING} deep.")
+    return {"type": "object", **msgspec.json.decode(encoded)}
+
+
+def validator(schema: Json) -> Callable[[Json], None]:
+    """Raises `ValueError` for a schema that is not valid. What it returns raises for bad arguments."""
     import jsonschema  # it takes as long to import as all the rest
     import referencing
     from referencing.jsonschema import DRAFT202012
 
-    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-        raise ValueError('parameters= takes a dict with "type": "object".')
-    if jsontext.too_deep(schema) or len(jsontext.encode(schema)) > limits.TEXT_CHARS:
-        raise ValueError(f"it is over {limits.TEXT_CHARS} bytes, or nested more than {limits.NESTING} deep.")
+    if not isinstance(schema.get("$schema", ""), str):
+        raise ValueError("its $schema is not a string.")
     try:
         kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
         kind.check_schema(schema)
         resolver = referencing.Registry[Any]().resolver_with_root(DRAFT202012.create_resource(schema))
         for reference in _references(schema):
-            resolver.lookup(reference)
+            if not isinstance(resolver.lookup(reference).contents, dict | bool):
+                raise ValueError(f"the reference {reference!r} leads to something that is not a schema.")
     except jsonschema.SchemaError as error:
         raise ValueError(f"at {error.json_path}, {error.message}.") from None
     except referencing.exceptions.Unresolvable as error:
