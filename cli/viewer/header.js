@@ -38,7 +38,7 @@ function showHeader(turns) {
   }
 
   function showSilence() {
-    const MOST_STAGES = 4;
+    const [MOST_STAGES, LEAST_SHARE] = [4, 0.1];
     const hued = (node, stage) => (Object.assign(node.dataset, { status: stage.kind }), node);
     const shares = new Map();
     for (const stage of silence.stages) {
@@ -48,7 +48,7 @@ function showHeader(turns) {
       $("silence-bar").append(part);
     }
     const longest = [...shares.values()].sort((a, b) => b.seconds - a.seconds).slice(0, MOST_STAGES);
-    for (const stage of longest.sort((a, b) => a.start - b.start)) {
+    for (const stage of longest.filter((stage, n) => !n || stage.seconds >= LEAST_SHARE * silence.seconds)) {
       $("silence-stages").append(hued(element("span", "", element("b", "", duration(stage.seconds)), ` waiting for ${stage.waited_on}`), stage));
     }
     $("silence-headline").append(element("b", severity(silence.seconds), `${duration(silence.seconds)} of silence`), ` from ${clock(silence.start)}, ${silence.ending}`);

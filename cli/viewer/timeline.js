@@ -25,7 +25,7 @@ function showTimeline() {
     const seconds = end > start ? end - start : Math.max(0, (next?.start ?? span) - start);
     const took = call.timed && end > start && duration(end - start);
     const remark = !["plain", "good"].includes(tone(status)) && status !== "down" && status;
-    const leadsWithTime = ["Silence", "Tools"].includes(lane) || status === "down";
+    const leadsWithTime = lane === "Silence" || status === "down";
     const text = (leadsWithTime ? [took, label, remark] : [label, remark, took]).filter(Boolean).join(" · ");
     const node = element("div", `bar ${tone(status)}`, seconds * scale > 26 && text);
     node.classList.toggle("instant", end === start);
