@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import anyio
 
+from turnlog._runtime.lanes import BATCH_SECONDS, OUTAGE_SECONDS, Lane, Shared, current_lanes, is_shared
 from turnlog._transport.network import NETWORK, Network
 from turnlog._transport.sockets import CLOSE_SECONDS
 from turnlog.core import jsontext, limits
@@ -18,14 +19,15 @@ from turnlog.stores import FileStore, MemoryStore
 T = TypeVar("T")
 
 BACKLOG_BYTES = 64 * limits.MIB
-OUTAGE_SECONDS = 30
-BATCH_SECONDS = 0.05
 
 
 async def call_store(store: Store, function: Callable[[], T], *, reads_it_all: bool = False) -> T:
     """An app's own store is called from a thread only if it says that it is remote."""
     in_thread = store.remote or (reads_it_all and isinstance(store, FileStore | MemoryStore))
     try:
+        if is_shared(store):
+            lanes = current_lanes(NETWORK.get())
+            return await lanes.of(store).call("open", function)
         return await NETWORK.get().in_thread(function, anyio.CapacityLimiter(1)) if in_thread else function()
     except OSError as error:
         raise LogError(f"Cannot use the log {store}: {error.strerror or error}.") from None
@@ -41,6 +43,7 @@ class Journal:
     ) -> None:
         self.store = store
         self._network, self._spawn, self._fail = network, spawn, fail
+        self._lanes = current_lanes(network) if is_shared(store) else None
         self._backlog: list[bytes] = []
         self._backlog_bytes = 0
         self._first = 0  # the number of the first record that the store has not confirmed
@@ -91,24 +94,45 @@ class Journal:
         if self._backlog_bytes > BACKLOG_BYTES:
             self._give_up(self._outage())
         elif not self._flushing:
-            self._flushing = True
-            self._spawn(self._flush_in_batches)
+            self._flush_soon()
         return None
 
     async def close(self) -> None:
         with anyio.move_on_after(CLOSE_SECONDS, shield=True), suppress(Exception):
-            await call_store(self.store, self.store.close)
+            self.store.close() if self._lanes else await call_store(self.store, self.store.close)
 
     async def make_durable(self, seconds: float = OUTAGE_SECONDS) -> bool:
         """Whether all records so far are stored for good."""
         await self._flush(seconds, sync=True)
         return self.error is None
 
-    async def _flush_in_batches(self) -> None:
-        while self._backlog and not self.error:
-            await anyio.sleep(BATCH_SECONDS)
-            await self._flush(OUTAGE_SECONDS, sync=False)
-        self._flushing = False
+    # A lane stores the backlog along with those of other calls, and leaves any trouble to `_flush`.
+
+    @property
+    def _lane(self) -> Lane | None:
+        return self._lanes.of(cast(Shared, self.store)) if self._lanes else None
+
+    def unstored(self) -> tuple[Store, int, list[bytes]]:
+        return self.store, self._first, self._backlog.copy()
+
+    def batch_ended(self, stored_up_to: int | None, seconds: float) -> None:
+        if stored_up_to is None and self._backlog:
+            self._spawn(functools.partial(self._flush_alone, OUTAGE_SECONDS - seconds))
+        else:
+            self._confirm(stored_up_to or 0)
+            self._flush_soon()
+
+    def _flush_soon(self) -> None:
+        self._flushing = bool(self._backlog)
+        if self._flushing and (lane := self._lane):
+            lane.append_soon(self)
+        elif self._flushing:
+            self._spawn(functools.partial(self._flush_alone, OUTAGE_SECONDS))
+
+    async def _flush_alone(self, seconds: float) -> None:
+        await anyio.sleep(BATCH_SECONDS)
+        await self._flush(seconds, sync=False)
+        self._flush_soon()
 
     async def _flush(self, seconds: float, *, sync: bool) -> None:
         end = self._first + len(self._backlog)
@@ -132,15 +156,24 @@ class Journal:
 
     async def _write_backlog(self) -> None:
         if lines := self._backlog.copy():
-            append = functools.partial(self.store.append, self._first, lines)
-            await self._network.in_thread(append, self._threads) if self.store.remote else append()
-            del self._backlog[: len(lines)]
-            self._backlog_bytes -= sum(map(len, lines))
-            self._first += len(lines)
+            append, end = functools.partial(self.store.append, self._first, lines), self._first + len(lines)
+            if lane := self._lane:
+                await lane.call("write", append)
+            else:
+                await self._network.in_thread(append, self._threads) if self.store.remote else append()
+            self._confirm(end)
+
+    def _confirm(self, end: int) -> None:
+        if (count := end - self._first) > 0:
+            self._backlog_bytes -= sum(map(len, self._backlog[:count]))
+            del self._backlog[:count]
+            self._first = end
 
     async def _sync(self) -> None:
         covered = self._first
-        if not isinstance(self.store, MemoryStore):
+        if lane := self._lane:
+            await lane.sync(cast(Shared, self.store))
+        elif not isinstance(self.store, MemoryStore):
             await self._network.in_thread(self.store.sync, self._threads)
         self._first_unsynced = covered
 

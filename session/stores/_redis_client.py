@@ -1,7 +1,7 @@
 """What a log needs of redis-py: one client for each server or cluster, and errors in a store's terms."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from redis import Redis, RedisCluster, exceptions
@@ -12,8 +12,9 @@ from turnlog.core.errors import LogError
 from turnlog.stores._redis_url import Address, Server
 
 Client = Redis | RedisCluster
+Commands = Sequence[tuple[Any, ...]]
 
-# A call uses one connection at a time, so the number of calls is the real bound. redis-py's own is 100.
+# A thread uses one connection at a time, so their number is the real bound. redis-py's own is 100.
 _CONNECTIONS = 1 << 16
 _SILENT_REPLICA_SECONDS = 3  # a healthy replica reports every second
 _PASSING_ERRORS = (
@@ -51,11 +52,25 @@ def connected(address: Address) -> Iterator[Any]:
     raise OSError(cause) if may_pass else LogError(f"Cannot use the log {address}: {cause}.")
 
 
-def write_durably(client: Client, server: Server, key: str, command: tuple[Any, ...]) -> Any:
-    """Run a write to `key`. Return its reply once it, and all before it, is on the disk and on the live replicas."""
-    node: Any = client
-    if isinstance(client, RedisCluster):
-        node = client.get_redis_connection(node.get_node_from_key(key))
+def node_name(server: Server, key: str) -> str | None:
+    """Which node of a cluster has the key, as far as is known without asking."""
+    if isinstance(client := _clients.get(server), RedisCluster):
+        with suppress(exceptions.RedisClusterException):
+            return getattr(_holder(client, key), "name", None)
+    return None
+
+
+def write_together(client: Client, key: str, commands: Commands) -> list[Any]:
+    """In one round trip to the node that has `key`. A command that fails has its error for a reply."""
+    pipeline = _node(client, key).pipeline(transaction=False)
+    for command in commands:
+        pipeline.execute_command(*command)
+    return list(pipeline.execute(raise_on_error=False))
+
+
+def write_durably(client: Client, server: Server, key: str, commands: Commands) -> list[Any]:
+    """`write_together`, which returns once these and all before them are on the disk and on the live replicas."""
+    node = _node(client, key)
     # Any of these may be forbidden to this user, or unknown to this server.
     facts = node.pipeline(transaction=False).info("replication").config_get("appendfsync")
     replication, config = (_if_offered(reply) or {} for reply in facts.execute(raise_on_error=False))
@@ -67,18 +82,23 @@ def write_durably(client: Client, server: Server, key: str, command: tuple[Any, 
 
     # WAIT and WAITAOF cover only the writes of their own connection, hence one pipeline.
     patience_ms = max(1, int(server.timeout * 400))
-    pipeline = node.pipeline(transaction=False)
-    pipeline.execute_command(*command)
-    pipeline.execute_command("WAIT", replicas, patience_ms)
-    pipeline.execute_command("WAITAOF", int(ever_syncs), 0, patience_ms)
-    reply, copies, synced = pipeline.execute(raise_on_error=False)
-    if isinstance(reply, Exception):
-        raise reply
+    waits = [("WAIT", replicas, patience_ms), ("WAITAOF", int(ever_syncs), 0, patience_ms)]
+    *replies, copies, synced = write_together(node, key, [*commands, *waits])
+    if all(isinstance(reply, Exception) for reply in replies):
+        raise replies[0]
     if _if_offered(copies) is not None and copies < replicas:
         raise OSError(f"only {copies} of {replicas} replicas confirmed the write in time")
     if _if_offered(synced) is not None and ever_syncs and not synced[0]:
         raise OSError("the server did not sync its append-only file in time")
-    return reply
+    return replies
+
+
+def _holder(cluster: Any, key: str) -> Any:
+    return cluster.get_node_from_key(key)
+
+
+def _node(client: Any, key: str) -> Any:
+    return client.get_redis_connection(_holder(client, key)) if isinstance(client, RedisCluster) else client
 
 
 def _if_offered(reply: Any) -> Any:

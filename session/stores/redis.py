@@ -9,13 +9,14 @@ import re
 import secrets
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, Self
 from urllib.parse import quote
 
 from turnlog.core import limits
 from turnlog.core.errors import LogConflictError, LogError
-from turnlog.stores._redis_client import connected, write_durably
+from turnlog.stores._redis_client import connected, node_name, write_durably, write_together
 from turnlog.stores._redis_url import parse
 
 PAGE_LINES = 256
@@ -91,18 +92,14 @@ class RedisStore:
                 raise LogConflictError(f"{self} is not ours to write at {seq}.")
             new = lines[self._length - 1 - seq :]
             self._extend(new)
-            self._length += len(new)
-            self._tail += new
-            self._tail_bytes += sum(map(len, new))
-            while self._tail_bytes > TAIL_BYTES:
-                self._tail_bytes -= len(self._tail.popleft())
+            self._acknowledged(new)
 
     def sync(self) -> None:
         with self._lock:
             self._extend([])  # restores a lost tail, and finds the node if the cluster has moved the log
             with connected(self._address) as client:
                 command = self._command("append", self._length, [])
-                length = write_durably(client, self._address.server, self._stream, command)
+                [length] = write_durably(client, self._address.server, self._stream, [command])
             if self._as_writer(length) < self._length:
                 raise OSError("the server lost records while they were being made durable")
 
@@ -126,6 +123,65 @@ class RedisStore:
     def close(self) -> None:
         # The server needs no word, since the next writer takes over in any case. So closing never waits.
         self._writing, self._token = False, secrets.token_hex(16)
+
+    # With other logs of the same node
+
+    @property
+    def node(self) -> Hashable:
+        return self._address.server, node_name(self._address.server, self._stream)
+
+    @classmethod
+    def append_together(cls, appends: Sequence[tuple[Self, int, Sequence[bytes]]]) -> list[bool]:
+        news: dict[Self, Sequence[bytes]] = {}
+        with ExitStack() as locks:
+            for store, seq, lines in appends:
+                if store._lock.acquire(blocking=False):  # one that is being synced must not hold up the others
+                    locks.callback(store._lock.release)
+                    if store._writing and seq < store._length:
+                        news[store] = lines[store._length - 1 - seq :]
+            commands = [store._command("append", store._length, new) for store, new in news.items()]
+            with connected((first := appends[0][0])._address) as client:
+                replies = dict(zip(news, write_together(client, first._stream, commands), strict=True))
+            stored = {store for store, new in news.items() if replies[store] == store._length + len(new)}
+            for store in stored:
+                store._acknowledged(news[store])
+        return [store in stored for store, _, _ in appends]
+
+    @classmethod
+    def sync_together(cls, stores: Sequence[Self]) -> list[Exception | None]:
+        """It changes nothing but by `sync`, so it takes no locks."""
+        first, lengths = stores[0], [store._length for store in stores]
+        replies: list[Any] = [None] * len(stores)
+        if len(stores) > 1:
+            commands = [store._command("append", length, []) for store, length in zip(stores, lengths, strict=True)]
+            try:
+                with connected(first._address) as client:
+                    replies = write_durably(client, first._address.server, first._stream, commands)
+            except OSError:
+                if node_name(first._address.server, first._stream):
+                    with suppress(OSError, LogError):
+                        first._run("append", lengths[0], [])  # by which the client learns if the cluster has changed
+                raise
+            except LogError:
+                pass  # it may concern only the first
+        return [
+            None if isinstance(reply, int) and reply >= length else store._failure_to_sync()
+            for store, length, reply in zip(stores, lengths, replies, strict=True)
+        ]
+
+    def _failure_to_sync(self) -> Exception | None:
+        try:
+            self.sync()
+        except (OSError, LogError) as error:
+            return error
+        return None
+
+    def _acknowledged(self, new: Sequence[bytes]) -> None:
+        self._length += len(new)
+        self._tail += new
+        self._tail_bytes += sum(map(len, new))
+        while self._tail_bytes > TAIL_BYTES:
+            self._tail_bytes -= len(self._tail.popleft())
 
     def _begin(self, length: int) -> None:
         self._writing, self._length = True, length
