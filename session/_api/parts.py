@@ -11,7 +11,6 @@ from turnlog._api.asides import Asides, Connect
 from turnlog._guardrails.guardrail import Guardrail
 from turnlog._guardrails.screening import Screening
 from turnlog._runtime.dialer import Dialer
-from turnlog._runtime.feeds import Feed
 from turnlog._runtime.logger import CallLogger
 from turnlog._runtime.redaction import Redaction
 from turnlog._runtime.runtime import Runtime
@@ -49,10 +48,6 @@ class Parts:
         runtime.reactors += [dialer.react, self.runner.react] + [self._screening.react] * bool(guardrails)
         runtime.reactors += [self.asides.react] * bool(runtime.engine.setup.compact_at)
         runtime.journal.readers += [logger.read, spending.read]
-        self.stored = events = runtime.streams.events  # the records as they are stored, which traces are made of
-        if redaction:
-            self.stored = Feed(events.name, events.bound, events.new_flag, events.weight)
-            runtime.journal.readers.append(self.stored.publish)
 
     async def run(self, *, after_crash: bool) -> None:
         """It is shielded, so that only the session's own end ends it."""
@@ -81,7 +76,6 @@ class Parts:
                 runtime.end(reason)  # a loop that shuts down cancels every task, shielded or not
                 await runtime.journal.close()
             finally:
-                self.stored.end(runtime.seen_error)
                 self.finished.set()
                 runtime.notify()
                 self._logger.ended(runtime.error)

@@ -1,6 +1,7 @@
 """Nothing that `redact=` takes out leaves the session, and the live call has all of it."""
 
 import copy
+import functools
 import itertools
 import json
 import logging
@@ -11,16 +12,19 @@ import typing
 import anyio
 import pytest
 from autopilot_support import Wire, speak, virtual
+from autopilot_support import call as simulated_call
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from session.open_call import hold_open
+from session.test_otel import Backend
 
 import turnlog
+from turnlog import otel
 from turnlog._runtime.redaction import TEXT_FIELDS, VALUE_FIELDS
 from turnlog._transport.network import NETWORK
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Content
-from turnlog.simulation import ScriptedCall
+from turnlog.simulation import ScriptedCall, explore_app
 from turnlog.simulation.autopilot import Autopilot, Script
 from turnlog.simulation.providers import PROVIDERS
 from turnlog.stores import MemoryStore
@@ -409,3 +413,34 @@ def test_every_field_that_can_hold_text_has_been_thought_about():
         and (name != "reason" or kind not in reasons)
     ]
     assert unknown == []
+
+
+@virtual
+async def test_a_live_trace_has_the_stored_text():
+    backend = Backend()
+    async with anyio.create_task_group() as tasks, simulated_call("openai", redact=redact) as session:
+        await session.wait_for_reply(await session.send(f"Before {PHRASE}"))
+        tasks.start_soon(functools.partial(otel.follow, session, content=True, **backend.providers))
+        await anyio.sleep(1)
+        await session.wait_for_reply(await session.send(f"After {PHRASE}"))
+    traced = [str(value) for span in backend.spans() for value in span.attributes.values()]
+    assert all(f"You said: {when} [phrase]" in "".join(traced) for when in ("Before", "After"))
+    assert_clean(session.log, *traced)
+
+
+@everywhere
+def test_under_any_faults_the_stored_call_is_the_live_one_redacted(provider):
+    def outline(state, change):
+        """A cut of an open response is stored with that response's end, so cuts are compared apart."""
+        entries = [(entry.kind, change(getattr(entry, "text", ""))) for entry in state.history]
+        cuts = sorted(change(entry.heard_text) for entry in state.history if entry.kind == "cut")
+        return [(kind, re.sub(r"[\W\d]", "", text)) for kind, text in entries if kind != "cut"], cuts, state.owed
+
+    def setup(call):
+        begin(call, redact=str.upper, tools=[pay])
+
+        @call.at_end
+        def agrees():
+            assert outline(turnlog.replay(call.session.log), str) == outline(call.session, str.upper)
+
+    explore_app(setup, provider, says=["Pay by card", "No wait"], runs=10, seed=1)

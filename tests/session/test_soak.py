@@ -13,6 +13,7 @@ from loopback import ask, greet, response, scripted, until_asked
 
 import turnlog
 from turnlog import events as ev
+from turnlog._runtime.logger import logger
 from turnlog._runtime.runtime import Runtime
 
 run = loopback.run
@@ -57,6 +58,7 @@ def open_files():
 
 def test_a_soak_leaves_no_task_socket_or_memory_behind(run, tmp_path, monkeypatch):
     monkeypatch.setattr(loopback, "PATIENCE", 120)
+    monkeypatch.setattr(logger, "disabled", True)  # pytest would keep the line about each drop
 
     async def call(number):
         log = tmp_path / f"{number}.jsonl" if number % 10 == 0 else None
