@@ -1,6 +1,7 @@
 """Real `redis-server` processes on loopback. To test another build, such as Valkey, put it first on PATH."""
 
 import random
+import signal
 import socket
 import subprocess
 import time
@@ -76,6 +77,15 @@ class RedisServer:
     def cluster(self, *arguments):
         # In one word and a separate argument, so that redis-py leaves the reply as it is.
         return self.admin.execute_command("CLUSTER", *arguments)
+
+
+@contextmanager
+def frozen(server):
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
 
 
 @contextmanager

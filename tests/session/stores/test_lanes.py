@@ -1,14 +1,13 @@
 """Many journals whose logs are in Redis."""
 
 import functools
-import signal
 import threading
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager
 
 import anyio
 import pytest
 from session.stores.lines import HEADER
-from session.stores.redis_servers import RedisServer, wait_until
+from session.stores.redis_servers import RedisServer, frozen, wait_until
 
 import turnlog
 from turnlog import Record, events
@@ -86,15 +85,6 @@ async def add_and_await(calls):
     for call in calls:
         call.add()
     await anyio.to_thread.run_sync(wait_until, lambda: all(call.is_stored() for call in calls))
-
-
-@contextmanager
-def frozen(server):
-    server.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        server.process.send_signal(signal.SIGCONT)
 
 
 @pytest.mark.parametrize(("kind", "nodes"), [("redis", 1), ("cluster", 3)])

@@ -1,14 +1,13 @@
 """The Redis store against servers that restart, stall, fill up, move its keys and ask for passwords."""
 
 import logging
-import signal
 import subprocess
 import traceback
 from contextlib import contextmanager
 
 import pytest
 from session.stores.lines import HEADER, records, started, stored
-from session.stores.redis_servers import RedisServer, free_port, wait_until
+from session.stores.redis_servers import RedisServer, free_port, frozen, wait_until
 from support import needs
 
 from turnlog import LogConflictError, LogError
@@ -22,15 +21,6 @@ RIGHTS = "on >hunter2 ~turnlog:* +eval +xadd +xlen +xrange +hget +hset +expire"
 def server(tmp_path):
     with RedisServer(tmp_path / "redis") as server:
         yield server
-
-
-@contextmanager
-def frozen(server):
-    server.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        server.process.send_signal(signal.SIGCONT)
 
 
 @contextmanager
