@@ -136,7 +136,8 @@ def test_a_response_to_two_prompts_is_counted_once(show):
 @pytest.mark.parametrize("has_extra", [True, False])
 def test_an_unknown_price_is_not_shown_as_zero(show, monkeypatch, has_extra):
     if not has_extra:
-        monkeypatch.delitem(sys.modules, "turnlog.cost", raising=False)
+        for module in ("turnlog.cost", "turnlog._runtime.prices"):
+            monkeypatch.delitem(sys.modules, module, raising=False)
         monkeypatch.setitem(sys.modules, "genai_prices", None)
     page = show(book_a_table(WrittenCall("openai:not-listed")).end())
     assert figure(page, "Cost") == "unknown"
