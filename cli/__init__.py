@@ -20,6 +20,7 @@ COMMANDS = {
     "import": ("import_", "Turn a capture of wire frames into a log."),
     "replay": ("replay", "Print a log's transcript, its usage and what is owed."),
     "view": ("view", "Make an HTML page of a log."),
+    "stats": ("stats", "Sum up many logs, and find the worst calls."),
     "script": ("script", "Print a log as a pytest test."),
     "serve": ("serve", "Serve a simulated provider over a WebSocket."),
     "explore": ("explore", "Search simulated calls for broken invariants."),

@@ -6,7 +6,7 @@ a pause runs from the end of all that came before it.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from turnlog.core.log import events as ev
@@ -27,6 +27,7 @@ class Step(NamedTuple):
     note(what, *values): something that is not played.
     pass_on(method, owed, *content): an input that may have come from the caller, and how many were owed with it.
     preface(text): words that lead to a tool call.
+    answer_aside(text): the answer to an aside, if one is open.
     await_tools(): time passes until the tools have their results.
     """
 
@@ -42,7 +43,7 @@ def _step(name: str, *arguments: object) -> Step:
 class _Beat:
     start: float
     end: float
-    kind: str  # speech, input, reply, filler, calls, results, network, note or end
+    kind: str  # speech, input, reply, filler, calls, results, aside, network, note or end
     steps: list[Step] = field(default_factory=list)
     seq: int = 0
     delay: float = 0.0  # it is played this much late, which the next pause makes up for
@@ -59,6 +60,7 @@ class _Telling:
         self._cuts: dict[str, float] = {}  # when each response was cut
         self._commits: dict[str, Record] = {}  # by their own ids and those of their turns
         self._unasked: Content | None = None
+        self._asides: dict[str, _Beat] = {}
         self._hosted: set[str] = set()
         self._drops: list[Record] = []  # since the last connection that worked
         self._connected_at: float | None = None
@@ -85,7 +87,10 @@ class _Telling:
         beats = _with_filler_placed(sorted(self._beats, key=lambda beat: (beat.start, beat.seq)))
         ending = [_step("note", "The app hung up, so the handler must end by itself")] * self._app_hung_up
         end = 0.0 if self._app_hung_up else self._last.at
-        beats.append(_Beat(end, end, "end", ending or [_step("user_hangs_up")]))
+        # The log does not say whether the caller had gone when the last asides were asked.
+        last = takewhile(lambda beat: beat.kind in ("aside", "note"), reversed(beats))
+        asides = [beat.steps[0] for beat in last if beat.kind == "aside"][::-1]
+        beats.append(_Beat(end, end, "end", ending or [_step("user_hangs_up"), *asides]))
         connecting = [] if self._connected_at is None else [_step("await_connection")]
         return [*self._opening, _step("start"), *connecting, *_paced(beats, self._connected_at or 0.0)]
 
@@ -117,6 +122,12 @@ class _Telling:
                 self._note(record, f"The app {'muted' if on else 'unmuted'} the microphone")
             case ev.ApprovalDecided(approved=approved):
                 self._note(record, f"The app {'approved' if approved else 'rejected'} a tool call")
+            case ev.AsideAsked(id=id):
+                self._asides[id] = _Beat(record.at, record.at, "aside", [], record.seq, _HEAD_START)
+            case ev.AsideEnded(id=id, text=text) if id in self._asides:
+                # At once, since a script's next words would go to an aside that is open.
+                self._beats.append(beat := self._asides.pop(id))
+                beat.steps.append(_step("answer_aside", text.strip() or NO_WORDS))
             case ev.HangUpRequested():
                 self._app_hung_up = True
             case ev.ToolFinished(status=status, name=name) if status != "ok":
@@ -273,7 +284,7 @@ def _with_filler_placed(beats: list[_Beat]) -> list[_Beat]:
 
 def _paced(beats: list[_Beat], now: float) -> Iterator[Step]:
     """`results` take as long as the app does. They are waited for only where the model goes on from them."""
-    played = [beat for beat in beats if beat.kind != "note"]
+    played = [beat for beat in beats if beat.kind not in ("note", "aside")]
     followers = {id(beat): after.kind for beat, after in pairwise(played)}
     for beat in beats:
         if beat.kind == "results":

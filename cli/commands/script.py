@@ -35,6 +35,13 @@ def preface(call, text):
     if "gpt-live:" not in call.session.model:
         call.model_starts_saying(text)
 ''',
+    "answer_aside": '''
+def answer_aside(call, text):
+    """Only if the app has one open."""
+    events = [record.event.type for record in turnlog.replay(call.session.log).records()]
+    if events.count("aside.asked") > events.count("aside.ended"):
+        call.model_says(text)
+''',
     "await_tools": '''
 def await_tools(call, within=300):
     """Time passes until the app's tools have their results."""

@@ -198,6 +198,33 @@ def test_what_the_app_did_is_not_played_for_it(provider, app_has_keys, tmp_path,
     assert transcript.count("assistant: This call is recorded.") == transcript.count("keys: 42#") == 1
 
 
+@pytest.mark.parametrize("provider", FIVE)
+def test_asides_get_their_own_answers(provider, tmp_path, play):
+    answers = []
+
+    async def mood() -> str:
+        answers.append((await turnlog.current_call().session.aside("How is the caller?")).text)
+        return "noted"
+
+    async def handler(microphone):
+        async with turnlog.connect(MODEL, tools=[mood]) as session:
+            await session.send_audio(microphone)
+            answers.append((await session.aside("Sum it up")).text)
+
+    def story(call):
+        call.user_says("Hello")
+        call.model_calls("mood")
+        call.model_says("Calm.")
+        call.model_says("Hi there.")
+        call.advance(1)
+        call.user_hangs_up()
+        call.model_says("A greeting.")
+
+    log, transcript = logged(tmp_path, "openai", handler, story)
+    assert play(script(log), provider, handler).transcript() == transcript
+    assert answers == ["Calm.", "A greeting."] * 2
+
+
 def test_an_app_that_no_longer_hangs_up_fails(tmp_path, play):
     log, _ = logged(tmp_path, "openai", steering, steered)
     with pytest.raises(AssertionError, match="the handler did not end"):
