@@ -333,10 +333,14 @@ def test_the_clinic_speaks_first_and_takes_typed_keys(page, provider, tmp_path):
             seconds = disclosure.getnframes() / 24000 + 4 * PIECE_MS / 1000
         assert page.evaluate("sounds.seconds") == pytest.approx(seconds)
 
-        write(page, "Transfer me to billing")
+        write(page, "An appointment in Oslo")
+        shows(page.locator(".assistant").last, re.compile("Tuesday at ten in Oslo$"))
+        write(page, "Hours in Paris")
+        shows(page.locator(".assistant").last, re.compile("nine to six"))
+        write(page, "Billing")
         shows(page.locator(".assistant").last, re.compile("You are the billing desk"))
         expect(write(page, "1234#")).not_to_have_attribute("data-note", "Waiting", timeout=PATIENCE_MS)
-        write(page, "And the balance?")
+        write(page, "My balance")
         expect(page.locator("#captions")).to_contain_text("80 euros", timeout=PATIENCE_MS)
         write(page, "End the call")
         has_ended(page)
