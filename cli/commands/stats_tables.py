@@ -97,6 +97,7 @@ class Tables:
         if self._database is None:
             self._rows.close()
             settings: Json = {
+                "threads": 1,  # more would only buffer more rows, since one gzipped file feeds them all
                 "temp_directory": str(self._folder / "spilled"),
                 "autoinstall_known_extensions": False,  # nothing is fetched unless the query says INSTALL
                 "python_enable_replacements": False,  # or a misspelled table could be one of our variables
