@@ -1,13 +1,24 @@
 """A call in figures, for `turnlog stats`. It has none of what was said, and no tool's arguments or result."""
 
 from collections import Counter
+from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
+from turnlog.core.log import events as ev
+from turnlog.core.log.records import Record
 from turnlog.projections import timeline as tl
 from turnlog.projections.silences import Silence, Silences
 
 _PLANNED_DROPS = ("rollover", "suspended")
+_TEXT_OF = {  # which text a piece belongs to
+    ev.TextGenerated: attrgetter("event.response_id", "event.part", "event.channel"),
+    ev.TranscriptExtended: attrgetter("event.turn_id"),
+    ev.TranscriptRevised: attrgetter("event.turn_id"),
+}
+_text = attrgetter("event.text")
 
 
 class Turn(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -52,6 +63,21 @@ class Summary(Struct, kw_only=True):
     started_at: float | None = None
     cost: float | None = None  # of all that could be priced
     cost_is_whole: bool = False
+
+
+def condensed(records: Iterable[Record]) -> list[Record]:
+    """Most of a log is runs of pieces of one text. All but the first of a run become one, with the same figures."""
+    kept: list[Record] = []
+    for kind, alike in groupby(records, attrgetter("event.__class__")):
+        if kind not in _TEXT_OF:
+            kept += alike
+            continue
+        for _, (first, *rest) in groupby(alike, _TEXT_OF[kind]):
+            kept.append(first)
+            if rest:
+                last, text = rest[-1], "".join(map(_text, rest[-1:] if kind is ev.TranscriptRevised else rest))
+                kept.append(Record(last.seq, last.at, structs.replace(last.event, text=text)))
+    return kept
 
 
 def summarise(call: Silences) -> Summary:

@@ -22,10 +22,11 @@ from turnlog.core.errors import LogError, TurnlogError
 from turnlog.core.log.records import LogReader
 from turnlog.core.log.store import Store
 from turnlog.projections.silences import Silences
-from turnlog.projections.summary import Summary, summarise
+from turnlog.projections.summary import Summary, condensed, summarise
 from turnlog.stores import list_logs, open_store
 
-BATCH = 32
+BATCH = 32  # logs that a worker is given at a time
+RECORDS = 1024  # that it decodes at a time, which is quicker than taking turns with the folds
 
 
 class Log(NamedTuple):
@@ -176,7 +177,7 @@ def _entry(store: Store, stamp: tuple[int, ...]) -> Entry:
     with warnings.catch_warnings(record=True, action="always") as caught:
         reader = LogReader(noted(store.read()) if store.remote else store.read(), str(store))
         records = iter(reader)
-        while some := list(itertools.islice(records, BATCH)):
+        while some := condensed(itertools.islice(records, RECORDS)):
             for record in some:
                 call.add(record)
             purchases.read(some)

@@ -150,6 +150,61 @@ def test_words_before_a_call_do_not_stop_any_provider(provider, tmp_path, play):
     assert ("assistant: Let me look." in transcript) == (provider != "gpt-live")
 
 
+@pytest.mark.parametrize("provider", THREE)
+def test_filler_during_a_tool_is_said_before_its_call(provider, tmp_path, play):
+    call = WrittenCall("gpt-live:gpt-live-1")
+    work = call.model_begins(asked := call.user_says("Is it wet in Oslo?"))
+    call.add(ev.CallAssembled(work, "c", "weather", {"city": "Oslo"}), ev.ToolStarted("c"))
+    call.model_ends(work, asked)
+    call.add(ev.ResponseEnded(call.model_begins("c", "One moment."), "completed", ("c",), final=False), 1)
+    call.ledger.finish_call("c", "ok", "Rain")
+    call.model_says("c", "It is.")
+    transcript = play(script(call.end().save(tmp_path / "call.jsonl")), provider, forecaster).transcript()
+    filler = ["assistant: One moment."] * (provider != "gpt-live")
+    assert [line for line in transcript if line.startswith("assistant")] == [*filler, "assistant: It is."]
+
+
+@pytest.mark.parametrize("provider", FIVE)
+def test_a_caller_who_gave_up_on_a_slow_tool_is_a_failure_until_the_app_plays_something(provider, tmp_path, play):
+    def app(music):
+        async def weather(city: str) -> str:
+            if music:
+                await turnlog.current_call().session.say("Please hold.", audio=tone(0.1) * 200)
+            await asyncio.sleep(25)
+            return "Rain"
+
+        return functools.partial(forecaster, tools=[weather])
+
+    def story(call):
+        call.user_says("Is it wet in Oslo?")
+        call.model_calls("weather", city="Oslo")
+        call.advance(18)
+        call.user_hangs_up()
+
+    source = script(logged(tmp_path, "openai", app(music=False), story)[0])
+    with pytest.raises(AssertionError) as failure:
+        play(source, provider, app(music=False))
+    assert failure.type is AssertionError
+    play(source, provider, app(music=True))
+
+
+@pytest.mark.parametrize("provider", FIVE)
+def test_a_caller_who_speaks_during_a_tool_keeps_their_place(provider, tmp_path, play):
+    def story(call):
+        call.user_says("Is it wet in Oslo?")
+        call.model_calls("weather", city="Oslo")
+        call.advance(1)
+        call.user_says("Hello?")
+        call.advance(1)
+        call.model_says("It is.")
+        call.user_hangs_up()
+
+    log, _ = logged(tmp_path, "openai", forecaster, story)
+    call = play(script(log), provider, forecaster)
+    assert outline(call.session.log)[:3] == [("speech.started", 0), ("call.assembled", 0), ("speech.started", 1)]
+    assert "assistant: It is." in call.transcript()
+
+
 def test_speech_that_runs_on_over_a_call_is_said_after_its_result(tmp_path, play):
     call = WrittenCall("gpt-live:gpt-live-1")
     asked = call.user_says("Is it wet in Oslo?")
