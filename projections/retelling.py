@@ -225,9 +225,10 @@ class _Telling:
             end = start + played[response.id].seconds if response.id in played else response.end
             # A voice can talk on from before a call into its answer, which no script can say ahead of the result.
             results = [(called[id].end, called[id].seq + 1) for id in _answers(response) if id in called]
-            start, seq = max([(start, response.seq), *results])
+            is_filler = response.status == "completed" and response.ended and not response.ended.final
+            start, seq = (start, response.seq) if is_filler else max([(start, response.seq), *results])
             unasked = [_step("pass_on", "request_reply", 1)] * (not _answers(response))
-            if words and not calls and response.status == "completed" and response.ended and not response.ended.final:
+            if words and not calls and is_filler:
                 self._beats.append(_Beat(start, end, "filler", [_step("model_starts_saying", words)], seq))
             elif words and not calls:
                 step = _step("model_says", words)

@@ -201,7 +201,7 @@ def test_a_caller_who_speaks_during_a_tool_keeps_their_place(provider, tmp_path,
 
     log, _ = logged(tmp_path, "openai", forecaster, story)
     call = play(script(log), provider, forecaster)
-    assert outline(call.session.log)[:3] == [("speech.started", 0), ("call.assembled", 0), ("speech.started", 1)]
+    assert call.received()[:2] == ["user: Is it wet in Oslo?", "user: Hello?"]  # and only then the result
     assert "assistant: It is." in call.transcript()
 
 
