@@ -42,6 +42,7 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     delegate: bool = False
     updates_detection: bool = False  # its settings for voice detection can change in mid-connection
     two_connections: bool = True  # a call may have a second one: for an aside, or ready to take over
+    overload_retries: int = 3  # for a response that fails for an overload or a rate limit
     seed_entry_bytes: int = 32_000  # about 8,000 tokens; a longer entry is shortened, or it would crowd out the rest
 
 
@@ -180,6 +181,10 @@ class Adapter(ABC, Generic[P]):
         """What a refusal of the upgrade means."""
         passing = status in (408, 429) or status >= 500
         return Ending("dial_failed", error, "redial" if passing else "give_up")
+
+    def probe(self) -> bool:
+        """Send a frame that changes nothing and is answered at once. False if the protocol has none."""
+        return False
 
     def say_goodbye(self) -> bool:
         """Begin an orderly close. True if the provider has more to send, and will end with `Failed`."""

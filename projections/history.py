@@ -6,7 +6,7 @@ from msgspec import structs
 
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, on
-from turnlog.core.log.values import CHARS_PER_MS, Message, PastCall, Said, ToolOutput
+from turnlog.core.log.values import CHARS_PER_MS, RETOLD, Message, PastCall, Said, ToolOutput
 from turnlog.core.state.rounds import withheld
 from turnlog.projections import entries as en
 
@@ -112,7 +112,7 @@ class History(Fold):
 
     @on(ev.InputQueued)
     def _queued(self, event: ev.InputQueued) -> None:
-        if isinstance(said := event.content, Said) and not (isinstance(said, Message) and said.role == "spoken"):
+        if isinstance(said := event.content, Said) and not (isinstance(said, Message) and said.role in RETOLD):
             self._inputs[event.id] = (self.at, said)
 
     @on(ev.ToolFinished)

@@ -46,6 +46,9 @@ class Projections:
         heard = in_context([*self.history.entries, *self.history.placed], self.history.summary)
         return heard, [id for id, said in heard if isinstance(said, Message) and not said.text and not said.images]
 
+    def transcript(self, turn_id: str) -> str:
+        return self.history.transcript(turn_id)
+
     def latest_texts(self) -> dict[str, str]:
         return self.obligations.latest_texts()
 

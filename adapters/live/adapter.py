@@ -130,6 +130,10 @@ class LiveAdapter(Port):
             return Ending("closed", None, "hang_up")  # the call ended while we were away
         return super().diagnose_status(status, error)
 
+    def probe(self) -> bool:
+        self.write({"type": "session.update", "event_id": self.new_id("probe"), "session": {}})
+        return True
+
     def say_goodbye(self) -> bool:
         """Only `session.closed` has the last billed seconds. An attached call is not ours to end."""
         if not self.setup.call_id:

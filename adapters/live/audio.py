@@ -1,15 +1,12 @@
 """Audio in both directions: telling voice from silence, and keeping the model's clock running."""
 
-import functools
-
 import pybase64
 
 from turnlog.adapters.live.port import Port
-from turnlog.core.audio import g711
+from turnlog.core.audio.loudness import is_loud
 from turnlog.core.log import events as ev
 
 _PEAK = 64  # idle frames are zeros, apart from start-up noise that peaks at about 45
-_NEAR_ZERO_HIGH_BYTES = b"\x00\xff"
 # The provider drops audio beyond 1.2 times real time plus a burst of 5 s (reported).
 _CATCH_UP = 1.15
 _BURST_SECONDS = 1
@@ -17,21 +14,8 @@ _TICK_MS = 100
 _LATE_SECONDS = 0.15  # a microphone may be this late before silence fills in for it
 
 
-@functools.cache
-def _quiet_codes(encoding: str) -> bytes:
-    return bytes(code for code, level in enumerate(g711.levels(encoding)) if abs(level) <= _PEAK)
-
-
 def is_voiced(data: bytes, encoding: str) -> bool:
-    """It runs on every frame, so it works on whole buffers and never loops over samples."""
-    if encoding != "pcm16":
-        return bool(data.translate(None, _quiet_codes(encoding)))
-    if data.count(0) == len(data):
-        return False
-    if data[1::2].translate(None, _NEAR_ZERO_HIGH_BYTES):
-        return True
-    samples = memoryview(data)[: len(data) & ~1].cast("h")
-    return max(samples, default=0) > _PEAK or min(samples, default=0) < -_PEAK
+    return is_loud(data, encoding, _PEAK)
 
 
 class AudioClock:

@@ -19,6 +19,7 @@ from turnlog.adapters.live import wire
 from turnlog.adapters.live.port import Port
 from turnlog.adapters.live.receipts import Receipts
 from turnlog.adapters.live.voice import Voice
+from turnlog.adapters.overloads import Overloads
 from turnlog.core.adapter import DELEGATE
 from turnlog.core.calls import CallAssembler, Ref
 from turnlog.core.log import events as ev
@@ -55,6 +56,7 @@ class Backend:
         self._working: list[_Work] = []
         self._ids: dict[str, str] = {}  # ours, by the wire's
         self._billed: set[str] = set()
+        self._overloads = Overloads(port)
         self._requests: list[_Request] = []
         self._echoed = False  # this server returns our event ids, so work without one is not from our request
         self.has_message = False  # one that no request has followed
@@ -62,7 +64,7 @@ class Backend:
         awaited = list(port.link.awaited_calls()) if port.setup.call_id else []
         self.open_calls = set(awaited)  # with `delegate=`, the delegations that the app has
         for id, response in port.link.lifecycle.responses.items():
-            if response.backend:
+            if response.backend and port.setup.call_id:
                 self._adopt(id, response.answers)
         awaited = [call for call in awaited if not any(call in work.calls for work in self._working)]
         # The calls of each delegation that awaits a continuation.
@@ -243,8 +245,14 @@ class Backend:
         to_be_spoken = not (error or work.calls or len(work.assembler))
         status = "failed" if error else "completed"
         inferred = work.guessed and not to_be_spoken  # speech is inferred anyway
-        self._port.emit(ev.ResponseEnded(work.id, status, tuple(work.answers), not to_be_spoken, inferred, error))
-        if error:
+        again = error is not None and not len(work.assembler) and self._asks_again(work, error)
+        self._overloads.in_a_row *= error is not None
+        self._port.emit(
+            ev.ResponseEnded(work.id, status, tuple(work.answers), not (to_be_spoken or again), inferred, error)
+        )
+        if again:
+            self._paused.pop(work.delegation, None)
+        elif error:
             if (caller := self._voice.caller).turn and caller.turn.id in work.answers:
                 caller.end_turn()  # that turn is settled, so further words need a reply of their own
             self.open_calls.difference_update(work.calls)
@@ -258,6 +266,13 @@ class Backend:
         elif to_be_spoken:
             self._confirm(work.answers)
             self._voice.make_due([*work.answers, work.id])
+
+    def _asks_again(self, work: _Work, error: Problem) -> bool:
+        wait = None if self._port.following or self._port.setup.call_id else self._overloads.wait_after(error)
+        if wait is not None:
+            lapsed = ev.RequestLapsed((work.id, *work.answers), error.code)
+            self._port.after(lapsed, wait, lambda: self._port.emit(lapsed))
+        return wait is not None
 
     def suspect(self, error: Problem) -> None:
         """An error that names no delegation. If the running response gets no terminal, it was that one's end."""

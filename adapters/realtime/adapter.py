@@ -118,10 +118,13 @@ class RealtimeAdapter(Port):
             return Ending("dial_failed", error, "give_up")
         return super().diagnose_status(status, error)
 
+    def probe(self) -> bool:
+        self.items.probe({"type": "realtime"} if self.profile.session_shape == "nested" else {})
+        return True
+
     def close(self) -> None:
         self.items.settle_unnamed_errors()
         self.responses.close()
-        self.speech.close()
 
     def resumption(self) -> object:
         """An attached call lives on without us. xAI's own resumption loses user text and calls, so it is not used."""

@@ -26,7 +26,7 @@ _UPDATE = ("update", "")
 
 @dataclass(slots=True, eq=False)
 class Sent:
-    id: str
+    id: str  # empty for a probe
     names: tuple[str | None, ...]  # its item id and event id
     content_key: tuple[str, str]  # to know it by where a gateway, or another client, uses no ids
     seed: bool = False
@@ -59,6 +59,10 @@ class Items:
     def update(self, id: str, session: Json) -> None:
         self.unacknowledged.append(Sent(id, (id,), _UPDATE))
         self._port.write({"type": "session.update", "event_id": id, "session": session})
+
+    def probe(self, session: Json) -> None:
+        self.unacknowledged.append(Sent("", (name := self._port.new_id("probe"),), _UPDATE))
+        self._port.write({"type": "session.update", "event_id": name, "session": session})
 
     def updated(self) -> None:
         if sent := next((sent for sent in self.unacknowledged if sent.content_key == _UPDATE), None):
@@ -121,6 +125,8 @@ class Items:
         self._seen.update(name for name in sent.names if name)
         del self._unnamed_errors[len(self.unacknowledged) :]
         self.speech_is_last &= error is not None or sent.content_key == _UPDATE
+        if not sent.id:
+            return
         if not sent.seed:
             self._port.emit(ev.InputRejected(sent.id, error) if error else ev.InputJoined(sent.id))
         elif error:

@@ -13,18 +13,15 @@ An error need not name the request, so one that names nothing counts only if no 
 import math
 from dataclasses import dataclass
 
-from turnlog.adapters import common
+from turnlog.adapters.overloads import Overloads
 from turnlog.adapters.realtime.errors import hinted_seconds
 from turnlog.adapters.realtime.items import UNNAMED_ERROR_SECONDS, Items, Sent
 from turnlog.adapters.realtime.port import Port
-from turnlog.core.adapter import Ending, Failed
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Json, Problem
 
 METADATA_KEY = "turnlog_request"
 _MOST_REFUSALS = 5  # in a row, with no response in sight that would explain them
-_OVERLOAD_WAITS = (0.5, 1, 2)  # seconds before each further try, unless the provider asks for more
-_LONGEST_OVERLOAD_WAIT = 8  # a caller does not hold the line for a daily limit
 
 
 @dataclass(slots=True, eq=False)
@@ -40,7 +37,8 @@ class Requests:
         self._port, self._items = port, items
         self.outstanding: list[Request] = []
         self._names_return = False  # this server echoes our metadata, so a response without it is not ours
-        self._refusals = self._overloads = 0  # each in a row
+        self._refusals = 0  # in a row
+        self._overloads = Overloads(port)
         self._busy_until = self._overloaded_until = -math.inf
 
     @property
@@ -80,7 +78,7 @@ class Requests:
     def response_ended(self, status: str) -> None:
         self._busy_until, self._refusals = -math.inf, 0
         if status != "failed":
-            self._overloads = 0
+            self._overloads.in_a_row = 0
 
     def busy(self, request: Request, error: Problem, *, explained: bool) -> None:
         """`explained`: the provider owes a reply to speech, and may be at work on it with no frame to say so."""
@@ -102,19 +100,11 @@ class Requests:
 
     def ask_again(self, causes: ev.Causes, error: Problem) -> bool:
         """Whether these will be asked for once more: here after a wait, or of the next model of a failover list."""
-        port, hint = self._port, hinted_seconds(error)
-        if port.following or not common.names_overload(str(error)) or common.names_fatal_error(error.code):
-            return False
-        if self._overloads < len(_OVERLOAD_WAITS) and hint <= _LONGEST_OVERLOAD_WAIT:
-            self._overloaded_until = port.wake_in("overloaded", max(hint, _OVERLOAD_WAITS[self._overloads]))
-            self._overloads += 1
-            port.emit(ev.RequestLapsed(causes, error.code))
-        elif port.setup.fallbacks and not port.setup.call_id:
-            port.emit(Failed(Ending("provider_error", error, "give_up")))
-        else:
-            self._overloads = 0
-            return False
-        return True
+        wait = self._overloads.wait_after(error, hinted_seconds(error)) if not self._port.following else None
+        if wait is not None and wait < math.inf:
+            self._overloaded_until = self._port.wake_in("overloaded", wait)
+            self._port.emit(ev.RequestLapsed(causes, error.code))
+        return wait is not None
 
     def note_unnamed_error(self, error: Problem) -> None:
         if self.outstanding:

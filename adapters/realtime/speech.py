@@ -283,10 +283,6 @@ class Speech:
         if self._expected is not None and not self.commits:
             self.expect_reply([])
 
-    def close(self) -> None:
-        if not self.detecting and (ms := round(self.buffered_ms)):
-            self._port.emit(ev.AudioDiscarded(ms, "it was not committed when the connection ended"))
-
     def abandon(self) -> None:
         self._expected = None
         while self.commits:

@@ -2,12 +2,14 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 
 from turnlog.core import limits
+from turnlog.core.audio.loudness import is_loud
 from turnlog.core.log.values import AudioFormat
 
 _PIECE_MS = 500  # a whole file given at once must still pace, and fit in a frame
-PRE_ROLL_SECONDS = 0.5
+_PAUSE_MS = 2000  # longer than the silence that ends a turn
 
 
 class Microphone:
@@ -26,7 +28,8 @@ class Microphone:
         self.deadline = math.inf  # call `check_batch` by then; it stays put as batches fill, to spare the alarm
         self._batch = bytearray()
         self._batch_due_at = 0.0
-        self._recent: list[bytes] = []
+        self._encoding = format.encoding
+        self._quiet_bytes = 0
 
     def gather(self, data: bytes, now: float) -> bytes:
         """The batch if this fills it, or else nothing."""
@@ -69,7 +72,16 @@ class Microphone:
         if isinstance(head := self.queue.popleft(), bytes):
             self.size -= len(head)
 
-    def drop_oldest(self) -> None:
+    def add_in_outage(self, data: bytes) -> None:
+        """Long pauses are shortened, or they would push the caller's question out, and delay its answer."""
+        self._quiet_bytes = 0 if not self.queue or is_loud(data, self._encoding) else self._quiet_bytes + len(data)
+        if self._quiet_bytes - len(data) >= _PAUSE_MS * self.bytes_per_ms:
+            self.lost_bytes += len(data)
+        else:
+            self.add(data)
+        self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
         marks = []
         while self.size > self.capacity:
             if isinstance(head := self.queue[0], str):
@@ -85,16 +97,6 @@ class Microphone:
         self.queue.clear()
         self.size = 0
 
-    def remember(self, data: bytes) -> None:
-        """Keep the last moment of what was sent: it may hold the start of speech not yet detected."""
-        self._recent.append(data)
-        while sum(map(len, self._recent)) > PRE_ROLL_SECONDS * 1000 * self.bytes_per_ms:
-            del self._recent[0]
-
-    def forget(self) -> None:
-        self._recent.clear()
-
-    def repeat_recent(self) -> None:
-        self.queue.extendleft(reversed(self._recent))
-        self.size += sum(map(len, self._recent))
-        self.forget()
+    def put_back(self, items: Sequence[bytes | str]) -> None:
+        self.queue.extendleft(reversed(items))
+        self.size += sum(len(item) for item in items if isinstance(item, bytes))

@@ -14,11 +14,12 @@ and the others are its echoes, so the first `Ending` stands.
 import math
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 
 from turnlog.core import limits
 from turnlog.core.adapter import Adapter, Ending
 from turnlog.core.audio.speaker import Converter
+from turnlog.core.engine.liveness import Liveness
 from turnlog.core.engine.rollover import Rollover
 from turnlog.core.log.values import Problem
 
@@ -53,9 +54,13 @@ class Connection:
         redact: Callable[[str], str],
         to_wire: Converter | None,
         from_wire: Converter | None,
+        freeze: float | None = None,
     ) -> None:
         self.adapter, self.redact, self.to_wire, self.from_wire = adapter, redact, to_wire, from_wire
-        self.rollover = Rollover()
+        self.rollover = Rollover(adapter.profile.two_connections)
+        self.liveness = Liveness(adapter.clock.now, freeze)
+        self.wanted_standby: Literal["socket", "handshake"] | None = None  # how far the shell is to take another
+        self.basis: object = None  # what its handshake was made from, until it serves the call
         self.phase = HANDSHAKING
         self.ending: Ending | None = None
         self.congested = False  # the socket's buffer is full
@@ -66,7 +71,9 @@ class Connection:
     @property
     def deadline(self) -> float:
         if self.phase is OPEN:
-            return min(self._overdue_at, self.adapter.deadline, self.rollover.deadline(self._clock.now))
+            return min(
+                self._overdue_at, self.adapter.deadline, self.liveness.deadline, self.rollover.deadline(self._clock.now)
+            )
         return min(self._overdue_at, self.adapter.deadline) if self.phase is HANDSHAKING else self._overdue_at
 
     def tick(self) -> None:
@@ -93,10 +100,13 @@ class Connection:
 
     def socket_opened(self) -> None:
         self.socket_opened_at = self._clock.now
+        self.liveness.opened(self._clock.now)
         if self.phase is HANDSHAKING:
             self._overdue_at = self._clock.now + HANDSHAKE_SECONDS
 
     def set_congested(self, congested: bool) -> None:
+        if self.congested and not congested:
+            self.liveness.heard(self._clock.now)  # the other end is reading, and a ping may be behind the backlog
         self.congested = congested
         if self.phase is OPEN:
             self._overdue_at = self._clock.now + CONGESTION_SECONDS if congested else math.inf
@@ -112,6 +122,7 @@ class Connection:
 
     def accept(self) -> None:
         self._move("accepted")
+        self.liveness.heard(self._clock.now)
         self.set_congested(self.congested)
 
     def leave(self, ending: Ending) -> None:

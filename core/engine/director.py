@@ -125,8 +125,8 @@ class Director:
         is_running = any(call.started for call in ledger.rounds.unfinished.values())
         self._busy_at = max(now if is_running or speaker.playback.remote else self._busy_at, speaker.playback.ends_at())
         end = speaker.finishes_at()
-        is_owed = self._conversation.causes() or self._conversation.directions or ledger.outbox.held
-        is_owed = is_owed or ledger.rounds.unfinished
+        conversation = self._conversation
+        is_owed = conversation.causes() or conversation.directions or ledger.outbox.held or ledger.rounds.unfinished
         latest = min(self._busy_at + HANG_UP_SILENCE_SECONDS, self._hang_up_began + HANG_UP_SECONDS)
         self.deadline = min(self.deadline, latest, end or math.inf)
         return now >= latest or not (is_owed or end)

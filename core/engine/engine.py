@@ -18,8 +18,11 @@ from turnlog.core.audio.speaker import Speaker
 from turnlog.core.engine.connection import HANDSHAKING, OPEN, Connection
 from turnlog.core.engine.director import Director
 from turnlog.core.engine.keypad import Keypad
+from turnlog.core.engine.liveness import SUSPECTED
+from turnlog.core.engine.recovery import Recovery
+from turnlog.core.engine.resending import Resending
 from turnlog.core.engine.seed import seed_for
-from turnlog.core.engine.sender import Sender
+from turnlog.core.engine.sender import Sender, is_retold
 from turnlog.core.engine.watchdog import NO_PROGRESS, Watchdog
 from turnlog.core.errors import LimitError
 from turnlog.core.log import events as ev
@@ -30,7 +33,6 @@ from turnlog.core.log.values import (
     Commit,
     Content,
     ImageRef,
-    Message,
     Problem,
     Request,
     Setup,
@@ -70,6 +72,7 @@ class Engine:
         self.deaf = self.director.silences_microphone  # as of the last `advance`
         self.hangs_up = False  # the shell is to end the session
         self._keypad = Keypad(ledger)
+        self.recover_by(Recovery())
         self.connection: Connection | None = None
         self._sender: Sender | None = None
         self._commit: _LastCommit | None = None
@@ -80,6 +83,10 @@ class Engine:
             if isinstance(content, Commit | Clear):
                 self.microphone.mark(id)
 
+    def recover_by(self, recovery: Recovery) -> None:
+        """Before the first connection."""
+        self.recovery, self._resending = recovery, Resending(self.ledger, self.microphone, recovery.resend)
+
     @property
     def setup(self) -> Setup:
         return self.ledger.connections.setup
@@ -88,7 +95,11 @@ class Engine:
     def deadline(self) -> float:
         """When `advance` must be called, at the latest."""
         own = min(self._watchdog.deadline, self.microphone.deadline, self.director.deadline, self._keypad.deadline)
-        return min(own, self.connection.deadline) if self.connection else own
+        if (connection := self.connection) is None:
+            return own
+        if connection.phase is OPEN:
+            return min(own, connection.deadline, self._resending.deadline, self._watchdog.stall_deadline)
+        return min(own, connection.deadline)
 
     def advance(self) -> None:
         """Act on the time, and send all that can go."""
@@ -108,18 +119,54 @@ class Engine:
             connection.adapter.abandon(stall)
             self._take()
         if connection and sender and connection.phase is OPEN:
-            adapter = connection.adapter
+            if now >= self._resending.deadline:
+                self._resending.give_up()
             if self.ledger.outbox.waiting or self.microphone.queue:
                 self._log_lost_audio("the connection was down")
                 sender.send_waiting()
             sender.ask(self._most_responses)
-            adapter.flush()
+            connection.adapter.flush()
             self._take()
-            if connection.rollover.is_due(now, self.ledger, adapter):
-                connection.leave(Ending("rollover", None))
+            self._watch(connection, now)
         self.deaf = director.silences_microphone
         if self.ledger.controls.hanging_up and director.is_active:
             self.hangs_up = director.hangs_up()
+
+    def _watch(self, connection: Connection, now: float) -> None:
+        """Decide whether to leave a connection, and whether to have another ready."""
+        ledger, liveness, adapter, step = self.ledger, connection.liveness, connection.adapter, None
+        if now >= liveness.deadline and liveness.is_dead(now, adapter.probe, self._output_is_due):
+            connection.end(Ending("read_failed", Problem("link_frozen", "the link is open, and nothing gets through")))
+        elif (seconds := self.recovery.stall) and self._watchdog.is_stalled(
+            now, seconds, self.speaker.playback.ends_at()
+        ):
+            self._end_stall(connection, Problem("stalled", f"a question waited behind {seconds:g} s with no progress"))
+        elif now >= connection.rollover.earliest:
+            step = connection.rollover.next_step(now, ledger, adapter, self._resending.is_quiet)
+        if step == "switch":
+            self._resending.forget()
+        if step in ("switch", "leave"):
+            connection.leave(Ending("rollover", None))
+        elif liveness.stage is SUSPECTED and adapter.profile.two_connections:
+            connection.wanted_standby = connection.wanted_standby or "socket"
+        else:
+            connection.wanted_standby = step
+
+    def _output_is_due(self) -> bool:
+        ledger = self.ledger
+        is_asked = not ledger.outbox.asked.isdisjoint(ledger.conversation.causes()) and not ledger.rounds.unfinished
+        return is_asked or bool(self.setup.turn_detection and self._resending.has_sound())
+
+    def _end_stall(self, connection: Connection, error: Problem) -> None:
+        """The provider would refuse or queue another request, so the call moves. What was said is not said again."""
+        for id, response in list(self.ledger.lifecycle.responses.items()):
+            connection.adapter.cancel(id)  # an attached call goes on without this connection
+            if response.chars and not (response.backend or self.director.is_guarding):
+                self._record(
+                    ev.ResponseEnded(id, "incomplete", response.answers, inferred=True, error=error), connection
+                )
+        self._watchdog.progress_at = self.clock.now
+        connection.leave(Ending("read_failed", error))
 
     def take_audio(self) -> list[AudioChunk]:
         chunks, self.speaker.chunks = self.speaker.chunks, []
@@ -127,23 +174,39 @@ class Engine:
 
     # Connections
 
-    def connect(self, connection: Connection) -> None:
-        ledger, adapter = self.ledger, connection.adapter
-        self.connection, self._sender = connection, Sender(ledger, self.microphone, connection, self._take)
-        self.speaker.converter = connection.from_wire
+    def prepare(self, standby: Connection) -> None:
+        """Begin its handshake while another serves the call. Nothing of it is logged until `connect`."""
+        adapter, untold = standby.adapter, [*self.director.given.untold, *self._resending.awaited]
         resumes = adapter.link.resumption is not None
+        seed, trimmed = (
+            (self.ledger.conversation.seed()[0], []) if resumes else seed_for(self.ledger, adapter.profile, untold)
+        )
+        standby.basis = (self.setup, self.ledger.conversation.seed())
+        adapter.emit(*trimmed)
+        adapter.open(seed)
+
+    def can_connect(self, standby: Connection) -> bool:
+        """Whether the call is still as a standby was told."""
+        return standby.basis == (self.setup, self.ledger.conversation.seed())
+
+    def connect(self, connection: Connection) -> None:
+        ledger, resumes = self.ledger, connection.adapter.link.resumption is not None
+        self.connection = connection
+        self._sender = Sender(ledger, self.microphone, self._resending, connection, self._take)
+        self.speaker.converter = connection.from_wire
         for id, content in ledger.outbox.waiting.copy().items():
-            in_seed = isinstance(content, Message) and content.role == "spoken" and not resumes
-            if in_seed or isinstance(content, Update):  # the handshake carries the new setup
-                ledger.record(ev.InputJoined(id))
+            if isinstance(content, Update) or (is_retold(content) and not resumes):
+                ledger.record(ev.InputJoined(id))  # the handshake carries the new setup, and the seed the words
         if not self.setup.call_id:
             ledger.forget_unseeded_calls()
-        untold = self.director.given.untold
-        adapter.open(ledger.conversation.seed()[0] if resumes else seed_for(ledger, adapter.profile, untold))
+        if not connection.basis:
+            self.prepare(connection)
+        connection.basis = None
         self._take()
 
     def receive(self, frame: bytes) -> None:
         if connection := self.connection:
+            connection.liveness.heard(self.clock.now)
             try:
                 connection.adapter.receive(frame)
             except jsontext.Malformed as error:
@@ -153,11 +216,10 @@ class Engine:
             self._take()
 
     def disconnect(self, ending: Ending) -> None:
+        alive_at = self.connection.liveness.alive_at if self.connection else self.clock.now
         self._release_connection()
-        self.ledger.drop(ev.ConnectionDropped(ending.reason, ending.error, ending.close_code))
+        self._resending.drop(ev.ConnectionDropped(ending.reason, ending.error, ending.close_code), alive_at)
         self.speaker.playback.remote.clear()
-        if ending.reason == "rollover":
-            self.microphone.repeat_recent()
 
     def take_over(self) -> None:
         """The log's last process stopped without a word, so its connection is gone."""
@@ -245,9 +307,10 @@ class Engine:
             and sender.send_audio(data)
         ):
             return bool(connection.adapter.events)
-        microphone.add(data)
-        if not (connection and connection.phase is OPEN):
-            microphone.drop_oldest()
+        if connection and connection.phase is OPEN:
+            microphone.add(data)
+        else:
+            microphone.add_in_outage(data)
         return True
 
     def flush_audio(self) -> None:
@@ -317,6 +380,7 @@ class Engine:
         adapter = connection.adapter
         if connection.phase is HANDSHAKING and adapter.ready:
             connection.accept()
+            self._resending.opened()
         while adapter.events:
             taken, adapter.events = adapter.events, []
             for item in taken:
@@ -340,11 +404,11 @@ class Engine:
             return self.director.record_end(event)
         if isinstance(event, ev.UsageReported) and (model := connection.adapter.setup.model) != self.setup.model:
             event = structs.replace(event, model=event.model or model)  # a handoff is waiting for its pause
-        elif isinstance(event, ev.SpeechStopped):
-            self.microphone.forget()
         elif isinstance(event, ev.ToolFinished) and event.status != "ok":
             event = structs.replace(event, output={"error": connection.redact(_message_of(event.output))})
         self.ledger.record(event)
+        if not isinstance(event, ev.TextGenerated):
+            self._resending.note(event)
         if isinstance(event, ev.InputRejected) and self._commit and self._commit.id == event.id:
             self._commit.error = event.error
             self._refuse_request_of(self._commit)

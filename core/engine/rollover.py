@@ -1,7 +1,11 @@
-"""When to leave a connection for a new one: between turns if possible, and before the provider ends it."""
+"""When to leave a connection for a new one: between turns if possible, and before the provider ends it.
+
+At a pause a standby is dialled and given the conversation. The old connection serves the call until that is ready.
+"""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 from turnlog.core.adapter import Adapter, Expiring
 from turnlog.core.state.ledger import Ledger
@@ -9,14 +13,29 @@ from turnlog.core.state.ledger import Ledger
 ROLLOVER_SECONDS = 120  # how long before a connection's end to start looking for a pause between turns
 FORCED_ROLLOVER_SECONDS = 2  # and when to stop looking
 HANDOFF_SECONDS = 15  # how long a tool's result may wait for a pause in which to hand off
+LEAD_SECONDS = 3  # before a move with no pause, to open the socket
+NOISE_SECONDS = 2  # sound that lasts this long and starts no turn is no speech
+RETRY_SECONDS = 5
+
+Step = Literal["socket", "handshake", "switch", "leave"] | None
 
 
 class Rollover:
-    __slots__ = ("_holds_result", "earliest", "hands_off", "latest")
+    __slots__ = (
+        "_holds_result",
+        "_no_standby_until",
+        "_standby_ready_at",
+        "earliest",
+        "hands_off",
+        "latest",
+        "overlaps",
+    )
 
-    def __init__(self) -> None:
-        self.earliest = self.latest = math.inf
+    def __init__(self, overlaps: bool) -> None:
+        self.earliest = self.latest = self._standby_ready_at = math.inf
         self.hands_off = self._holds_result = False
+        self.overlaps = overlaps
+        self._no_standby_until = -math.inf
 
     def plan(self, expiring: Expiring, now: float) -> None:
         left = max(0.0, expiring.at - now)
@@ -35,13 +54,34 @@ class Rollover:
         if self.hands_off:
             self.latest, self._holds_result = min(self.latest, now + HANDOFF_SECONDS), True
 
-    def deadline(self, now: float) -> float:
-        return self.earliest if now < self.earliest else self.latest
+    def standby_is_ready(self, now: float) -> None:
+        self._standby_ready_at = min(self._standby_ready_at, now)
 
-    def is_due(self, now: float, ledger: Ledger, adapter: Adapter[Any]) -> bool:
+    def standby_failed(self, now: float) -> None:
+        """A move that cannot wait is made the other way round, in case the provider allows only one connection."""
+        self._standby_ready_at, self._no_standby_until = math.inf, now + RETRY_SECONDS
+        self.overlaps &= self.earliest > now or (self.latest < math.inf and not self.hands_off)
+
+    def deadline(self, now: float) -> float:
         if now < self.earliest:
-            return False
-        return now >= self.latest or _between_turns(ledger, adapter) or (self._holds_result and _between_rounds(ledger))
+            return self.earliest
+        listening = now + 0.1 if self._standby_ready_at < math.inf else math.inf
+        return min(
+            [self.latest, *(at for at in (self.latest - LEAD_SECONDS, self._no_standby_until, listening) if at > now)]
+        )
+
+    def next_step(self, now: float, ledger: Ledger, adapter: Adapter[Any], is_quiet: Callable[[], bool]) -> Step:
+        """A move waits a little for a quiet microphone, since the provider may not have noticed new speech yet."""
+        at_pause = _between_turns(ledger, adapter) or (self._holds_result and _between_rounds(ledger))
+        if now >= self.latest or (at_pause and not self.overlaps):
+            return "leave"
+        if at_pause and self._standby_ready_at <= now and (now >= self._standby_ready_at + NOISE_SECONDS or is_quiet()):
+            return "switch"
+        if not at_pause:
+            self._standby_ready_at = math.inf
+        if not self.overlaps or now < self._no_standby_until:
+            return None
+        return "handshake" if at_pause else "socket" if now >= self.latest - LEAD_SECONDS else None
 
 
 def _between_rounds(ledger: Ledger) -> bool:

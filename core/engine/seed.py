@@ -1,4 +1,4 @@
-"""What a new connection is told of the conversation. Whatever has to be left out is logged."""
+"""What a new connection is told of the conversation. Whatever has to be left out is to be logged."""
 
 from collections.abc import Container
 
@@ -11,21 +11,21 @@ from turnlog.core.log.values import Message, PastCall, Said, Seed, ToolOutput
 from turnlog.core.state.ledger import Ledger
 
 
-def seed_for(ledger: Ledger, profile: Profile, without: Container[str]) -> Seed:
+def seed_for(ledger: Ledger, profile: Profile, without: Container[str]) -> tuple[Seed, list[ev.SeedTrimmed]]:
     whole, wordless = ledger.conversation.seed()
     seed = [(id, said) for id, said in whole if id not in without]
-    if wordless:
-        ledger.record(ev.SeedTrimmed(tuple(wordless), "speech without a transcript"))
+    unknown = tuple(id for id in wordless if id not in without)
+    trimmed = [ev.SeedTrimmed(unknown, "speech without a transcript")] if unknown else []
     for index, (id, said) in enumerate(seed):
         if (short := _shortened(said, profile.seed_entry_bytes)) is not said:
             seed[index] = id, said = id, short
-            ledger.record(ev.SeedTrimmed((id,), "too long to be given whole"))
+            trimmed.append(ev.SeedTrimmed((id,), "too long to be given whole"))
         if isinstance(said, Message) and said.images:
             kept = tuple(image for image in said.images if profile.images and image.digest in ledger.images.kept)
             if kept != said.images:
                 seed[index] = (id, Message(said.role, said.text, kept))
-                ledger.record(ev.SeedTrimmed((id,), "an image that is no longer kept, or not supported"))
-    return [(id, said) for id, said in seed if not isinstance(said, Message) or said.text or said.images]
+                trimmed.append(ev.SeedTrimmed((id,), "an image that is no longer kept, or not supported"))
+    return [(id, said) for id, said in seed if not isinstance(said, Message) or said.text or said.images], trimmed
 
 
 def _shortened(said: Said, most_bytes: int) -> Said:

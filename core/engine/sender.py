@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from turnlog.core import wording
 from turnlog.core.adapter import Profile
-from turnlog.core.audio.microphone import PRE_ROLL_SECONDS, Microphone
+from turnlog.core.audio.microphone import Microphone
 from turnlog.core.engine.connection import OPEN, Connection
+from turnlog.core.engine.resending import Resending
 from turnlog.core.errors import LimitError
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import Clear, Commit, Content, Message, Problem, Request, ToolOutput, Update
+from turnlog.core.log.values import RETOLD, Clear, Commit, Content, Message, Problem, Request, ToolOutput, Update
 from turnlog.core.state.ledger import Ledger
 
 
@@ -16,10 +17,16 @@ class Sender:
     """It serves one connection, and keeps nothing."""
 
     def __init__(
-        self, ledger: Ledger, microphone: Microphone, connection: Connection, take: Callable[[], None]
+        self,
+        ledger: Ledger,
+        microphone: Microphone,
+        resending: Resending,
+        connection: Connection,
+        take: Callable[[], None],
     ) -> None:
         """`take` puts the adapter's events in the log, where they may bear on the next send."""
         self._ledger, self._outbox, self._microphone, self._take = ledger, ledger.outbox, microphone, take
+        self._resending = resending
         self._connection, self._adapter, self._clock = connection, connection.adapter, ledger.log.clock
 
     def send_waiting(self) -> None:
@@ -28,18 +35,21 @@ class Sender:
         But a result does not overtake a handoff, or the agent that is leaving would answer it.
         """
         queue, adapter, rollover = self._microphone.queue, self._adapter, self._connection.rollover
+        directions = self._ledger.conversation.directions
         blocked = behind_direction = handing_off = False
         self._send_queued_audio()
-        for id, content in sorted(self._outbox.waiting.items(), key=lambda waiting: not _is_spoken(waiting[1])):
+        for id, content in sorted(self._outbox.waiting.items(), key=lambda waiting: not is_retold(waiting[1])):
             if id in self._outbox.held:
                 blocked = True
             elif isinstance(content, ToolOutput) and handing_off:
                 rollover.hurry(self._clock.now)
-            elif isinstance(content, ToolOutput) or _is_spoken(content):
+            elif isinstance(content, ToolOutput) or is_retold(content):
                 if adapter.takes(_worded(content)):  # the provider may be waiting for it before it takes anything else
                     self._send(id, content)
-            elif blocked:
-                continue
+            elif blocked or (isinstance(content, Request) and content.given and id in directions):
+                continue  # given audio is played, not sent
+            elif isinstance(content, Message) and self._resending.has_words and not self._microphone.has_marks:
+                blocked = True
             elif (earlier := self._direction_ahead_of(id, content)) or behind_direction:
                 behind_direction = True
                 handing_off |= isinstance(content, Update) and earlier in self._outbox.asked
@@ -63,7 +73,7 @@ class Sender:
         frees_result = isinstance(content, Update) and self._adapter.waits_for_result()
         for earlier, request in conversation.directions.items():
             if _number(earlier) >= _number(id):
-                return id if earlier == id and request.given else None  # which is played, not sent
+                break
             if earlier not in conversation.causes():
                 holds = request.must_be_heard and bool(conversation.unheard)
             elif earlier not in outbox.waiting if request.given else earlier in outbox.asked:
@@ -82,8 +92,7 @@ class Sender:
             return False
         if not self._adapter.takes_audio(len(audio) / self._microphone.bytes_per_ms):
             return False
-        if self._clock.now >= connection.rollover.earliest - PRE_ROLL_SECONDS and self._adapter.setup.turn_detection:
-            self._microphone.remember(audio)
+        self._resending.keep(audio, connection.liveness.alive_at)
         if data := (connection.to_wire.convert(audio) if connection.to_wire else audio):
             self._adapter.send_audio(data)
         return True
@@ -113,7 +122,7 @@ class Sender:
         """A tool's result waits for the rest of its round."""
         outbox, rounds = self._outbox, self._ledger.rounds
         causes = [cause for cause in self._ledger.conversation.causes() if cause not in outbox.asked]
-        if not causes:
+        if not (causes := [cause for cause in causes if cause not in self._resending.awaited]):
             return ()
         unsent = [call for id in [*rounds.unfinished, *outbox.waiting] if (call := rounds.calls.get(id))]
         open_rounds = {call.response_id for call in unsent if not call.voided} | self._ledger.lifecycle.responses.keys()
@@ -138,6 +147,10 @@ class Sender:
             adapter.send_audio(tail)
         if isinstance(content, Update):
             adapter.reconfigure(setup)
+        elif isinstance(content, Commit):
+            self._resending.keep_commit(id)
+        elif isinstance(content, Clear):
+            self._resending.forget()
         self._ledger.record(ev.InputSent(id))
         if not isinstance(content, Request):
             adapter.send(id, _worded(content))
@@ -156,16 +169,16 @@ def _number(input_id: str) -> int:
     return int(input_id.split("_")[1])
 
 
-def _is_spoken(content: Content) -> bool:
-    return isinstance(content, Message) and content.role == "spoken"
+def is_retold(content: Content) -> bool:
+    return isinstance(content, Message) and content.role in RETOLD
 
 
 def _worded(content: Content) -> Content:
     match content:
         case Message("keys", keys):
             return wording.keys_pressed(keys)
-        case Message("spoken", text):
-            return Message("assistant", text)
+        case Message(role, text) if role in RETOLD:
+            return Message(RETOLD[role], text)
     return content
 
 

@@ -1,4 +1,8 @@
-"""The reply timeout: the last resort for a provider that has stopped making progress."""
+"""For a provider that has stopped making progress on a link that works.
+
+A model may think for long, so its silence alone is ended only by the reply timeout. But it is a *stall* if the caller
+has asked something further meanwhile, which would wait behind it.
+"""
 
 import math
 
@@ -17,13 +21,31 @@ NO_PROGRESS = (
 
 
 class Watchdog:
-    __slots__ = ("_ledger", "_timeout", "deadline", "progress_at")
+    __slots__ = ("_ledger", "_timeout", "deadline", "progress_at", "stall_deadline")
 
     def __init__(self, ledger: Ledger, timeout: float) -> None:
         self._ledger = ledger
         self._timeout = timeout
         self.progress_at = ledger.log.clock.now
-        self.deadline = math.inf
+        self.deadline = self.stall_deadline = math.inf
+
+    def is_stalled(self, now: float, seconds: float, heard_until: float) -> bool:
+        ledger, owed = self._ledger, self._ledger.conversation.causes()
+        self.stall_deadline = max(self.progress_at, heard_until) + seconds if owed else math.inf
+        if now < self.stall_deadline:
+            return False
+        self.stall_deadline, responses, asked = math.inf, ledger.lifecycle.responses, ledger.outbox.asked
+        if (
+            ledger.rounds.unfinished
+            or ledger.outbox.held - responses.keys()
+            or any(r.given for r in responses.values())
+        ):
+            return False
+        taken = {cause for id, response in responses.items() for cause in (id, *response.answers)}
+        behind = [at for cause, at in owed.items() if cause not in taken and (responses or cause not in asked)]
+        if behind and (responses or not asked.isdisjoint(owed)):
+            self.stall_deadline = min(behind) + seconds / 2
+        return now >= self.stall_deadline
 
     def check(self, now: float) -> Problem | None:
         """Give up what has waited too long. Returns the reason, or `None` if nothing was given up."""

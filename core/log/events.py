@@ -217,6 +217,14 @@ class SpeechAbandoned(Event, frozen=True, tag="speech.abandoned"):
     continued_as: str | None = None
 
 
+class SpeechResent(Event, frozen=True, tag="speech.resent"):
+    """The next connection is to get this much of the microphone again. The turns go on as the one that it hears."""
+
+    ms: int
+    turn_ids: tuple[str, ...] = ()
+    commit_ids: tuple[str, ...] = ()
+
+
 class TranscriptExtended(Event, frozen=True, tag="transcript.extended"):
     turn_id: str
     text: str

@@ -11,6 +11,9 @@ Json = dict[str, Any]
 
 CHARS_PER_MS = 0.015  # ordinary speech, for where only one of the two is known
 
+# The roles of messages that tell the provider what history has already, and the role that each stands for.
+RETOLD = {"spoken": "assistant", "transcribed": "user"}
+
 
 class Clock:
     """Seconds since the session began. The shell sets it before each call into the core."""
@@ -146,7 +149,7 @@ class _Content(Struct, frozen=True, omit_defaults=True, tag_field="kind"):
 
 
 class Message(_Content, frozen=True, tag="message"):
-    role: str  # user, context, assistant or keys; or spoken, which tells the provider what history has already
+    role: str  # user, context, assistant or keys; or one of `RETOLD`
     text: str
     images: tuple[ImageRef, ...] = ()
 

@@ -1,7 +1,7 @@
 """The one way into the log. It admits an event only if the lifecycles allow it, and adds what follows from it."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from msgspec import structs
@@ -13,7 +13,7 @@ from turnlog.core.log.records import Fold, Log, on
 from turnlog.core.log.values import Clock, Commit, Content, ImageRef, Message, Problem, Request, Said, Seed, Setup
 from turnlog.core.state.connections import Connections
 from turnlog.core.state.controls import Controls
-from turnlog.core.state.lifecycle import Lifecycle, OpenResponse
+from turnlog.core.state.lifecycle import Lifecycle
 from turnlog.core.state.outbox import Outbox
 from turnlog.core.state.rounds import Rounds
 
@@ -39,6 +39,9 @@ class Conversation(Protocol):
 
     def seed(self) -> tuple[Seed, list[str]]:
         """The conversation as it was heard, and the ids of turns that have no words to give."""
+
+    def transcript(self, turn_id: str) -> str:
+        """Of a turn that is open."""
 
     def latest_texts(self) -> dict[str, str]:
         """The text of each response of the reply that the app is playing, by id."""
@@ -146,19 +149,24 @@ class Ledger:
             if call.voided:
                 self.log.append(ev.InputDiscarded(call_id, "the provider voided the call"))
 
-    def drop(self, dropped: ev.ConnectionDropped) -> None:
-        """The connection is gone. What it was working on ends here; what is owed stays owed if it can be asked for."""
+    def drop(self, dropped: ev.ConnectionDropped, resent: Collection[str] = ()) -> None:
+        """The connection is gone. What it was working on ends here; what is owed stays owed if it can be asked for.
+
+        The `resent` turns and commits stay open, since the next connection will get their audio.
+        """
         error = dropped.error or Problem("connection_lost", dropped.reason)
         for id in [id for id, response in self.lifecycle.responses.items() if response.cut]:
             self.give_up_on(id, "interrupted")
         attached, stays = bool(self.connections.setup.call_id), not dropped.ends_process
-        self._cut_off("lost", error, lambda response: (response.backend and attached) or (response.given and stays))
+        going_on = [id for id, r in self.lifecycle.responses.items() if (r.backend and attached) or (r.given and stays)]
+        self._cut_off("lost", error, {*going_on, *resent})
+        self.end_turns([id for id in self.lifecycle.turns if id not in resent], error)
         for call in [call for call in self.rounds.unfinished.values() if call.hosted]:
             if isinstance(call.approval, ev.ApprovalRequested):
                 self.finish_call(call.id, "not_run", {"error": "The connection ended before it was approved."})
             else:
                 self.finish_call(call.id, "unknown", {"error": "The connection ended. It may have taken effect."})
-        if lost := tuple(cause for cause in self.conversation.causes() if cause in self.lifecycle.wordless):
+        if lost := tuple(cause for cause in self.conversation.causes() if cause in self.lifecycle.wordless - {*resent}):
             self.log.append(ev.ReplyGivenUp(lost, "lost", error))
         self.log.append(dropped)
 
@@ -184,24 +192,32 @@ class Ledger:
         for call in list(self.rounds.unfinished.values()):
             status = "cancelled" if call.started else "not_run"
             self.log.append(ev.ToolFinished(call.id, call.name, status, {"error": "The session ended first."}))
-        self._cut_off("interrupted" if ended.error is None else "lost", ended.error, None)
+        self._cut_off("interrupted" if ended.error is None else "lost", ended.error, ())
+        for id in list(self.lifecycle.turns):
+            for event in self.lifecycle.end_of_turn(id, ended.error):
+                if not isinstance(event, ev.ReplyGivenUp):
+                    self.record(event)
         for id in [*self.outbox.in_flight, *filter(self.outbox.resending.__contains__, self.outbox.waiting)]:
             self.log.append(ev.InputJoined(id, confirmed=False))
         for id in list(self.outbox.waiting):
             self.log.append(ev.InputDiscarded(id, "the session ended"))
         self.log.append(ended)
 
-    def _cut_off(self, status: str, error: Problem | None, goes_on: Callable[[OpenResponse], bool] | None) -> None:
-        """With no `goes_on`, the session is ending."""
+    def end_turns(self, ids: Iterable[str], error: Problem) -> None:
+        for event in (event for id in ids for event in self.lifecycle.end_of_turn(id, error)):
+            if not isinstance(event, ev.ReplyGivenUp) or not self.conversation.causes().keys().isdisjoint(event.causes):
+                self.record(event)
+
+    def _cut_off(self, status: str, error: Problem | None, going_on: Container[str]) -> None:
         # The audio behind a commit is gone, so the commit cannot be sent again. But the user did speak.
         for id, content in list(self.outbox.in_flight.items()):
-            if isinstance(content, Commit):
+            if isinstance(content, Commit) and id not in going_on:
                 if (turn_id := self.lifecycle.turn_for_commit()) is None:
                     self.log.append(ev.SpeechStarted(turn_id := f"turn_{self.log.length}"))
                 self.log.append(ev.InputJoined(id, confirmed=False, turn_id=turn_id))
-        for event in self.lifecycle.cut_off(status, error, goes_on or (lambda _: False)):
-            if goes_on or not isinstance(event, ev.ReplyGivenUp):
-                self.record(event)
+        for id, response in list(self.lifecycle.responses.items()):
+            if id not in going_on:
+                self.record(ev.ResponseEnded(id, status, response.answers, False, True, error, given=response.given))
 
     def _hold(self, kind: str, id: str) -> None:
         if kind in self._checked:

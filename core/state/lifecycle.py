@@ -7,7 +7,7 @@ A turn is open from its first sign to the end of its transcript. It *joins* the 
 Until it has words it cannot be told to a new connection, so a drop loses the reply to it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from turnlog.core import limits
@@ -71,21 +71,17 @@ class Lifecycle(Fold):
         """The speech that an unacknowledged commit would have closed."""
         return next((id for id, turn in self.turns.items() if turn.awaits_commit and not turn.commit_id), None)
 
-    def cut_off(
-        self, status: str, error: Problem | None, goes_on: Callable[[OpenResponse], bool]
-    ) -> Iterator[ev.Event]:
-        """The events that end all that is open."""
-        for id, response in list(self.responses.items()):
-            if not goes_on(response):
-                yield ev.ResponseEnded(id, status, response.answers, False, True, error, given=response.given)
-        for id, turn in list(self.turns.items()):
-            if (turn.presumed or not turn.joined) and not turn.chars and not turn.commit_id:
-                yield ev.ReplyGivenUp((id,), "lost", error)
-                yield ev.SpeechAbandoned(id)
-                continue
-            if not turn.joined:
-                yield ev.SpeechJoined(id, confirmed=False)
-            yield ev.TranscriptEnded(id, "given_up")
+    def end_of_turn(self, id: str, error: Problem | None) -> Iterator[ev.Event]:
+        """The events that end a turn of which no more will be heard."""
+        turn = self.turns[id]
+        if lost := tuple(cause for cause in (id, turn.commit_id) if cause and cause in self.wordless):
+            yield ev.ReplyGivenUp(lost, "lost", error)
+        if (turn.presumed or not turn.joined) and not turn.chars and not turn.commit_id:
+            yield ev.SpeechAbandoned(id)
+            return
+        if not turn.joined:
+            yield ev.SpeechJoined(id, confirmed=False)
+        yield ev.TranscriptEnded(id, "given_up")
 
     @on(ev.ResponseStarted)
     def _started(self, event: ev.ResponseStarted) -> None:
@@ -105,7 +101,7 @@ class Lifecycle(Fold):
 
     @on(ev.ConnectionDropped)
     def _dropped(self, event: ev.ConnectionDropped) -> None:
-        self.wordless.clear()
+        self.wordless &= {cause for id, turn in self.turns.items() for cause in (id, turn.commit_id)}
 
     @on(ev.ResponseEnded)
     def _ended(self, event: ev.ResponseEnded) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, on
-from turnlog.core.log.values import Content, Request
+from turnlog.core.log.values import Commit, Content, Request
 from turnlog.core.state.rounds import Rounds
 
 
@@ -73,6 +73,10 @@ class Outbox(Fold):
         self.resending.update(self.in_flight)
         self.waiting, self.in_flight = self.in_flight | self.waiting, {}
         self.asked.clear()
+
+    @on(ev.SpeechResent)
+    def _speech_resent(self, event: ev.SpeechResent) -> None:
+        self.waiting = {id: Commit() for id in event.commit_ids if id not in self.waiting} | self.waiting
 
     @on(ev.HeldForCheck)
     def _held(self, event: ev.HeldForCheck) -> None:

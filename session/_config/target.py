@@ -101,13 +101,13 @@ class Target:
     def secrets(self, endpoint: Endpoint, credentials: Credentials) -> list[str]:
         return [credentials.key, *secrets_in([self.model.options, endpoint.url, {"headers": credentials.headers}])]
 
-    def applied_to(self, setup: Setup) -> Setup:
+    def applied_to(self, setup: Setup, fallbacks: Sequence["Target"] | None = None) -> Setup:
         """As it is logged."""
         model = self.model
         return structs.replace(
             setup,
             model=model.name,
-            fallbacks=self._fallbacks,
+            fallbacks=self._fallbacks if fallbacks is None else tuple(each.model.name for each in fallbacks),
             voice=model.voice,
             options=without_secrets(model.options or {}),
             profile=model.profile or {},
@@ -116,6 +116,7 @@ class Target:
     def adapter(self, setup: Setup, link: Link) -> Adapter[Any]:
         on_wire = structs.replace(
             self.applied_to(setup),
+            fallbacks=setup.fallbacks,
             options=self.model.options or {},
             input_format=self._input_format,
             output_format=self._output_format,

@@ -1,6 +1,7 @@
-"""Keeps a session connected: redials, rollover and failover."""
+"""Keeps a session connected. One line serves the call, and another may stand by to take over from it."""
 
-import re
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -10,42 +11,51 @@ from turnlog._config.reconnect import Reconnect
 from turnlog._config.secrets import Redactor
 from turnlog._config.target import Target
 from turnlog._runtime.line import Line
+from turnlog._runtime.redials import Redials
 from turnlog._runtime.runtime import Runtime
+from turnlog._transport.backend import Flag
 from turnlog._transport.convert import converter
-from turnlog._transport.sockets import DialFailed
-from turnlog.core.adapter import Ending, Link
-from turnlog.core.engine.connection import Connection
-from turnlog.core.errors import ConfigError, ConnectionLostError, ProviderError, TurnlogError
+from turnlog.core.adapter import Ending, Endpoint, Link
+from turnlog.core.engine.connection import HANDSHAKING, OPEN, Connection
+from turnlog.core.engine.recovery import Recovery
+from turnlog.core.errors import TurnlogError
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem, Setup, Update
 
-CREDENTIALS_SECONDS = 10
 HEALTHY_SECONDS = 10  # a connection that lasts this long earns a fresh set of attempts
-LONGEST_RETRY_AFTER = 30
-
-_KEY_REFUSED = re.compile(r"^http_40[13]|invalid_api_key|api key|authentication", re.IGNORECASE)
+STANDBY_SECONDS = 8  # to open, and be taken
+TEND_SECONDS = 0.5
+LAST_FRAMES_SECONDS = 0.1  # of a socket that is closing, which goes on doing so while the next is dialled
 
 
 class Dialer:
     def __init__(self, runtime: Runtime, targets: Sequence[Target], policy: Reconnect, link: Link) -> None:
-        self._runtime, self._engine = runtime, runtime.engine
-        self.targets = list(targets)
+        self._runtime, self._engine, self._clock = runtime, runtime.engine, runtime.clock
+        self._redials = Redials(targets, policy, runtime.network)
+        self._engine.recover_by(Recovery(policy.freeze, policy.stall, policy.resend))
         self._redactor = Redactor()  # of the latest dial's credentials
         self.connections_opened = 0
-        self._policy = policy
         self._link = link
         self._resumption = link.resumption  # a credential, so it is handed on here and not in the log
         self._needs_seed = False  # what the provider has kept is out of date
-        self._failures = 0
-        self._moves = 0  # rollovers in quick succession: they back off too, but use up no attempts
-        self._renewals = 0
+        self._standby: Line | None = None
+        self._standby_failed_at = -math.inf
+        self._news: Flag | None = None
+
+    @property
+    def targets(self) -> list[Target]:
+        return self._redials.targets
+
+    def aim_at(self, targets: Sequence[Target]) -> None:
+        self._redials.targets = list(targets)
+        self._wake()
 
     def react(self, event: ev.Event) -> None:
-        if isinstance(event, ev.ConnectionOpened):
+        if isinstance(event, ev.ConnectionOpened) and (line := self._runtime.line):
             self.connections_opened += 1
-            self._renewals = 0
+            self._redials.opened(line.target.model.name, self._clock.now - line.dialled_at)
         elif isinstance(event, ev.ResponseEnded) and event.status == "completed" and not event.given:
-            self._failures = self._moves = 0
+            self._redials.is_healthy()
         elif isinstance(event, ev.Compacted):
             self._needs_seed = True
 
@@ -60,102 +70,166 @@ class Dialer:
         """Whether a connection as the call has it now could take this setup."""
         return self.targets[0].adapter(self._engine.setup, replace(self._link, resumption=None)).serves(setup)
 
-    def aim_at(self, targets: Sequence[Target]) -> None:
-        self.targets = list(targets)
-
     async def run(self) -> str:
         """Returns when the session is stopping and its socket is closed, with the reason: `closed` or `hangup`."""
-        runtime, engine, delay = self._runtime, self._engine, None
+        runtime, delay = self._runtime, 0.0
         while not runtime.stopping:
-            with runtime.until_stopped() as on_socket:  # from then on the engine closes it, with a goodbye
-                if delay is not None:
+            if not (line := self._take_standby()):
+                with runtime.until_stopped():
                     await anyio.sleep(delay)
-                ending = await self._connect(target := self.targets[0], on_socket)
-            if runtime.stopping:
-                break
-            if ending.next == "hang_up":
+                if runtime.stopping:
+                    break
+                runtime.line = line = self._dial(self._begin)
+            ending = await self._serve(line)
+            if hung_up := ending.next == "hang_up" and not runtime.stopping:
                 runtime.move("end")
-                return "hangup"
-            self._resumption = engine.connection.adapter.resumption() if engine.connection else None
-            runtime.awake()
-            engine.disconnect(ending)
-            delay = self._plan(ending) if target.model == self.targets[0].model else 0
-            runtime.pump()
+            await self._let_close(line)
+            runtime.line = None
+            if runtime.stopping:
+                self._close_standby()
+                return "hangup" if hung_up else "closed"
+            delay = self._leave(line, ending)
         return "closed"
 
-    def _plan(self, ending: Ending) -> float:
-        """Choose where to dial next, and return how long to wait first."""
-        if ending.reason == "rollover":
-            self._moves += 1
-            return self._backoff(self._moves - 1)
-        failures = self._failures
-        self._failures += 1
-        if failures < self._policy.attempts and (ending.next == "redial" or self._renews_key(ending)):
-            return max(self._backoff(failures), min(ending.retry_after, LONGEST_RETRY_AFTER))
-        if len(self.targets) == 1:
-            self._runtime.fail(self._error(ending, failures))
-            return 0
-        del self.targets[0]
-        self._failures, self._renewals, self._resumption = 0, 0, None
-        self._engine.record(ev.SessionConfigured(self.targets[0].applied_to(self._engine.setup)))
-        return 0
-
-    def _backoff(self, failures: int) -> float:
-        delay = min(self._policy.delay * 2.0 ** min(failures - 1, 30), self._policy.max_delay) if failures else 0
-        return delay * (0.75 + self._runtime.network.random() / 2)  # so that a fleet does not dial in step
-
-    def _renews_key(self, ending: Ending) -> bool:
-        """A function's key gets one more try, whether it was refused at the upgrade or after it."""
-        if not self.targets[0].renewed_by or not _KEY_REFUSED.search(str(ending.error)):
-            return False
-        self._renewals += 1
-        return self._renewals == 1
-
-    def _error(self, ending: Ending, redials: int) -> TurnlogError:
-        model = self.targets[0].model.name
-        if ending.next == "give_up":
-            code = ending.error.code if ending.error else None
-            what = "cannot be trusted" if code == "bad_certificate" else "refused the call"
-            return ProviderError(f"{model} {what}: {ending.error}", code)
-        what = "Lost the connection" if self.connections_opened else "Could not connect"
-        return ConnectionLostError(
-            f"{what} to {model}{f', after {redials} redials' if redials else ''}: {ending.error}"
+    async def _serve(self, line: Line) -> Ending:
+        await self._until(lambda: line.connection or line.ending)
+        seconds = self._redials.seconds_for_dial(self._clock.now)
+        await self._until(
+            lambda: line.ending or (line.connection and line.connection.phase is not HANDSHAKING), seconds
         )
+        if (connection := line.connection) and connection.phase is HANDSHAKING and not line.ending:
+            connection.end(Ending("dial_failed", Problem("stalled", f"it was not ready within {seconds:g} s")))
+        while not (ending := line.ending):
+            if connection and connection.phase is OPEN and self._runtime.awake():
+                self._tend_standby(connection)
+            await self._wait(TEND_SECONDS if connection and connection.wanted_standby else math.inf)
+        return ending
 
-    async def _connect(self, target: Target, on_socket: Callable[[], None]) -> Ending:
-        runtime, engine = self._runtime, self._engine
-        try:
-            with anyio.fail_after(CREDENTIALS_SECONDS):
-                credentials = await target.credentials()
-        except ConfigError:
-            raise
-        except Exception as error:  # its message may hold a key
-            what = "timed out" if isinstance(error, TimeoutError) else f"raised {type(error).__name__}"
-            return Ending("dial_failed", Problem("key_unavailable", f"{target.renewed_by} {what}"))
+    async def _let_close(self, line: Line) -> None:
+        line.close()
+        await self._until(lambda: line.is_closed, math.inf if self._runtime.stopping else LAST_FRAMES_SECONDS)
+
+    def _leave(self, line: Line, ending: Ending) -> float:
+        """Returns how long to wait before the next dial."""
+        runtime, engine, connection = self._runtime, self._engine, line.connection
+        self._resumption = connection.adapter.resumption() if connection else self._resumption
         runtime.awake()
-        if target.model != self.targets[0].model:
-            return Ending("rollover", None)
-        app, target = engine.setup, self.targets[0]
+        now, opened = self._clock.now, connection is not None and connection.adapter.ready
+        if connection and opened and now - connection.socket_opened_at >= HEALTHY_SECONDS:
+            self._redials.is_healthy()
+        engine.disconnect(ending)
+        is_aimed_elsewhere = line.target.model != (first := self.targets[0]).model
+        plan = 0 if is_aimed_elsewhere else self._redials.plan(ending, now, None if opened else now - line.dialled_at)
+        if isinstance(plan, TurnlogError):
+            runtime.fail(plan)
+        elif self.targets[0] is not first:
+            self._resumption = None
+            engine.record(ev.SessionConfigured(self.targets[0].applied_to(engine.setup, self.targets[1:])))
+        runtime.pump()
+        return 0 if isinstance(plan, TurnlogError) else plan
+
+    # Lines
+
+    def _dial(self, begin: Callable[[Line], Endpoint | None]) -> Line:
+        self._runtime.awake()
+        line = Line(self._runtime, self.targets[0], self._wake, records_frames="frames" in self._runtime.recorded)
+        self._runtime.spawn(functools.partial(line.run, begin))
+        return line
+
+    def _begin(self, line: Line) -> Endpoint | None:
+        if line.target.model != self.targets[0].model:  # a handoff came while it fetched its key
+            return None
+        endpoint = self._equip(line, self._usable(self._resumption))
+        self._connect(line)
+        self._runtime.pump()
+        return endpoint
+
+    def _connect(self, line: Line) -> None:
+        if line.connection:
+            self._redactor, self._needs_seed = line.redactor, False
+            self._engine.connect(line.connection)
+
+    def _usable(self, resumption: object) -> object:
+        engine = self._engine
         is_updated = any(isinstance(content, Update) for content in engine.ledger.outbox.waiting.values())
-        may_resume = app.call_id or not (runtime.projections.has_blocked_content() or self._needs_seed or is_updated)
-        self._needs_seed = False
-        link = replace(self._link, serial=engine.ledger.log.length, resumption=self._resumption if may_resume else None)
-        adapter = target.adapter(app, link)
-        endpoint = target.endpoint(adapter, credentials)
-        self._redactor = redactor = Redactor(target.secrets(endpoint, credentials))
+        is_stale = self._runtime.projections.has_blocked_content() or self._needs_seed or is_updated
+        return resumption if engine.setup.call_id or not is_stale else None
+
+    def _equip(self, line: Line, resumption: object = None) -> Endpoint:
+        """Give it a connection for the call as it stands."""
+        app, target = self._engine.setup, line.target
+        adapter = target.adapter(app, replace(self._link, serial=self._engine.ledger.log.length, resumption=resumption))
+        endpoint = target.endpoint(adapter, line.credentials)
+        line.redactor = Redactor(target.secrets(endpoint, line.credentials))
         to_wire = converter(app.input_format, adapter.setup.input_format)
         from_wire = converter(adapter.setup.output_format, app.output_format)
-        engine.connect(connection := Connection(adapter, redactor.text, to_wire, from_wire))
-        stored = redactor.frame if "frames" in runtime.recorded else None
-        runtime.line = line = Line(runtime, connection, runtime.backend.new_flag(), stored)
-        try:
-            async with runtime.network.dial(endpoint, line) as socket:
-                on_socket()
-                await line.attend(socket)
-                if adapter.ready and runtime.clock.now - connection.socket_opened_at >= HEALTHY_SECONDS:
-                    self._failures = self._moves = 0
-        except DialFailed as failed:
-            connection.dial_failed(failed.error, failed.status, failed.retry_after)
-        finally:
-            runtime.line = None
-        return connection.ending or Ending("closed", None)
+        line.connection = Connection(adapter, line.redactor.text, to_wire, from_wire, self._engine.recovery.freeze)
+        return endpoint
+
+    # The standby
+
+    def _tend_standby(self, current: Connection) -> None:
+        standby, now = self._standby, self._clock.now
+        if standby and (standby.ending or now >= standby.dialled_at + STANDBY_SECONDS):
+            self._close_standby()
+            self._standby_failed_at = now
+            current.rollover.standby_failed(now)
+            self._runtime.pump_soon()
+        elif standby and (not current.wanted_standby or standby.target.model != self.targets[0].model):
+            self._close_standby()
+            self._tend_standby(current)
+        elif current.wanted_standby and not standby and now >= self._standby_failed_at + TEND_SECONDS / 2:
+            self._standby = self._dial(self._equip)
+        elif standby and standby.socket and (next_one := standby.connection):
+            if current.liveness.standby_at == math.inf:
+                current.liveness.standby_opened(now)
+            # A provider may refuse to resume a session that is still in use, so that handshake has to wait.
+            if current.wanted_standby == "handshake" and (
+                next_one.adapter.ready or self._usable(current.adapter.resumption())
+            ):
+                current.rollover.standby_is_ready(now)
+            elif current.wanted_standby == "handshake" and not next_one.basis:
+                self._equip(standby)
+                self._engine.prepare(standby.connection or next_one)
+                standby.carry_out()
+                standby.on_frames([])
+            self._runtime.pump_soon()
+
+    def _close_standby(self) -> None:
+        if self._standby:
+            self._standby.close()
+        if self._engine.connection:
+            self._engine.connection.liveness.standby_at = math.inf
+        self._standby = None
+
+    def _take_standby(self) -> Line | None:
+        line = self._standby
+        if not (line and line.socket and line.connection) or line.ending or line.target.model != self.targets[0].model:
+            fits = False
+        elif line.connection.basis:
+            fits = self._engine.can_connect(line.connection)
+        else:
+            fits = self._equip(line, self._usable(self._resumption)).url == line.url
+        if not (line and fits):
+            self._close_standby()
+            return None
+        self._standby, self._runtime.line, line.dialled_at = None, line, self._clock.now
+        self._connect(line)
+        line.take_over()
+        return line
+
+    # Waiting
+
+    def _wake(self) -> None:
+        if self._news:
+            self._news.set()
+
+    async def _wait(self, seconds: float) -> None:
+        self._news = self._runtime.backend.new_flag()
+        with anyio.move_on_after(seconds):
+            await self._news.wait()
+
+    async def _until(self, condition: Callable[[], object], seconds: float = math.inf) -> None:
+        with anyio.move_on_after(seconds):
+            while not condition():
+                await self._wait(math.inf)

@@ -41,7 +41,7 @@ class Wire(Protocol):
         """Before `start`: send this, and read some of the answer, or nothing at the end of the stream."""
 
     def start(self, socket: WebSocket) -> None:
-        """From now on the socket is told of what is read, of congestion, and when to ping."""
+        """From now on the socket is told of what is read, and of congestion."""
 
     def send(self, data: bytes) -> None:
         """Never waits and never raises."""

@@ -17,9 +17,13 @@ from turnlog.core.adapter import Endpoint
 
 T = TypeVar("T")
 
+_REDIAL_SPACING_SECONDS = 0.01
+_HERD_SECONDS = 1
+
 
 class Network:
     environ: Mapping[str, str] = os.environ
+    _redials_until = 0.0
 
     def dial(self, endpoint: Endpoint, listener: Listener) -> AbstractAsyncContextManager[Socket]:
         """Raises `DialFailed`. Leaving the context closes the socket within `CLOSE_SECONDS`."""
@@ -55,5 +59,11 @@ class Network:
     def random(self) -> float:
         return random.random()
 
+    def spread(self) -> float:
+        """How long to put off a first redial. One call alone does not wait, but a herd that drops at once does."""
+        now = time.monotonic()
+        self._redials_until = max(self._redials_until, now) + _REDIAL_SPACING_SECONDS
+        return self.random() * min(2 * (self._redials_until - _REDIAL_SPACING_SECONDS - now), _HERD_SECONDS)
 
-NETWORK: ContextVar[Network] = ContextVar("turnlog.network", default=Network())  # noqa: B039 (it has no state)
+
+NETWORK: ContextVar[Network] = ContextVar("turnlog.network", default=Network())  # noqa: B039 (it is meant to be shared)

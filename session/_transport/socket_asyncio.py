@@ -21,7 +21,6 @@ class _Wire(asyncio.Protocol):
         self._early: asyncio.Queue[bytes] = asyncio.Queue()  # what is read before `start`
         self._deliver: Callable[[bytes], None] = self._early.put_nowait
         self._set_congested: Callable[[bool], None] = lambda congested: None
-        self._timer: asyncio.TimerHandle | None = None
 
     async def connect(self, host: str, port: int, socket: Any = None) -> None:
         where: dict[str, Any] = {"sock": socket} if socket else {"host": host, "port": port}
@@ -39,7 +38,6 @@ class _Wire(asyncio.Protocol):
     def start(self, socket: websockets.WebSocket) -> None:
         self._deliver, self._set_congested = socket.receive, socket.set_congested
         self._transport.set_write_buffer_limits(websockets.HIGH_WATER_BYTES)
-        self._timer = self._loop.call_later(websockets.PING_SECONDS, self._keep_alive, socket)
         while not self._early.empty():
             socket.receive(self._early.get_nowait())
         del self._early  # it is 3 KiB
@@ -49,14 +47,8 @@ class _Wire(asyncio.Protocol):
             self._transport.write(data)
 
     async def abort(self) -> None:
-        if self._timer:
-            self._timer.cancel()
         if self._transport:
             self._transport.abort()
-
-    def _keep_alive(self, socket: websockets.WebSocket) -> None:
-        self._timer = self._loop.call_later(websockets.PING_SECONDS, self._keep_alive, socket)
-        socket.keep_alive()
 
     # The loop calls these
 

@@ -1,4 +1,4 @@
-"""The wire on trio: a task that reads, one that writes and one that pings. Reading never waits behind a write."""
+"""The wire on trio: a task that reads, and one that writes. Reading never waits behind a write."""
 
 import ssl
 from collections.abc import AsyncIterator, Iterator
@@ -57,9 +57,6 @@ class _Wire:
             async with trio.open_nursery() as tasks:
                 tasks.start_soon(self._read, socket)
                 tasks.start_soon(self._write, socket)
-                while True:
-                    await trio.sleep(websockets.PING_SECONDS)
-                    socket.keep_alive()
 
     async def _read(self, socket: websockets.WebSocket) -> None:
         with suppress(trio.BrokenResourceError, trio.ClosedResourceError):

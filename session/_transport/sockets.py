@@ -12,9 +12,14 @@ class Socket(Protocol):
     def write(self, frame: bytes) -> None:
         """Never waits and never raises. What a dead socket is given is lost, and `on_closed` follows."""
 
+    def ping(self) -> None:
+        """Likewise."""
+
 
 class Listener(Protocol):
     def on_frames(self, frames: list[bytes]) -> None: ...
+
+    def on_pong(self) -> None: ...
 
     def on_congestion(self, congested: bool) -> None: ...
 

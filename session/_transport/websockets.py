@@ -25,7 +25,6 @@ from turnlog._transport.sockets import CLOSE_SECONDS, Listener
 from turnlog.core import limits
 
 HIGH_WATER_BYTES = 1 << 16
-PING_SECONDS = 20  # between pings, and for the answer
 
 _OPEN = State.OPEN  # looking it up for each frame is measurable
 _DATA = (Opcode.TEXT, Opcode.BINARY, Opcode.CONT)
@@ -42,7 +41,6 @@ class WebSocket:
         self._fragments = bytearray()  # one buffer, so that many small ones cost no more than their bytes
         self._changed: anyio.Event | None = None  # while a task waits for the handshake or the end
         self._congested = False
-        self._awaits_pong = False
 
     # For the session
 
@@ -62,6 +60,11 @@ class WebSocket:
     def write(self, frame: bytes) -> None:
         if self._protocol.state is _OPEN:
             self._protocol.send_text(frame)
+            self._flush()
+
+    def ping(self) -> None:
+        if self._protocol.state is _OPEN:
+            self._protocol.send_ping(b"")
             self._flush()
 
     async def close(self) -> None:
@@ -86,8 +89,9 @@ class WebSocket:
                 if not protocol.handshake_exc:
                     event.headers.clear()  # the parser would keep them for the whole call
             elif event.opcode not in _DATA:
-                self._awaits_pong &= event.opcode is not Opcode.PONG
                 self._flush()
+                if event.opcode is Opcode.PONG:
+                    self._listener.on_pong()
             elif event.fin and not self._fragments:
                 messages.append(bytes(event.data))
             else:
@@ -108,17 +112,6 @@ class WebSocket:
         if congested != self._congested:
             self._congested = congested
             self._listener.on_congestion(congested)
-
-    def keep_alive(self) -> None:
-        """Call this every `PING_SECONDS`. No ping is put behind a backlog, which has a bound of its own."""
-        if self._protocol.state is _OPEN and (self._awaits_pong or not self._congested):
-            if self._awaits_pong:
-                self._protocol.fail(CloseCode.INTERNAL_ERROR, "keepalive ping timeout")
-            else:
-                self._protocol.send_ping(b"")
-            self._awaits_pong = True
-            self._flush()
-            self._report_close()
 
     def _flush(self) -> None:
         for data in self._protocol.data_to_send():

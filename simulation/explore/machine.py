@@ -258,6 +258,9 @@ _DROP_STEPS = [
     (Step("drop", fault=True), 0.3),
     (Step("drop", (1001,), {"after_frames": True}, fault=True), 0.2),
     (Step("fail_next_send", fault=True), 0.2),
+    (Step("freeze", fault=True), 0.12),
+    (Step("outage", (9,), fault=True), 0.04),
+    (Step("outage", (9,), {"hanging": True}, fault=True), 0.04),
 ]
 _NETWORK_STEPS = {
     (sends, frames): [(Step("hold_sends", fault=True), 0.8)] * (not sends)

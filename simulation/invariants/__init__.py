@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 
 import turnlog
 from turnlog.projections.entries import Entry
-from turnlog.simulation.invariants import history, listener, replies, responses, seeds, steering, waits, wire
+from turnlog.simulation.invariants import history, listener, recovery, replies, responses, seeds, steering, waits, wire
 from turnlog.simulation.invariants.evidence import EXEMPTIONS, Observed, Violation, demand
 from turnlog.simulation.invariants.folds import Refold
 
@@ -15,7 +15,8 @@ _NAMES = {
     " not_restored misrestored blocked_sent",
     "response": "missing truncated duplicated mixed reordered",
     "reply": "text status inferred lost",
-    "audio": "missing extra clear cut context uncancelled length",
+    "audio": "missing extra clear cut context uncancelled length resent",
+    "silence": "frozen outage stalled",
     "usage": "total attribution requests",
     "wait": "early late hang",
     "wire": "order duplicate lost refused setup",
@@ -31,6 +32,7 @@ CODES = (
 class Judge(Observed):
     _snapshot: tuple[Entry, ...] = ()
     _session: turnlog.Session | None = None
+    _recovery: recovery.Recovery | None = None
     _refusals = _runs = _reads = _replies = 0  # how many have been checked
 
     def all_sends_arrived(self) -> bool:
@@ -38,7 +40,7 @@ class Judge(Observed):
 
     def begin(self) -> None:
         """A process has a session."""
-        self._session = self.app.session
+        self._session, self._recovery = self.app.session, self._recovery or recovery.Recovery(self)
         self._refold, self._listener = Refold(self._session), listener.Listener(self)
 
     def each_step(self) -> None:
@@ -48,6 +50,8 @@ class Judge(Observed):
             raise Violation("api.unexpected_error", repr(app.unexpected))
         if self._snapshot[: len(before)] != before:
             raise Violation("history.prefix", f"{before} became {self._snapshot}")
+        if self._recovery:
+            self._recovery.each_step()
         wire.refusals(self, self._refusals)
         self._refusals = len(self.truth.refusals)
         if len(app.runs) != self._runs:
@@ -96,6 +100,7 @@ class Judge(Observed):
             self._listener.all_was_given()
             listener.context(self)
             wire.setup(self)
+            recovery.nothing_lost(self)
             steering.handoff(self)
             steering.summary(self)
             if len(self.truth.conversations) > 1:
@@ -107,6 +112,7 @@ class Judge(Observed):
             *(responses.lifecycle, responses.contents, responses.usage, replies.lost, listener.lengths),
             *(history.turns, history.transcripts, history.rejections, history.tool_pairing, history.order),
             *(seeds.nothing_blocked, wire.delivery, wire.confirmations, wire.tool_runs),
+            recovery.resent_once,
             *(steering.directions, steering.notes, steering.asides, steering.idles, steering.captions),
         ):
             check(self)

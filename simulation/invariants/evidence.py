@@ -67,6 +67,8 @@ class Observed:
     is_at_rest: bool = False  # the script is over
     closed_by_app: bool = False  # before that
     ignored_barge_ins: set[Frame] = field(default_factory=set)  # a reply that may not be interrupted was under way
+    heard_again: set[Item] = field(default_factory=set)  # speech that a later connection got the audio of
+    sounds: list[float] = field(default_factory=list)  # when the app sent audio that was not silence
     spoke: bool = False  # the app has sent audio
     cleared_at: int = 0  # the tick of the latest `clear_audio`
 

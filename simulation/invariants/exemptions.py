@@ -11,6 +11,7 @@ from turnlog.simulation.world.app import Input
 
 # The shortest silence that ends a wait, less a hair for rounding.
 _SILENCE_SECONDS = {"gemini": 2.99, "gpt-live": 1.99, "xai": 4.99}
+_STALL_SECONDS = 6.99
 _UTTERANCE_GAP_SECONDS = 0.59  # after which GPT-Live's speech is audible again, though it was interrupted
 
 
@@ -37,7 +38,16 @@ def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | 
     patient = _SILENCE_SECONDS.keys() & {*former, *({provider} - {"gpt-live"})}  # its own silences were judged above
     if any(_silence_since(call, at) >= _SILENCE_SECONDS[name] for name in patient):
         return call.excuse("long_silence")
+    stalls = (r for r in call.app.records if getattr(getattr(r.event, "error", None), "code", "") == "stalled")
+    if any(_silence_before(call, record.at, at) >= _STALL_SECONDS for record in stalls):
+        return call.excuse("long_silence")
     return _turn_was_ambiguous(call, tick) or _speech_followed_hosted_call(call, tick)
+
+
+def _silence_before(call: Observed, end: float, owed_at: float) -> float:
+    """Of the model, up to a time since the reply became owed."""
+    said = (frame.read_at for r in call.truth.responses for frame in (r.shown, *(f for f, _ in r.words)) if frame)
+    return end - max((at for at in said if at < end), default=0) if end >= owed_at else 0
 
 
 def _silence_since(call: Observed, at: float) -> float:

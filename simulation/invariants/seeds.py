@@ -12,7 +12,7 @@ from turnlog.simulation.invariants.evidence import Observed, contents, demand, w
 from turnlog.simulation.servers.truth import Item
 
 ev = turnlog.events
-_ROLES = {"t": ("text", "context"), "s": ("text", "speech"), "w": ("assistant",)}  # by a word's first letter
+_ROLES = {"t": ("text", "context"), "s": ("text", "speech", "context"), "w": ("assistant",)}  # by a word's first letter
 
 
 def _heard(call: Observed) -> list[tuple[str, str]]:

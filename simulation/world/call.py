@@ -112,6 +112,7 @@ class Call(WorldSteps):
 
     def send_audio(self, ms: int = 200, *, loud: bool = True) -> None:
         format, self._uncommitted, self.judge.spoke = self.session.input_format, True, True
+        self.judge.sounds += [self.world.loop.time()] * loud * -(-ms // 500)
         is_heard = loud and ms >= 100 and not self.app.steers  # a control may silence it
         self._spoken_on = self.world.pipe if is_heard else self._spoken_on
         with self.judge.watching_microphone():
@@ -257,7 +258,7 @@ class Call(WorldSteps):
         store = MemoryStore(self.session.log.read())
         if world.pipe:
             world.pipe.server.disconnect()
-        world.pipe, world.holding_sends, world.holding_frames = None, False, False
+        world.pipe, world.standby, world.holding_sends, world.holding_frames = None, None, False, False
         app.process, app.suspended = app.process + 1, False
         app.streaming = 0
         for wait in app.waits:
@@ -283,6 +284,8 @@ class Call(WorldSteps):
         self._stop_faults()
         if self.settings.get("turn_detection", True) is None and self._uncommitted and not self.app.ended:
             self.commit_audio()
+        while not self.app.ended and (world.down or (world.pipe and world.pipe.frozen)):
+            self.advance(0.5)
         end, busy_at = world.loop.time() + _HEALING_SECONDS, world.loop.time()
         for _ in range(_HEALING_STEPS):
             if world.loop.time() >= end or self.app.ended:

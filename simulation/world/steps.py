@@ -67,6 +67,18 @@ class WorldSteps(ABC):
         self.world.drop(code, after_frames=after_frames)
         self.settle()
 
+    def freeze(self) -> None:
+        """Nothing more gets through this connection, and it does not close."""
+        if (pipe := self.world.pipe) and not pipe.frozen:
+            pipe.frozen_at = self.world.loop.time()
+
+    def outage(self, seconds: float, *, hanging: bool = False) -> None:
+        """The connection drops, and for this long its provider refuses each dial, or lets it hang."""
+        world, name = self.world, self.world.providers[-1]
+        world.down[name] = hanging
+        world.loop.call_later(seconds, world.down.pop, name, None)
+        self.drop()
+
     def fail_next_send(self) -> None:
         self.world.next_send_fails = True
 

@@ -13,7 +13,7 @@ import anyio
 import msgspec
 
 from turnlog._transport.network import NETWORK, Network
-from turnlog._transport.sockets import DialFailed, Listener, Socket
+from turnlog._transport.sockets import DIAL_SECONDS, DialFailed, Listener, Socket
 from turnlog.core.adapter import Endpoint
 from turnlog.core.log.values import Problem
 from turnlog.simulation.autopilot import Autopilot, Script
@@ -25,6 +25,7 @@ from turnlog.simulation.world.loop import VirtualLoop
 T = TypeVar("T")
 
 EPOCH = 1_800_000_000.0
+_AUDIO = re.compile(rb'{"type":"[\w.]*input_audio\w*\.append"|{"realtimeInput":{"audio"')
 _UNACKNOWLEDGED_TEXT = re.compile(rb'{"clientContent"|{"type":"response.item.create"')
 
 
@@ -32,6 +33,16 @@ class _Pipe:
     def __init__(self, world: "World", server: Server, listener: Listener) -> None:
         self.world, self.server, self.listener = world, server, listener
         self.up: deque[tuple[int, bytes]] = deque()
+        self.pings, self.ponged = 0, False
+        self.frozen_at: float | None = None  # since then nothing gets through, and it does not close
+
+    @property
+    def frozen(self) -> bool:
+        return self.frozen_at is not None
+
+    def ping(self) -> None:
+        self.pings += 1
+        self.world.carry_soon()
 
     def write(self, frame: bytes) -> None:
         world = self.world
@@ -44,11 +55,56 @@ class _Pipe:
                 self.server.disconnect()
                 world.loop.call_soon(self.listener.on_closed, 1006, "the connection was lost")
                 return
+            if _AUDIO.match(frame) and len({*frame[-70:-10]}) > 3:
+                world.sounds.append((len(world.providers) - 1, world.tick))
             world.results += [frame] if b'"functionResponses"' in frame else []
             world.unacknowledged_texts += [frame] if _UNACKNOWLEDGED_TEXT.match(frame) else []
             self.up.append((world.next_tick(), frame))
             world.turn_starts += [world.tick] if frame.startswith(b'{"realtimeInput":{"activityStart"') else []
             world.carry_soon()
+
+
+class _Standby(_Pipe):
+    """A second connection. A server has one at a time, so a twin answers the handshake until the first has closed."""
+
+    def __init__(self, world: "World", name: str, upgrade: tuple[str, dict[str, str]], listener: Listener) -> None:
+        twin = provider_named(name).server(Truth(serial=world.truth.serial), **world.variants.get(name, {}))
+        super().__init__(world, twin, listener)
+        self.name, self.upgrade = name, upgrade
+        self.answered = 0  # the frames that the twin sent
+        self._early: list[bytes] = []
+
+    def write(self, frame: bytes) -> None:
+        if self.world.standby is not self:
+            return super().write(frame)
+        self._early.append(frame)
+        return self.world.carry_soon()
+
+    def handshake(self) -> None:
+        twin = self.server
+        twin.advance(self.world.wall_time())
+        if self._early and not self.answered and not twin.accept(*self.upgrade):
+            twin.receive(msgspec.json.decode(self._early[0]))
+            frames = [msgspec.json.encode(f.payload) for f in twin.outgoing if not isinstance(f.payload, Close)]
+            self.answered = len(frames)
+            self.listener.on_frames(frames)
+
+    def take_over(self) -> None:
+        world, self.server = self.world, self.world.server_of(self.name)
+        if self.server.accept(*self.upgrade):
+            world.loop.call_soon(self.listener.on_closed, 1006, "the connection was lost")
+            return
+        world.providers.append(self.name)
+        world.pipe = self
+        if self.answered:
+            world.written.append(self._early[0])
+            self.server.sent_tick = world.next_tick()
+            self.server.receive(msgspec.json.decode(self._early.pop(0)))
+            for _ in range(min(self.answered, len(self.server.outgoing)) * self.server.ready):
+                world.read(self.server.outgoing.popleft())
+        for frame in self._early:
+            self.write(frame)
+        world.carry_soon()
 
 
 class World(Network):
@@ -70,14 +126,18 @@ class World(Network):
         self.servers: dict[str, Server] = {}
         self.providers: list[str] = []  # by connection
         self.pipe: _Pipe | None = None
+        self.standby: _Standby | None = None
+        self.standbys = 0  # how many were dialled
+        self.down: dict[str, bool] = {}  # providers that cannot be reached for now, and whether a dial hangs
         self.tick = 0  # orders writes and reads
         self.reads: list[tuple[float, Frame]] = []
         self.written: list[bytes] = []  # all that sessions wrote
+        self.sounds: list[tuple[int, int]] = []  # the connection and tick of each frame of audio that was not silence
         self.results: list[bytes] = []  # those written to Gemini, whether they arrived or not
         self.unacknowledged_texts: list[bytes] = []  # likewise, on the protocols that acknowledge none
         self.turn_starts: list[int] = []  # the tick of each push-to-talk turn that was begun on Gemini
         self.losses: list[int] = []  # the tick at which each connection ended
-        self.holding_sends = self.holding_frames = self.next_send_fails = False
+        self.holding_sends = self.holding_frames = self.next_send_fails = self.withholds_pongs = False
         self.failing_dials = 0
         self.unavailable: set[str] = set()  # providers that refuse the upgrade for good
         self.context = contextvars.copy_context()
@@ -157,6 +217,7 @@ class World(Network):
             if not after_frames:
                 pipe.server.outgoing.clear()
             pipe.up.clear()
+            pipe.frozen_at = None
             pipe.server.disconnect()
             pipe.server.outgoing.append(Frame(Close(code, reason)))
             self.loop.call_soon(self.deliver_frames, context=self.context)
@@ -168,25 +229,41 @@ class World(Network):
         await asyncio.sleep(0)
         name = next(name for name in reversed(PROVIDERS) if PROVIDERS[name].url_part in endpoint.url)
         name = "compatible" if name == "openai" and "Authorization" not in endpoint.headers else name
-        if self.failing_dials:
-            self.failing_dials -= 1
+        if self.down.get(name):
+            await asyncio.sleep(DIAL_SECONDS)
+        if self.failing_dials or name in self.down:
+            self.failing_dials = max(0, self.failing_dials - 1)
             raise DialFailed(Problem("dial_failed", "connection refused"))
         server, address = self.server_of(name), urlsplit(endpoint.url)
         headers = {header.lower(): value for header, value in endpoint.headers.items()}
-        path = f"{address.path}?{address.query}".rstrip("?")
-        if status := 403 if name in self.unavailable else server.accept(path, headers):
+        upgrade = (f"{address.path}?{address.query}".rstrip("?"), headers)
+        if status := 403 if name in self.unavailable else None if self.pipe else server.accept(*upgrade):
             raise DialFailed(Problem(f"http_{status}"), status)
-        self.providers.append(name)
-        self.pipe = pipe = _Pipe(self, server, listener)
+        pipe: _Pipe
+        if self.pipe:
+            self.standbys += 1
+            self.standby = pipe = _Standby(self, name, upgrade, listener)
+        else:
+            self.providers.append(name)
+            self.pipe = pipe = _Pipe(self, server, listener)
         self.carry_soon()
         try:
             yield pipe
         finally:
+            self._closed(pipe)
+
+    def _closed(self, pipe: _Pipe) -> None:
+        if pipe is self.standby:
+            self.standby = None
+        elif pipe.server.truth is self.truth and len(self.losses) < len(self.providers):
             self.losses.append(self.next_tick())
             if self.pipe is pipe:  # an orderly close: what was sent arrives, and what was not read is lost
                 self.deliver_sends()
                 self.pipe = None
-                server.disconnect()
+                pipe.server.disconnect()
+            if standby := self.standby:
+                self.standby = None
+                standby.take_over()
 
     def for_aside(self) -> "World":
         self.asides.append(aside := World(self.variants, self.loop))
@@ -203,6 +280,9 @@ class World(Network):
     def random(self) -> float:
         return 0.5
 
+    def spread(self) -> float:
+        return 0
+
     # Carrying frames, inside the loop
 
     def carry_soon(self) -> None:
@@ -218,9 +298,19 @@ class World(Network):
             self.deliver_sends()
         if not self.holding_frames:
             self.deliver_frames()
+        if not (self.holding_sends or self.holding_frames):
+            while (pipe := self.pipe) and pipe.pings and not (pipe.frozen or self.withholds_pongs):
+                pipe.pings, pipe.ponged = pipe.pings - 1, True
+                pipe.listener.on_pong()
+            if self.standby:
+                self.standby.handshake()
+
+    def read(self, frame: Frame) -> None:
+        frame.read_tick, frame.read_at = self.next_tick(), self.loop.time()
+        self.reads.append((self.loop.time(), frame))
 
     def deliver_sends(self, count: int = -1) -> None:
-        while (pipe := self.pipe) and pipe.up and count:
+        while (pipe := self.pipe) and pipe.up and count and not pipe.frozen:
             count -= 1
             pipe.server.sent_tick, frame = pipe.up.popleft()
             if pipe.server.open:
@@ -228,11 +318,9 @@ class World(Network):
 
     def deliver_frames(self, count: int = -1) -> None:
         """Each frame is a read of its own, which gives the client the most chances to act too early."""
-        while (pipe := self.pipe) and count and pipe.server.outgoing:
+        while (pipe := self.pipe) and count and pipe.server.outgoing and not pipe.frozen:
             count -= 1
-            frame = pipe.server.outgoing.popleft()
-            frame.read_tick, frame.read_at = self.next_tick(), self.loop.time()
-            self.reads.append((self.loop.time(), frame))
+            self.read(frame := pipe.server.outgoing.popleft())
             if isinstance(frame.payload, Close):
                 self.pipe = None
                 pipe.listener.on_closed(frame.payload.code, frame.payload.reason)

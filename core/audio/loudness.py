@@ -1,0 +1,26 @@
+"""Tells sound from silence. It runs on every frame, so it works on whole buffers and never loops over samples."""
+
+import functools
+
+from turnlog.core.audio import g711
+
+SPEECH_PEAK = 511  # about -36 dBFS: over a phone line's noise, and under a quiet voice
+
+
+@functools.cache
+def _quiet_codes(encoding: str, peak: int) -> bytes:
+    """For PCM, the high bytes that a sample within the peak can have."""
+    if encoding == "pcm16":
+        return bytes(high & 0xFF for high in range(-peak >> 8, (peak >> 8) + 1))
+    return bytes(code for code, level in enumerate(g711.levels(encoding)) if abs(level) <= peak)
+
+
+def is_loud(data: bytes, encoding: str, peak: int = SPEECH_PEAK) -> bool:
+    if encoding != "pcm16":
+        return bool(data.translate(None, _quiet_codes(encoding, peak)))
+    if data[1::2].translate(None, _quiet_codes(encoding, peak)):
+        return True
+    if peak & 0xFF == 0xFF or data.count(0) == len(data):
+        return False
+    samples = memoryview(data)[: len(data) & ~1].cast("h")
+    return max(samples, default=0) > peak or min(samples, default=0) < -peak

@@ -1,0 +1,203 @@
+"""Keeps the microphone's audio since the last safe point, so that a drop does not cost the caller their words.
+
+Speech is *safe* once the call can go on without its audio: it has its transcript, or has been acted on. The rest is in
+a turn that is still open, or went out so late that the provider had no time to report it. After a drop that audio goes
+to the next connection, once. The open turns wait meanwhile, and are continued by the first that the new one hears. If
+it hears none, they end with what words they have.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from itertools import dropwhile, islice
+
+from turnlog.core.audio.loudness import is_loud
+from turnlog.core.audio.microphone import Microphone
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Message, Problem
+from turnlog.core.state.ledger import Ledger
+
+UNSEEN_SECONDS = 1.5  # from the start of speech to its first sign, where that is a transcript
+ONSET_SECONDS = 0.3  # of quiet ahead of it, for a soft first sound
+HEARING_SECONDS = 3  # for the new connection to report it
+_PRUNE_MS = 250
+
+_UNHEARD = Problem("connection_lost", "the next connection heard no speech in the audio that was sent again")
+
+
+@dataclass(slots=True)
+class _Turn:
+    began_at: float
+    end: int  # the number of the first piece that is known to come after it
+    stopped: bool = False
+    commit: str = ""
+
+
+class Resending:
+    def __init__(self, ledger: Ledger, microphone: Microphone, seconds: float) -> None:
+        self._ledger, self._microphone, self._clock = ledger, microphone, ledger.log.clock
+        self._encoding = ledger.connections.setup.input_format.encoding
+        self._most_bytes = seconds * 1000 * microphone.bytes_per_ms
+        self._kept: deque[tuple[float, bytes | str]] = deque()  # audio, or a commit's id, and when it was sent
+        self._count = self._bytes = self._prune_at = self._quiet_until = 0
+        self._turns: dict[str, _Turn] = {}  # those that are not safe
+        self._whole_since = -math.inf  # a turn that began before has lost some of its audio
+        self._again: list[bytes | str] = []  # for the next connection that opens
+        self._unsent_bytes = 0  # of that, at the head of the microphone's queue
+        self.awaited: list[str] = []  # the turns that are to be heard again
+        self.deadline = math.inf
+
+    # While connected
+
+    def keep(self, data: bytes, alive_at: float) -> None:
+        """`alive_at` is when the provider last showed that the link works."""
+        now = self._clock.now
+        if self._unsent_bytes > 0:
+            self._unsent_bytes -= len(data)
+            self._whole_since, self.deadline = now + UNSEEN_SECONDS, now + HEARING_SECONDS
+            return
+        self._kept.append((now, data))
+        self._count += 1
+        self._bytes += len(data)
+        if self._bytes > self._prune_at:
+            self._prune(alive_at)
+
+    def keep_commit(self, id: str) -> None:
+        self._kept.append((self._clock.now, id))
+        self._count += 1
+
+    def forget(self) -> None:
+        self._drop_until(self._count)
+
+    def is_quiet(self) -> bool:
+        """No speech can be on its way of which the provider has yet to tell."""
+        return not self.has_sound(self._clock.now - UNSEEN_SECONDS)
+
+    def has_sound(self, since: float = -math.inf) -> bool:
+        recent = (piece for at, piece in self._kept if at > since)
+        return any(isinstance(piece, bytes) and is_loud(piece, self._encoding) for piece in recent)
+
+    def note(self, event: ev.Event) -> None:
+        """Call this once the event is in the log."""
+        match event:
+            case ev.SpeechStarted(turn_id=id):
+                self._turns[id] = _Turn(self._clock.now, self._count)
+                awaited, self.awaited = self.awaited, []
+                for earlier in awaited:
+                    self._ledger.record(ev.SpeechAbandoned(earlier, continued_as=id))
+            case ev.SpeechStopped() | ev.TranscriptExtended() | ev.TranscriptRevised():
+                if (turn := self._turns.get(event.turn_id)) and not turn.stopped:
+                    turn.end, turn.stopped = self._count, isinstance(event, ev.SpeechStopped)
+            case ev.InputJoined(turn_id=str(id)) if id in self._turns:
+                self._turns[id].commit = event.id
+            case ev.SpeechAbandoned():
+                if (turn := self._turns.pop(event.turn_id, None)) and event.continued_as in self._turns:
+                    self._turns[event.continued_as or ""].began_at = turn.began_at
+            case ev.TranscriptEnded():
+                self._make_safe(event.turn_id)
+            case ev.CallAssembled():  # the same words would make the model call it again
+                response = self._ledger.lifecycle.responses.get(event.response_id)
+                for id in [id for id in self._turns if response and self._cause_of(id) in response.answers]:
+                    self._make_safe(id)
+                if not self._turns and self._ledger.connections.setup.turn_detection:
+                    self.forget()
+
+    def _cause_of(self, turn_id: str) -> str:
+        return self._turns[turn_id].commit or turn_id
+
+    def _make_safe(self, turn_id: str) -> None:
+        """And all before it, or the conversation would change its order."""
+        if turn := self._turns.get(turn_id):
+            pieces, first = [piece for _, piece in self._kept], self._count - len(self._kept)
+            self._drop_until(first + pieces.index(turn.commit) + 1 if turn.commit in pieces else turn.end)
+            ids = [*self._turns]
+            self._turns = {id: self._turns[id] for id in ids[ids.index(turn_id) + 1 :]}
+
+    def _drop_until(self, number: int) -> None:
+        while self._kept and self._count - len(self._kept) < number:
+            piece = self._kept.popleft()[1]
+            self._bytes -= len(piece) if isinstance(piece, bytes) else 0
+        self._prune_at = 0
+
+    def _prune(self, alive_at: float) -> None:
+        kept, since = self._kept, min([alive_at, *(turn.began_at for turn in self._turns.values())]) - UNSEEN_SECONDS
+        since = since if self._ledger.connections.setup.turn_detection else -math.inf
+        while kept and (self._bytes > self._most_bytes or kept[0][0] < since):
+            if self._bytes > self._most_bytes:
+                self._whole_since = max(self._whole_since, kept[0][0] + UNSEEN_SECONDS)
+            self._drop_until(self._count - len(kept) + 1)
+        if not self._turns:
+            self._drop_leading_quiet()
+        self._prune_at = self._bytes + int(_PRUNE_MS * self._microphone.bytes_per_ms)
+
+    def _drop_leading_quiet(self) -> None:
+        first = self._count - len(self._kept)
+        self._quiet_until = max(self._quiet_until, first)
+        for _, piece in islice(self._kept, self._quiet_until - first, None):
+            if isinstance(piece, str) or is_loud(piece, self._encoding):
+                break
+            self._quiet_until += 1
+        if self._quiet_until > first:
+            onset_at = self._kept[self._quiet_until - first - 1][0] - ONSET_SECONDS
+            self._drop_until(first + sum(at < onset_at for at, _ in islice(self._kept, self._quiet_until - first)))
+
+    # After a drop
+
+    def drop(self, dropped: ev.ConnectionDropped, alive_at: float) -> None:
+        ledger = self._ledger
+        is_news = not self._again
+        if dropped.ends_process:
+            self._again, self.awaited = [], []
+        elif is_news:
+            self._take_unsafe(alive_at)
+        commits = tuple(piece for piece in self._again if isinstance(piece, str))
+        ledger.drop(dropped, {*self.awaited, *commits})
+        if is_news and self._again:
+            size = sum(len(piece) for piece in self._again if isinstance(piece, bytes))
+            ledger.record(ev.SpeechResent(round(size / self._microphone.bytes_per_ms), tuple(self.awaited), commits))
+        self._turns, self._unsent_bytes, self.deadline = {}, 0, math.inf
+        self.forget()
+
+    def _take_unsafe(self, alive_at: float) -> None:
+        for id in [id for id in self._turns if not self._is_worth_resending(id)]:
+            self._make_safe(id)
+        self._prune(alive_at)
+        ledger, pieces = self._ledger, [piece for _, piece in self._kept]
+        open_commits = {*ledger.outbox.in_flight, *map(self._cause_of, self._turns)}
+        done = [
+            number for number, piece in enumerate(pieces, 1) if isinstance(piece, str) and piece not in open_commits
+        ]
+        pieces = pieces[max(done, default=0) :]
+        has_sound = any(isinstance(piece, bytes) and is_loud(piece, self._encoding) for piece in pieces)
+        self._again, self.awaited = (pieces, [*self._turns]) if has_sound else ([], [])
+
+    def _is_worth_resending(self, id: str) -> bool:
+        ledger, cause = self._ledger, self._cause_of(id)
+        if (turn := ledger.lifecycle.turns.get(id)) is None:
+            return False
+        replies = [response for response in ledger.lifecycle.responses.values() if cause in response.answers]
+        is_being_spoken = not (ledger.connections.setup.turn_detection or turn.commit_id or self._turns[id].stopped)
+        is_owed = cause in ledger.conversation.causes() and not any(reply.cut for reply in replies)
+        behind = dropwhile(id.__ne__, (entry for entry, _ in ledger.conversation.seed()[0]))
+        is_overtaken = replies or any(entry not in self._turns for entry in behind)
+        has_enough_words = turn.chars and (is_overtaken or self._turns[id].began_at < self._whole_since)
+        return (is_owed or is_being_spoken) and not has_enough_words
+
+    @property
+    def has_words(self) -> bool:
+        """Then later messages wait, or they would come ahead of a turn that has to be told as text."""
+        return any(self._ledger.lifecycle.turns[id].chars for id in self.awaited)
+
+    def opened(self) -> None:
+        self._microphone.put_back(self._again)
+        self._unsent_bytes = sum(len(piece) for piece in self._again if isinstance(piece, bytes))
+        self._again = []
+
+    def give_up(self) -> None:
+        """The deadline has passed. A turn that has words is told to the provider as text, as a seed would have."""
+        ledger, awaited, self.awaited, self.deadline = self._ledger, self.awaited, [], math.inf
+        told = [ledger.conversation.transcript(id).strip() for id in awaited]
+        ledger.end_turns(awaited, _UNHEARD)
+        for id, text in zip(awaited, told, strict=True):
+            if text and id not in ledger.rounds.blocked:
+                ledger.queue(Message("transcribed", text), False)

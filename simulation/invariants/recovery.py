@@ -1,0 +1,110 @@
+"""The caller's silence after a fault is bounded, and their words are sent again, once."""
+
+from collections import Counter
+
+import turnlog
+from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, heard_transcript, read, words
+
+ev = turnlog.events
+
+FROZEN_SECONDS = 4  # until another connection serves; `wait.late` bounds the answer from there
+REDIAL_SECONDS = 2.6
+STALLED_SECONDS = 8
+
+
+class Recovery:
+    def __init__(self, call: Observed) -> None:
+        self._call = call
+        self._records = 0
+        self._resent: dict[str, int] = {}  # by turn, the connection that it began on
+        self._connections = (0, 0)
+        self._reachable_since = self._due_since = 0.0
+
+    def each_step(self) -> None:
+        call, world, now = self._call, self._call.world, self._call.world.loop.time()
+        for record in call.app.records[self._records :]:
+            if isinstance(event := record.event, ev.SpeechResent):
+                later = (r.event for r in call.app.records[record.seq :] if isinstance(r.event, ev.ConnectionDropped))
+                losses = len(world.losses) - sum(drop.reason != "dial_failed" for drop in later)
+                self._resent |= dict.fromkeys(event.turn_ids, losses - 1)
+            elif isinstance(event, ev.SpeechAbandoned) and event.continued_as and event.turn_id in self._resent:
+                self._was_heard_again(event.turn_id, self._resent.pop(event.turn_id))
+        self._records = len(call.app.records)
+        has_fallback = len(call.models) > 1 and not (world.unavailable or call.app.process) and len(world.down) == 1
+        in_trouble = (
+            world.failing_dials or world.holding_sends or world.holding_frames or (world.down and not has_fallback)
+        )
+        if in_trouble or self._connections != (len(world.providers), len(world.losses)):
+            self._connections, self._reachable_since = (len(world.providers), len(world.losses)), now
+        if call.settings.get("reconnect", True) is True and call.app.session.state in ("connected", "reconnecting"):
+            self._check_silence(now)
+
+    def _check_silence(self, now: float) -> None:
+        call, pipe, waited = self._call, self._call.world.pipe, now - self._reachable_since
+        asked = [wait for wait in call.app.waits if wait.to and wait.to.text and not wait.done]
+        is_busy = any(not job.outcome.done() for job in (*call.app.runs, *call.app.checks)) or call.tool.approval
+        self._due_since = self._due_since if asked and not is_busy else now
+        if not pipe:
+            demand(waited < REDIAL_SECONDS + 0.5, "silence.outage", f"a provider has been there for {waited:g} s")
+        elif pipe.frozen_at is not None and pipe.server.ready and not call.world.down:
+            # Gemini has no frame that it answers at once, so only output that is due can show a freeze.
+            since = max(pipe.frozen_at, self._due_since if call.provider == "gemini" else 0, self._reachable_since)
+            is_timely = now - since < FROZEN_SECONDS or (
+                call.provider == "gemini" and (call.world.withholds_pongs or not pipe.ponged)
+            )
+            demand(is_timely, "silence.frozen", f"the link has been frozen for {now - since:g} s")
+        elif call.provider in ACKNOWLEDGING and (open := pipe.server.generating) and not open.calls:
+            behind = [w for w in asked if read(open.shown, w.tick) and not call.app.steers and not call.guardrail]
+            sounds = sum(ms for _, ms in open.audio) / 1000 + 0.2 * len(call.app.chunks)
+            since = max(
+                call.world.reads[-1][0] + sounds, self._due_since, self._reachable_since, *(w.at for w in behind[:1])
+            )
+            demand(not behind or now - since < STALLED_SECONDS, "silence.stalled", f"{open.id} holds a question up")
+
+    def _was_heard_again(self, turn_id: str, connection: int) -> None:
+        """The simulated provider makes up new words for it, so the first hearing is taken out of the truth."""
+        call = self._call
+        demand(any(on > connection for on, _ in call.world.sounds), "audio.resent", f"{turn_id} had no audio again")
+        own = [record.event for record in call.app.records if getattr(record.event, "turn_id", None) == turn_id]
+        said = {word for event in own for word in words(getattr(event, "text", None) or "")}
+        shown = [i for i in call.truth.items if i.kind == "speech" and i.connection == connection and read(i.shown)]
+        if call.world.providers[connection] in ACKNOWLEDGING:
+            unfinished = [
+                item
+                for item in shown
+                if {*heard_transcript(item)} <= said and bool(said) <= bool(heard_transcript(item))
+            ]
+            shown = unfinished[-1:] * any(isinstance(event, ev.SpeechJoined) for event in own)
+        for item in shown:
+            if said.intersection(heard_transcript(item)) or not heard_transcript(item):
+                item.shown, item.transcripts = None, []
+                call.heard_again.add(item)
+
+
+def resent_once(call: Observed) -> None:
+    """A converter's last samples are a frame of their own, at a commit."""
+    given = len(call.sounds) + sum(sent.text is None for sent in call.app.inputs)
+    counts = Counter(connection for connection, _ in call.world.sounds)
+    once = max(counts.values(), default=0) <= given + 1 and counts.total() <= 2 * given + len(counts)
+    demand(once or "mic_batch_ms" in call.settings, "audio.resent", f"{given} sounds were sent as {counts}")
+
+
+def nothing_lost(call: Observed) -> None:
+    """If the first link broke just after a sound that nothing had come of, the next one has that sound too."""
+    world = call.world
+    drops = (r for r in call.app.records if isinstance(r.event, ev.ConnectionDropped))
+    first = next(drops, None)
+    if not (first and world.sounds and world.sounds[0][0] == 0 and len(world.providers) > 1) or call.app.process:
+        return
+    is_untouched = not any(
+        item.kind == "speech" and item.transcripts for item in call.truth.items if not item.connection
+    )
+    is_untouched &= not any(r.calls or r.words for r in call.truth.responses if not r.connection)
+    is_untouched &= not (call.heard_again or call.cleared_at or call.app.inputs or call.app.interruptions)
+    if (
+        is_untouched
+        and first.at - call.sounds[0] < 1
+        and getattr(first.event, "reason", "") != "rollover"
+        and not call.app.ended
+    ):
+        demand(any(on for on, _ in world.sounds), "audio.resent", "what the caller said as the link broke was lost")
