@@ -268,7 +268,7 @@ class Timeline(Fold):
             self._note_waits(response)
         if id in self.playback or id in self._withheld:
             return
-        if getattr(event, "held", False):
+        if event.held:
             self._unreleased.add(id)
         if response and (id in self._unreleased or self._withheld):
             self._withheld[id], response.withheld = response, True

@@ -62,7 +62,8 @@ class Speaker:
         if response is None or not data:
             return
         if not (so_far := self._ledger.audio_ms.get(response_id, 0)):
-            self._ledger.record(ev.AudioBegan(response_id))
+            held = self._hold_audio and response_id in self._ledger.outbox.held
+            self._ledger.record(ev.AudioBegan(response_id, held))
         self._ledger.audio_ms[response_id] = so_far + len(data) / self._bytes_per_ms
         if response.cut:
             return

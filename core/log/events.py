@@ -270,6 +270,7 @@ class TextRevised(Event, frozen=True, tag="response.text_revised"):
 
 class AudioBegan(Event, frozen=True, tag="response.audio_began"):
     response_id: str
+    held: bool = False  # by `hold_audio`: none of it is played before the response is released
 
 
 class ResponseEnded(Event, frozen=True, tag="response.ended"):

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import anyio
 import pytest
 from steered_call import dead_air, scripted, steered
 from written_call import WrittenCall, book_a_table, crash_in_a_tool
@@ -76,6 +77,29 @@ def test_a_stall_in_mid_reply_is():
         call.model_says("to you")
 
     assert [seconds for _, seconds, _ in silences(scripted(script))] == [pytest.approx(5.6, abs=0.3)]
+
+
+@pytest.mark.parametrize("provider", ["openai", "gemini"])
+@pytest.mark.parametrize(
+    "hold_audio, flagged, expected", [(True, False, "sound"), (True, True, "blocked"), (False, False, "")]
+)
+def test_audio_that_a_guardrail_holds_is_heard_from_its_release(provider, hold_audio, flagged, expected):
+    async def check(check):
+        await anyio.sleep(2)
+        return turnlog.Verdict(flagged)
+
+    def script(call):
+        call.user_says("Hello")
+        call.advance(0.1)
+        call.model_says("Welcome")
+        call.advance(9)
+
+    guardrail = turnlog.Guardrail(check, on=["response"], hold_audio=hold_audio)
+    call = turnlog.replay(scripted(script, provider, guardrails=[guardrail]))
+    (silence,) = call.silences
+    assert (silence.seconds, silence.ended) == ((2.3, expected) if hold_audio else (0.1, "sound"))
+    assert silence.stages[-1].kind == ("guardrail" if hold_audio else "provider")
+    assert [wait.seconds for wait in call.latency.replies] == [silence.seconds] * (not flagged)
 
 
 def test_a_crash_is_blamed_and_not_the_tool():
