@@ -90,6 +90,8 @@ class Resending:
                     turn.end, turn.stopped = self._count, isinstance(event, ev.SpeechStopped)
             case ev.InputJoined(turn_id=str(id)) if id in self._turns:
                 self._turns[id].commit = event.id
+            case ev.InputRejected(id=id):
+                self._kept = deque((at, b"" if piece == id else piece) for at, piece in self._kept)
             case ev.SpeechAbandoned():
                 if (turn := self._turns.pop(event.turn_id, None)) and event.continued_as in self._turns:
                     self._turns[event.continued_as or ""].began_at = turn.began_at
@@ -162,7 +164,7 @@ class Resending:
         for id in [id for id in self._turns if not self._is_worth_resending(id)]:
             self._make_safe(id)
         self._prune(alive_at)
-        ledger, pieces = self._ledger, [piece for _, piece in self._kept]
+        ledger, pieces = self._ledger, [piece for _, piece in self._kept if piece]
         open_commits = {*ledger.outbox.in_flight, *map(self._cause_of, self._turns)}
         done = [
             number for number, piece in enumerate(pieces, 1) if isinstance(piece, str) and piece not in open_commits

@@ -98,7 +98,7 @@ class Sender:
         return True
 
     def ask(self, most_responses: float) -> None:
-        """A direction goes by itself: after what the caller said before it, and ahead of the answer to any result."""
+        """A direction goes by itself: after the reply to any message that has gone, and ahead of the answer to any result."""
         ledger, adapter, directions = self._ledger, self._adapter, self._ledger.conversation.directions
         if not (directions or adapter.takes_request()) or not (causes := self._ready_causes()):
             return
@@ -108,7 +108,8 @@ class Sender:
             return  # the next agent is to answer them
         causes = tuple(cause for cause in causes if not (cause in directions and directions[cause].given))
         first = next((cause for cause in causes if cause not in calls), "")
-        if direction := first in directions and adapter.takes_direction() and directions[first]:
+        is_next = all(cause in directions or cause in calls for cause in causes)
+        if direction := first and is_next and adapter.takes_direction() and directions[first]:
             causes = (first,)
         else:
             causes = tuple(cause for cause in causes if cause not in directions) * adapter.takes_request()

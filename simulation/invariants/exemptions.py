@@ -58,8 +58,9 @@ def _silence_since(call: Observed, at: float) -> float:
 
 def _request_crossed_own_reply(call: Observed, input: Input, taken_for_it: tuple[str, ...]) -> bool:
     """A reply that the provider starts by itself began late, and the request that it beat was not refused in time."""
-    own = (r for r in call.truth.responses if r.id in taken_for_it and not r.requested)
+    own = [r for r in call.truth.responses if r.id in taken_for_it and not r.requested]
     crossed = any(refusal.sent_tick < read_tick(r.shown) for r in own for refusal in call.truth.refusals)
+    crossed |= any(r in own and later.crossed_own for r, later in itertools.pairwise(call.truth.responses))
     return crossed and call.provider != "gpt-live" and call.excuse("unnamed_delegation")
 
 

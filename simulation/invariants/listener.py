@@ -26,6 +26,7 @@ class Listener:
         self._least = self._most = 0.0  # milliseconds that have been received, and not yet given
         self._playing: list[tuple[float, turnlog.AudioChunk]] = []  # since the last cut, each with its start time
         self._quiet_at = 0.0
+        self._unsure: list[int] = []  # ticks at which a barge-in may or may not have found a reply guarded
         self._reports = len(call.app.played)
 
     def each_step(self) -> None:
@@ -37,11 +38,15 @@ class Listener:
         guarded = (sent.wait for sent in app.inputs if sent.guarded and sent.wait)
         if barge_ins and any(not wait.done or wait.ended_at >= barge_ins[0].read_at for wait in guarded):
             is_obeyed = any(isinstance(event, ev.PlaybackCut) for event in logged)  # `steer.heard` judges that
-            call.ignored_barge_ins.update(() if is_obeyed else barge_ins)
-            barge_ins *= is_obeyed
+            if not is_obeyed or len(barge_ins) > 1:
+                call.ignored_barge_ins.update(barge_ins)
+                self._unsure += [call.world.tick] * is_obeyed
+                barge_ins = []
+        cancelled = (r.ended for r in call.truth.responses if r.status == "cancelled" and call.ignored_barge_ins)
+        self._unsure += [call.world.tick] * read_since(since, *cancelled)  # its end may tell of the barge-in again
         interruptions = [tick for tick in app.interruptions if tick >= since]
         cuts = [*map(read_tick, barge_ins), *interruptions]
-        may_cut = any(tick >= since for tick in call.doubts) or app.speech_was_blocked or call.provider_stalled
+        may_cut = any(tick >= since for tick in (*call.doubts, *self._unsure)) or app.speech_was_blocked or call.provider_stalled
         may_cut |= bool(app.played) and any(sent.given or sent.guarded for sent in app.inputs)  # its reports stopped
         cleared = any(chunk.clear for chunk in chunks)
         may_cut = may_cut or (cleared and not cuts and exemptions.may_seem_a_barge_in(call, since))
@@ -90,6 +95,7 @@ class Listener:
             self._most += ms * anew
             return
         doubtful = call.app.speech_was_blocked or any(began < tick < now for tick, _ in call.app.flagged)
+        doubtful |= any(began <= tick for tick in self._unsure)
         self._most += ms
         self._least += 0 if doubtful or exemptions.runs_on_from_interrupted_speech(call, response) else ms
 

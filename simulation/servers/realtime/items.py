@@ -94,10 +94,15 @@ class Items:
     def joined(self, item: Item) -> None:
         if item.kind in PROMPTS:
             self.unanswered.append(item)
-        elif item.kind == "assistant" and self.unanswered and not self._line.was_asked:  # a seed
+        elif item.kind == "assistant" and self.unanswered and self._is_being_seeded:
             self.half_answered, self.unanswered = self.unanswered, []
         for watcher in self.watchers:
             watcher(item)
+
+    @property
+    def _is_being_seeded(self) -> bool:
+        spoken = (fact for fact in self._line.conversation if isinstance(fact, Response) or fact.kind == "speech")
+        return not any(fact.connection == self._line.connection for fact in spoken)
 
     def on_conversation_item_delete(self, frame: Json) -> None:
         entry = self.entry(frame, "delete")

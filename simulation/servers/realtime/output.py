@@ -44,7 +44,6 @@ class Reply:
     details: Json | None = None
     usage: Json | None = None
     cancelled_for: str | None = None  # the reason of a cancel that has yet to take effect
-    crossed_own: bool = False  # its request crossed a reply of the server's own, which may be taken for its answer
     is_held: Callable[[], bool] = lambda: False  # it has begun, and can have no output yet
 
     @property
