@@ -21,6 +21,9 @@ class Wire(Network):
     def write(self, frame):
         self.server.receive(json.loads(frame))
 
+    def ping(self):
+        """Pongs come unasked."""
+
     @asynccontextmanager
     async def dial(self, endpoint, listener):
         self.server.advance(trio.current_time())
@@ -39,6 +42,7 @@ class Wire(Network):
                 return listener.on_closed(1006, "")
             self.server.advance(trio.current_time())
             self.autopilot.step()
+            listener.on_pong()
             while self.server.outgoing:
                 payload = self.server.outgoing.popleft().payload
                 if not isinstance(payload, dict):

@@ -15,6 +15,7 @@ from turnlog._api import waiting
 from turnlog._api.asides import Asides
 from turnlog._runtime.captions import Captions
 from turnlog._runtime.journal import Journal
+from turnlog._runtime.redials import Redials
 from turnlog._tools.runner import Runner
 from turnlog.adapters.gemini.prompts import Prompts
 from turnlog.adapters.gemini.replies import Replies
@@ -31,6 +32,9 @@ from turnlog.core.engine.connection import LEAVING
 from turnlog.core.engine.director import Director
 from turnlog.core.engine.engine import Engine
 from turnlog.core.engine.keypad import Keypad
+from turnlog.core.engine.liveness import Liveness
+from turnlog.core.engine.resending import Resending
+from turnlog.core.engine.watchdog import Watchdog
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Message, ToolOutput
 from turnlog.core.state.ledger import Ledger
@@ -552,3 +556,32 @@ async def idleness_is_only_a_timer(real, runtime, seconds):
 @defect("steer.caption", "openai", Captions, "advance")
 def captions_follow_generation(real, captions, *, ended):
     return real(captions, ended=True)
+
+
+# Recovery
+
+
+@defect("silence.frozen", "openai gemini gpt-live", Liveness, "standby_opened")
+def a_standby_shows_nothing(real, *arguments):
+    pass
+
+
+@defect("silence.outage", "openai", Redials, "_backoff")
+def a_caller_holds_the_line_through_the_whole_backoff(real, redials, failures, longest):
+    return real(redials, failures, 8)
+
+
+@defect("silence.stalled", "openai", Watchdog, "is_stalled")
+def a_stall_is_left_to_the_reply_timeout(real, *arguments):
+    return False
+
+
+@defect("audio.resent", "openai gemini", Resending, "_take_unsafe")
+def speech_goes_with_its_connection(real, *arguments):
+    pass
+
+
+@defect("audio.resent", "openai", Resending, "opened")
+def speech_is_sent_again_twice(real, resending):
+    resending._again *= 3
+    real(resending)

@@ -16,10 +16,12 @@ def speech(ms):
 
 
 class Steered(ScriptedCall):
+    MODEL = "openai:gpt-realtime-2.1"
+
     def __init__(self, provider, variant=None, **settings):
         super().__init__(provider, **variant or {})
         self.chunks, self.captions = [], []
-        self.start(self._listen(turnlog.connect("openai:gpt-realtime-2.1", **settings)))
+        self.start(self._listen(turnlog.connect(self.MODEL, **settings)))
         self.await_connection()
 
     async def _listen(self, opening):

@@ -44,6 +44,8 @@ CAPABILITIES = {
     "video": "Video frames",
     "attach": "`call_id=`",
     "delegate": "`delegate=`",
+    "updates_detection": "`update(turn_detection=)` with no new connection",
+    "two_connections": "`aside()`, and a standby",
 }
 
 

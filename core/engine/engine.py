@@ -160,8 +160,12 @@ class Engine:
     def _end_stall(self, connection: Connection, error: Problem) -> None:
         """The provider would refuse or queue another request, so the call moves. What was said is not said again."""
         for id, response in list(self.ledger.lifecycle.responses.items()):
-            connection.adapter.cancel(id)  # an attached call goes on without this connection
-            if response.chars and not (response.backend or self.director.is_guarding):
+            if self.setup.call_id:
+                connection.adapter.cancel(id)  # it would go on without this connection
+            has_spoken = id in self.ledger.audio_ms or (
+                response.chars and (self.setup.call_id or self.setup.output == "text")
+            )
+            if has_spoken and not (response.backend or self.director.is_guarding):
                 self._record(
                     ev.ResponseEnded(id, "incomplete", response.answers, inferred=True, error=error), connection
                 )

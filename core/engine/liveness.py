@@ -15,7 +15,7 @@ from enum import Enum, auto
 
 QUIET_SECONDS = 45  # with no sign of life, whatever else is known
 ALONE_SECONDS = 6  # in suspicion, if no standby opens
-STANDBY_SECONDS = 0.5  # for what the link may have had ready when the standby opened
+GRACE_SECONDS = 0.5  # for what the link may have had ready when the standby opened
 PROMPT_SECONDS = 1
 
 
@@ -72,7 +72,7 @@ class Liveness:
         """Call this by `deadline`."""
         due = self.stage_at + self._wait
         if self.stage is SUSPECTED:
-            self.deadline = min(max(due, self.standby_at + STANDBY_SECONDS), due + ALONE_SECONDS)
+            self.deadline = min(max(due, self.standby_at + GRACE_SECONDS), due + ALONE_SECONDS)
             return now >= self.deadline
         if now >= due:
             if self.stage is ALIVE and self._pinged_at == math.inf:

@@ -98,7 +98,7 @@ class Sender:
         return True
 
     def ask(self, most_responses: float) -> None:
-        """A direction goes by itself: after the reply to any message that has gone, and ahead of the answer to any result."""
+        """A direction goes by itself: after the reply to a message that has gone, and ahead of that to a result."""
         ledger, adapter, directions = self._ledger, self._adapter, self._ledger.conversation.directions
         if not (directions or adapter.takes_request()) or not (causes := self._ready_causes()):
             return

@@ -41,6 +41,8 @@ class Watchdog:
             or any(r.given for r in responses.values())
         ):
             return False
+        if any(turn.awaits_commit and not turn.chars for turn in ledger.lifecycle.turns.values()):
+            return False  # the caller is speaking
         taken = {cause for id, response in responses.items() for cause in (id, *response.answers)}
         behind = [at for cause, at in owed.items() if cause not in taken and (responses or cause not in asked)]
         if behind and (responses or not asked.isdisjoint(owed)):

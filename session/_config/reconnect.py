@@ -45,4 +45,4 @@ def policy_for(reconnect: bool | Reconnect) -> Reconnect:
     policy = reconnect if isinstance(reconnect, Reconnect) else Reconnect() if reconnect else Reconnect(attempts=0)
     if policy.patience is None:
         policy = replace(policy, patience=_PATIENCE_SECONDS * (policy.attempts == _ATTEMPTS))
-    return policy if policy.attempts or policy.patience else replace(policy, freeze=None, stall=None)
+    return policy if policy.attempts or policy.patience else replace(policy, freeze=None, stall=None, resend=0)

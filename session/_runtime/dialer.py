@@ -221,7 +221,7 @@ class Dialer:
     # Waiting
 
     def _wake(self) -> None:
-        if self._news:
+        if self._news is not None:
             self._news.set()
 
     async def _wait(self, seconds: float) -> None:

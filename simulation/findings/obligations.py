@@ -104,7 +104,7 @@ DROP_WHILE_OWED = Finding(
     ALL,
     "sim",
     happens="The socket is lost before a reply has begun, or in the middle of it.",
-    mechanism="Obligations outlive a connection, and the next one is asked again. Speech with no words is `lost`.",
+    mechanism="Obligations outlive a connection, and the next one is asked again. Speech with no words is sent again.",
 )
 
 
@@ -121,13 +121,18 @@ def the_reply_is_asked_for_again(call: Call, under_way: bool) -> None:
     expect("what the new connection was given", do.received(call, sent.text), [sent.text])
 
 
-@DROP_WHILE_OWED.scenario([*REALTIME, *GEMINI])
-def speech_without_words_cannot_be_asked_again(call: Call) -> None:
+@DROP_WHILE_OWED.scenario([*REALTIME, *GEMINI], each={"heard_again": (False, True)})
+def speech_without_words_is_sent_again(call: Call, heard_again: bool) -> None:
     do.start_talking(call)
     call.provider.user_stops()
     wait = call.wait()
     call.drop()
-    expect("the wait", do.outcome(wait), ("lost", ""))
+    if heard_again:
+        call.provider.user_starts()
+        call.provider.user_stops()
+    settled = ("answered", do.answer(call)) if heard_again else ("lost", "")
+    call.advance(3.1)
+    expect("the wait", do.outcome(wait), settled)
 
 
 @DROP_WHILE_OWED.scenario(reconnect=False)

@@ -18,16 +18,17 @@ from turnlog.simulation.findings.finding import (
 from turnlog.simulation.world.call import Call
 
 _ENDINGS = {"ending": ("close", "limit", "drop")}
-_LIMITS = turnlog.Limits(seconds=3)
+_LIMITS = turnlog.Limits(seconds=5)
 
 
 def _cut_the_call(call: Call, ending: str) -> None:
     if ending == "limit":
-        call.advance(3.5)
+        call.advance(5.5)
         expect("the session's error", type(call.app.error), turnlog.LimitError)
     else:
         call.close() if ending == "close" else call.drop()
     call.release()
+    call.advance(3.1 * (ending == "drop"))  # in which the next connection could have heard the speech again
 
 
 TEXT_AFTER_START = Finding(
@@ -197,7 +198,7 @@ ENDS_BEFORE_TRANSCRIPT = Finding(
     REALTIME,
     "rec",
     happens="The call closes, fails or drops between a turn's commit and the end of its transcript.",
-    mechanism="On a drop or an end the ledger closes every open turn, with whatever text it has.",
+    mechanism="After a drop the audio is sent again. A turn that is not heard again is closed with what text it has.",
 )
 
 
@@ -216,7 +217,7 @@ ENDS_AFTER_COMMIT = Finding(
     REALTIME,
     "sim",
     happens="The call drops, closes or passes a limit between `commit_audio()` and the end of its reply.",
-    mechanism="A commit stays in the outbox until it is acknowledged. If it never is, it becomes an unconfirmed turn.",
+    mechanism="After a drop a commit is sent again with its audio. At an end it stays in history, perhaps unconfirmed.",
 )
 
 
@@ -227,9 +228,12 @@ def the_call_is_cut_after_a_commit(call: Call, ending: str, acknowledged: bool) 
     commit, _ = do.push_to_talk(call)
     call.provider.begin()
     _cut_the_call(call, ending)
+    if ending == "drop":
+        reply = do.answer(call)
+        expect("the reply, and the turns", (do.outcome(commit), len(do.turns(call))), (("answered", reply), 1))
+        return
     expect("the turns", do.turns(call), [("", "incomplete" if acknowledged else "unconfirmed")])
-    settled = {"close": ("closed", ""), "limit": turnlog.LimitError, "drop": ("lost", "")}
-    expect("the reply", do.outcome(commit), settled[ending])
+    expect("the reply", do.outcome(commit), {"close": ("closed", ""), "limit": turnlog.LimitError}[ending])
 
 
 CLEARED_SPEECH = Finding(

@@ -81,7 +81,7 @@ def an_end_releases_what_xai_could_not_take(call: Call, held: str) -> None:
     call.provider.finish()
     _counts_in_full(call, first, reply)
     call.heal()
-    expect("what was held", do.status(second), "lost" if held == "audio" else "answered")
+    expect("what was held", do.status(second), "answered")
 
 
 CLOSE_AT_END = Finding(

@@ -46,7 +46,11 @@ class Listener:
         self._unsure += [call.world.tick] * read_since(since, *cancelled)  # its end may tell of the barge-in again
         interruptions = [tick for tick in app.interruptions if tick >= since]
         cuts = [*map(read_tick, barge_ins), *interruptions]
-        may_cut = any(tick >= since for tick in (*call.doubts, *self._unsure)) or app.speech_was_blocked or call.provider_stalled
+        may_cut = (
+            any(tick >= since for tick in (*call.doubts, *self._unsure))
+            or app.speech_was_blocked
+            or call.provider_stalled
+        )
         may_cut |= bool(app.played) and any(sent.given or sent.guarded for sent in app.inputs)  # its reports stopped
         cleared = any(chunk.clear for chunk in chunks)
         may_cut = may_cut or (cleared and not cuts and exemptions.may_seem_a_barge_in(call, since))

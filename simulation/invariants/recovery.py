@@ -86,7 +86,11 @@ def resent_once(call: Observed) -> None:
     given = len(call.sounds) + sum(sent.text is None for sent in call.app.inputs)
     counts = Counter(connection for connection, _ in call.world.sounds)
     once = max(counts.values(), default=0) <= given + 1 and counts.total() <= 2 * given + len(counts)
-    demand(once or "mic_batch_ms" in call.settings, "audio.resent", f"{given} sounds were sent as {counts}")
+    demand(
+        once or "mic_batch_ms" in call.settings or not call.sounds,
+        "audio.resent",
+        f"{given} sounds were sent as {counts}",
+    )
 
 
 def nothing_lost(call: Observed) -> None:

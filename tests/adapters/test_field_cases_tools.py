@@ -4,6 +4,7 @@ import pytest
 from field_support import drops, is_receipt, kind_of, logged, sent_frames
 from support import PROVIDERS
 
+import turnlog
 from turnlog import events as ev
 from turnlog.simulation.findings import script as do
 from turnlog.simulation.findings.finding import GEMINI_2_5, GEMINI_3_1, GEMINI_3_8, GEMINI_THINKING, REALTIME
@@ -199,7 +200,7 @@ def test_f16_the_microphone_is_gated_while_a_blocking_call_is_open(lift):
 
 @pytest.mark.parametrize("model", BLOCKING_GEMINIS)
 def test_f16_a_close_during_a_call_is_survived_and_not_provoked_again(model):
-    with Call(model, variants=REFUSES_INPUT, record="frames") as call:
+    with Call(model, variants=REFUSES_INPUT, record="frames", reconnect=turnlog.Reconnect(resend=0)) as call:
         for _ in range(2):
             sent = do.ask(call)
             do.respond_with_calls(call)

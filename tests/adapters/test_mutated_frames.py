@@ -79,7 +79,12 @@ class Tampered:
     """Stands between the simulated network and a session's listener."""
 
     def __init__(self, listener, tamper):
-        self.listener, self.tamper, self.on_closed = listener, tamper, listener.on_closed
+        self.listener, self.tamper, self.on_closed, self.on_pong = (
+            listener,
+            tamper,
+            listener.on_closed,
+            listener.on_pong,
+        )
 
     def on_frames(self, frames):
         self.listener.on_frames([json.dumps(new).encode() for old in frames for new in self.tamper(json.loads(old))])
@@ -113,7 +118,7 @@ class TamperedCall:
             getattr(world.server, chance.choices(moves, [world.server.MOVES[move].weight for move in moves])[0])()
         elif action in ("send", "commit"):
             sending = session.send(f"message {world.next_tick()}") if action == "send" else session.commit_audio()
-            self.do(self.app.queue(sending, None, True, True))
+            self.do(self.app.queue(sending, None, True))
         elif action == "audio":
             self.do(session.send_audio(sound.hum(200, format.encoding, format.rate)))
         elif action == "tools":

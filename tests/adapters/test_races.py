@@ -5,6 +5,7 @@ import json
 import pytest
 from field_support import logged
 
+import turnlog
 from turnlog import events as ev
 from turnlog.simulation.findings import script as do
 from turnlog.simulation.findings.finding import GEMINI_2_5
@@ -30,7 +31,7 @@ def test_audio_that_follows_a_slow_cancel_is_truncated_too():
 
 
 def test_speech_that_is_blocked_during_a_handshake_is_not_seeded():
-    with Call("openai", guardrail={}) as call:
+    with Call("openai", guardrail={}, reconnect=turnlog.Reconnect(resend=0)) as call:
         call.send_audio()
         call.hold_sends()
         play(call, "user_starts user_stops transcribe hang_up")

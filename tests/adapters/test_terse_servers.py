@@ -38,6 +38,9 @@ class Terse(World):
     def write(self, frame):
         self.sent.append(json.loads(frame))
 
+    def ping(self):
+        self.loop.call_soon(self.listener.on_pong, context=self.context)
+
     def start(self, coroutine):
         task = self.loop.create_task(coroutine, context=self.context)
         self.settle()

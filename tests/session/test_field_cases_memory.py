@@ -53,6 +53,7 @@ class LongCall:
             world.advance(2 * seconds, step=2 * seconds)
             world.reads.clear()
             world.written.clear()
+            world.sounds.clear()
             server.microphone()
 
 

@@ -18,6 +18,7 @@ from captures import (
     story,
 )
 
+import turnlog
 from turnlog.simulation.explore.machine import Run, Scene, choose_scene
 from turnlog.simulation.explore.search import seeded
 
@@ -260,10 +261,18 @@ def test_another_clients_capture(name, seconds_apart):
 
 
 def explored(provider, seed):
-    """A finished call that recorded its frames, with no crash, failover, guardrail or limit."""
+    """A finished call that recorded its frames, with no crash, failover, guardrail, limit or control.
+
+    Nor is speech sent again: frames alone do not show that two turns are one.
+    """
     choose = seeded(f"{provider} {seed}")
     scene = choose_scene(provider, choose)
-    settings = {name: value for name, value in scene.settings.items() if name not in ("guardrail", "limits")}
+    settings = {
+        name: value
+        for name, value in scene.settings.items()
+        if name not in ("guardrail", "limits", "steers", "compact_at")
+    }
+    settings.setdefault("reconnect", turnlog.Reconnect(resend=0))
     run = Run(Scene(scene.models[:1], settings | {"record": "frames"}))
     steps = (run.choose(choose) for _ in range(40))
     run.play(step for step in steps if step and step.name not in ("crash", "suspend"))

@@ -19,6 +19,8 @@ from turnlog._api import connect as _connect
 from turnlog._api import parts as _parts
 from turnlog._runtime import dialer as _dialer
 from turnlog._runtime import journal as _journal
+from turnlog._runtime import line as _line
+from turnlog._runtime import redials as _redials
 from turnlog._runtime import streams as _streams
 from turnlog._tools import outcomes as _outcomes
 from turnlog._tools import runner as _runner
@@ -26,6 +28,7 @@ from turnlog._transport import sockets as _sockets
 from turnlog._transport import websockets as _websockets
 from turnlog.core import limits
 from turnlog.core.engine import connection as _connection
+from turnlog.core.engine import liveness as _liveness
 from turnlog.simulation.world.world import World
 
 MEMORY_BYTES = 768 * limits.MIB
@@ -231,7 +234,7 @@ async def microphone_in_an_outage(wire):
     wire.world.drop()
     await asyncio.sleep(0.01)
     for _ in range(20_000):  # more than the memory cap
-        await wire.session.send_audio(bytes(48_000))
+        await wire.session.send_audio(b"\x7f" * 48_000)
     await asyncio.sleep(5)
     assert sum(lost.ms for lost in wire.logged(ev.AudioDiscarded)) == (20_000 - limits.MIC_BACKLOG_SECONDS) * 1000
 
@@ -360,6 +363,9 @@ def test_the_docs_give_the_numbers_that_the_code_has():
         _connection,
         _dialer,
         _journal,
+        _line,
+        _liveness,
+        _redials,
         _outcomes,
         _parts,
         _runner,
@@ -379,5 +385,6 @@ def test_the_docs_give_the_numbers_that_the_code_has():
     for number, unit, name in rows:
         assert float(number.replace(",", "")) * (limits.MIB if unit == "MiB" else 1) == code[name], name
     assert f"a connection that lasted {_dialer.HEALTHY_SECONDS} s" in page
-    not_bounds = {"MIB", "HEALTHY_SECONDS", "BATCH_SECONDS", "HIGH_WATER_BYTES"}
+    not_bounds = {"MIB", "HEALTHY_SECONDS", "BATCH_SECONDS", "HIGH_WATER_BYTES", "TEND_SECONDS", "LAST_FRAMES_SECONDS"}
+    not_bounds |= {"PROMPT_SECONDS", "GRACE_SECONDS", "LAST_CHANCE_SECONDS"}
     assert {name for name in code if name.isupper()} - not_bounds <= {name for _, _, name in rows}

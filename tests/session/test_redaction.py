@@ -83,7 +83,7 @@ class Splitting(Wire):
         self.sizes, self.splits = itertools.cycle(sizes), 0
 
     def dial(self, endpoint, listener):
-        self._listener, self.on_closed = listener, listener.on_closed
+        self._listener, self.on_closed, self.on_pong = listener, listener.on_closed, listener.on_pong
         return super().dial(endpoint, self)
 
     def on_frames(self, frames):
@@ -400,7 +400,19 @@ def test_every_field_that_can_hold_text_has_been_thought_about():
     """A new field fails here until it is redacted, or is listed as holding nothing of the call."""
     ids_and_words_of_ours = {
         *("id", "ids", "turn_id", "response_id", "call_id", "subject_id", "continued_as", "during", "cause", "causes"),
-        *("answers", "guessed", "status", "channel", "name", "model", "role", "guardrail", "changes"),
+        *(
+            "turn_ids",
+            "commit_ids",
+            "answers",
+            "guessed",
+            "status",
+            "channel",
+            "name",
+            "model",
+            "role",
+            "guardrail",
+            "changes",
+        ),
     }
     own_reasons = {ev.SessionEnded, ev.ConnectionDropped, ev.SeedTrimmed, ev.InputDiscarded, ev.AudioDiscarded}
     reasons = {*own_reasons, ev.RequestLapsed, ev.ApprovalDecided, ev.VerdictGiven}

@@ -264,18 +264,18 @@ def test_a_file_of_audio_is_paced_under_gpt_lives_rate_limit():
         assert not events(call, "provider.error") and not events(call, "input.audio_discarded")
 
 
-def test_a_rollover_waits_for_a_pause_and_repeats_the_last_moment_of_audio():
+def test_a_rollover_waits_for_a_pause_and_for_a_sound_that_may_be_speech():
     with Call("openai", variants={"openai": {"lifetime": 100}}) as call:
         call.advance(74)
         question = call.send()
         call.provider.begin()
         call.advance(5)
         call.send_audio(200)
-        assert (len(call.truth.conversations), len(call.server.microphone()[0])) == (1, 200 * 48)
         call.provider.say("Whole")
         call.provider.finish()
-        assert (question.reply.text, len(call.truth.conversations)) == ("Whole", 2)
-        assert len(call.server.microphone()[0]) == 200 * 48
+        assert (question.reply.text, len(call.truth.conversations)) == ("Whole", 1)
+        call.advance(1.7)
+        assert (len(call.truth.conversations), call.server.microphone()[0]) == (2, b"")
 
 
 @pytest.mark.parametrize("model", ["openai", "xai", "gemini", "gemini:gemini-3.1-flash-live-preview", "gpt-live"])

@@ -30,7 +30,7 @@ from websockets.frames import Frame, Opcode
 
 import turnlog
 from turnlog import events as ev
-from turnlog._runtime import dialer as _dialer
+from turnlog._runtime import redials as _redials
 from turnlog._transport import dialling as _dialling
 from turnlog._transport import websockets as _websockets
 from turnlog.core import limits
@@ -134,7 +134,7 @@ def test_http_refusals(run, status, body, kind, dials):
 
 @pytest.mark.parametrize("wait", ["1", "1.5", "9" * 400, "Fri, 01 Jan 2100 00:00:00 GMT"], ids=lambda wait: wait[:4])
 def test_retry_after_is_obeyed_up_to_a_bound(run, monkeypatch, wait):
-    monkeypatch.setattr(_dialer, "LONGEST_RETRY_AFTER", 0.1)
+    monkeypatch.setattr(_redials, "LONGEST_RETRY_AFTER", 0.1)
 
     async def main():
         async with server.connect() as session:
@@ -343,9 +343,8 @@ async def flood(session):
         (no_upgrade, _dialling, "DIAL_SECONDS", ask, "timed out"),
         (stall, _connection, "HANDSHAKE_SECONDS", ask, "did not finish the handshake"),
         (deaf, _connection, "CONGESTION_SECONDS", flood, "stopped reading"),
-        (deaf, _websockets, "PING_SECONDS", ask, "ping timeout"),
     ],
-    ids=["upgrade", "handshake", "reading", "pings"],
+    ids=["upgrade", "handshake", "reading"],
 )
 def test_a_server_that_stalls_is_given_up_on(run, monkeypatch, quick_close, step, module, bound, body, cause):
     monkeypatch.setattr(module, bound, SOON)
@@ -357,8 +356,17 @@ def test_a_server_that_stalls_is_given_up_on(run, monkeypatch, quick_close, step
     assert list(turnlog.replay(log).records())[-1].at < 5
 
 
-def test_a_server_that_answers_pings_is_kept(run, monkeypatch):
-    monkeypatch.setattr(_websockets, "PING_SECONDS", 0.25)
+def test_a_link_that_freezes_is_left_for_a_standby(run, quick_close):
+    async def main():
+        async with server.connect(reconnect=turnlog.Reconnect(freeze=0.6)) as session:
+            return (await ask(session)).text, loopback.logged(session.log, ev.ConnectionDropped)
+
+    with scripted(deaf, healthy) as server:
+        text, [dropped] = run(main)
+    assert (text, dropped.error.code) == ("Hello", "link_frozen")
+
+
+def test_a_server_that_answers_pings_is_kept(run):
     pinged = threading.Event()
 
     async def step(socket):
@@ -374,7 +382,7 @@ def test_a_server_that_answers_pings_is_kept(run, monkeypatch):
         await healthy(socket)
 
     async def main():
-        async with server.connect(reconnect=False) as session:
+        async with server.connect(reconnect=turnlog.Reconnect(freeze=1.5)) as session:
             await anyio.to_thread.run_sync(pinged.wait, loopback.PATIENCE)
             return (await ask(session)).text
 

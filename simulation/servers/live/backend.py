@@ -114,6 +114,11 @@ class Backend:
         """End the backend's response as failed, with no usage. Its calls are void."""
         self._abandon("failed", self._run.stream.end("failed", error=_FAILURE))
 
+    @move(lambda self: self._chain.run and not self._chain.run.response.calls, weight=1, fault=True)
+    def backend_hit_rate_limit(self) -> None:
+        error = {"code": "rate_limit_exceeded", "message": "Rate limit reached."}
+        self._abandon("failed", self._run.stream.end("failed", error=error))
+
     @move(lambda self: self._chain.run, weight=1, fault=True)
     def backend_fail_after_error(self) -> None:
         """Send a nested `error`, and then fail."""

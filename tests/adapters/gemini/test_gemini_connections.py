@@ -76,7 +76,7 @@ def test_a_robotics_model_has_only_text():
 @pytest.mark.parametrize("code", [1007, 1008])
 @pytest.mark.parametrize("model", MODELS)
 def test_a_refusal_of_settings_that_have_worked_is_redialled(model, code):
-    with Call(model) as call:
+    with Call(model, reconnect=turnlog.Reconnect(resend=0)) as call:
         do.ask(call), do.answer(call)
         call.provider.issue_handle()
         speech, wait = do.talk(call), call.wait()

@@ -3,6 +3,7 @@
 import pytest
 from field_support import logged
 
+import turnlog
 from turnlog import events as ev
 from turnlog.simulation.findings import script as do
 from turnlog.simulation.findings.finding import GEMINI_2_5, GEMINI_3_1, GEMINI_3_8
@@ -83,7 +84,8 @@ def test_a_late_answer_that_crosses_the_next_text_is_not_its_answer():
 @pytest.mark.parametrize("pause", [0.3, 11])
 @pytest.mark.parametrize("model", [GEMINI_2_5, GEMINI_3_8])
 def test_an_ignored_text_does_not_get_the_next_ones_answer(model, pause):
-    with Call(model, options={"proactivity": {"proactiveAudio": True}}) as call:
+    proactive = {"proactivity": {"proactiveAudio": True}}
+    with Call(model, options=proactive, reconnect=turnlog.Reconnect(stall=None)) as call:
         ignored = do.ask(call)
         call.provider.begin()
         call.provider.ignore()

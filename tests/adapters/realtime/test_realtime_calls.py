@@ -65,7 +65,9 @@ def test_a_server_that_stays_full_has_not_refused_the_call():
         sent = do.ask(call)
         call.provider.fill_up(100)
         call.drop()
-        call.advance(30)
+        call.advance(59)
+        assert do.outcome(sent) is None
+        call.advance(4)
 
         assert do.outcome(sent) is turnlog.ConnectionLostError
 
