@@ -12,7 +12,6 @@ from turnlog.core.log.records import Record
 from turnlog.projections import timeline as tl
 from turnlog.projections.silences import Silence, Silences
 
-_PLANNED_DROPS = ("rollover", "suspended")
 _TEXT_OF = {  # which text a piece belongs to
     ev.TextGenerated: attrgetter("event.response_id", "event.part", "event.channel"),
     ev.TranscriptExtended: attrgetter("event.turn_id"),
@@ -84,7 +83,7 @@ def summarise(call: Silences) -> Summary:
     """`call` has been given every record."""
     silences, spans = call.finish(), call.timeline.done
     facts, usage = call.projections.facts, call.projections.bills.total
-    outages = [outage for outage in tl.only(tl.Outage, spans) if outage.id not in _PLANNED_DROPS]
+    outages = [outage for outage in tl.only(tl.Outage, spans) if not outage.is_planned]
     longest = max(silences, key=lambda silence: silence.seconds, default=None)
     summary = Summary(
         model=facts.setup.model if facts.setup else None,

@@ -108,6 +108,10 @@ class Outage(Span):
     Its status is `open` if no connection came. After a crash it starts at the last record of the process that stopped.
     """
 
+    @property
+    def is_planned(self) -> bool:
+        return self.id in ("rollover", "suspended")
+
 
 S = TypeVar("S", bound=Span)
 

@@ -31,6 +31,8 @@ def read(port: Port, sent: wire.Frame) -> Iterator[Followed]:
             port.setup, instructions=session.instructions, input_format=format, output_format=format
         )
         yield from (Followed(said, seed=True) for item in session.input or () if (said := _said(item, port.link)))
+    elif sent.type == "session.update" and not port.ready:  # only a client that attaches begins so
+        port.setup = structs.replace(port.setup, call_id="unknown")
     elif sent.type == "response.item.create" and sent.item and (said := _said(sent.item, port.link)):
         yield Followed(said)
     elif sent.type.endswith(".append") and sent.content:

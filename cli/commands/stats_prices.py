@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from msgspec import structs
 
-from turnlog._runtime.prices import Tally, _PriceList, _unsorted_cache
+from turnlog._runtime.prices import PriceList, Tally, has_unsorted_cache
 from turnlog._runtime.purchases import Bill, Purchases
 from turnlog.core.errors import TurnlogError
 from turnlog.core.log.values import Usage
@@ -18,7 +18,7 @@ def price(purchases: Purchases, started_at: float | None) -> tuple[float | None,
         alike: dict[object, list[Bill]] = {}
         for number, bill in enumerate(purchases.bills):
             adds_up = _is_proportional(bill.model, day) and _is_consistent(bill.usage)
-            kind = (bill.model, _unsorted_cache(bill.usage), *map(bool, structs.astuple(bill.usage)))
+            kind = (bill.model, has_unsorted_cache(bill.usage), *map(bool, structs.astuple(bill.usage)))
             alike.setdefault(kind if adds_up else number, []).append(bill)
         purchases.bills = [
             Bill(bills[0].model, None, Usage(*map(sum, zip(*(structs.astuple(b.usage) for b in bills), strict=True))))
@@ -33,7 +33,7 @@ def price(purchases: Purchases, started_at: float | None) -> tuple[float | None,
 @functools.lru_cache(256)
 def _is_proportional(model: str, day: datetime | None) -> bool:
     """No rate depends on the size of a request, or is charged for each."""
-    rates = _PriceList({}, day).rates(model)
+    rates = PriceList({}, day).rates(model)
     return rates is None or not (rates.requests_kcount or any(hasattr(rate, "tiers") for rate in vars(rates).values()))
 
 

@@ -6,7 +6,6 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import Json
 from turnlog.projections import timeline as tl
 
-_PLANNED_DROPS = ("rollover", "suspended")
 _BAD_REPLIES = ("failed", "refused", "blocked", "lost", "timed_out")
 
 
@@ -24,7 +23,7 @@ def _trouble(span: tl.Span) -> str | None:
     match span:
         case tl.Outage(id="crash"):
             return "the process crashed"
-        case tl.Outage() if span.id not in _PLANNED_DROPS:
+        case tl.Outage() if not span.is_planned:
             return "the connection dropped" + (", and did not come back" if span.status else "")
         case tl.Connection(cause=ev.ConnectionDropped(reason="dial_failed", error=error)):
             return "a dial failed" + (f" ({error.code})" if error and error.code != "dial_failed" else "")

@@ -38,7 +38,7 @@ class Parts:
     ) -> None:
         """`session` is what tools are given by `current_call()`."""
         self.runtime, self.dialer, self.spending = runtime, dialer, spending
-        self._logger = logger
+        self.logger = logger
         self._screening = Screening(runtime, list(guardrails), redaction)
         self.runner = Runner(
             runtime, session, tools, self._screening.cleared, None if hide_tool_errors else dialer.redact, logger
@@ -62,7 +62,7 @@ class Parts:
                     if after_crash:
                         runtime.engine.take_over()
                     runtime.pump()
-                    self._logger.resumed(runtime.projections.obligations.owed)
+                    self.logger.resumed(runtime.projections.obligations.owed)
                     reason = await self.dialer.run()
                 except Exception as error:
                     runtime.fail(error)
@@ -78,7 +78,7 @@ class Parts:
             finally:
                 self.finished.set()
                 runtime.notify()
-                self._logger.ended(runtime.error)
+                self.logger.ended(runtime.error)
 
 
 def _connect_aside(

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import anyio
 
+from turnlog._runtime.logger import CallLogger
 from turnlog._runtime.runtime import Runtime
-from turnlog._tools.outcomes import logger
 from turnlog.core.errors import UsageError
 from turnlog.core.log.values import Problem, Request
 
@@ -17,7 +17,7 @@ _CLEANUP_SECONDS = 1
 _HALF_A_SAMPLE = "The audio ends in half a sample: 16-bit PCM has an even number of bytes."
 
 
-def say_with_audio(runtime: Runtime, request: Request, audio: Audio | AsyncIterable[bytes]) -> str:
+def say_with_audio(runtime: Runtime, logger: CallLogger, request: Request, audio: Audio | AsyncIterable[bytes]) -> str:
     engine, given = runtime.engine, runtime.engine.director.given
     if engine.setup.output != "audio":
         raise UsageError("audio= is for a session with output='audio'.")
@@ -35,7 +35,7 @@ def say_with_audio(runtime: Runtime, request: Request, audio: Audio | AsyncItera
     id = next((id for id in lacking if id not in given.sources), None) or engine.queue(request, True)
     given.offer(id)
     if isinstance(audio, AsyncIterable):
-        runtime.spawn(functools.partial(_feed, runtime, id, audio))
+        runtime.spawn(functools.partial(_feed, runtime, logger, id, audio))
     elif whole:
         given.add(id, whole)
         given.finish(id)
@@ -43,15 +43,15 @@ def say_with_audio(runtime: Runtime, request: Request, audio: Audio | AsyncItera
     return id
 
 
-async def _feed(runtime: Runtime, id: str, audio: AsyncIterable[bytes]) -> None:
+async def _feed(runtime: Runtime, logger: CallLogger, id: str, audio: AsyncIterable[bytes]) -> None:
     given = runtime.engine.director.given
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(_read, runtime, id, audio)
+        tasks.start_soon(_read, runtime, logger, id, audio)
         await runtime.until(lambda: runtime.stopping or id not in given.sources)
         tasks.cancel_scope.cancel()
 
 
-async def _read(runtime: Runtime, id: str, audio: AsyncIterable[bytes]) -> None:
+async def _read(runtime: Runtime, logger: CallLogger, id: str, audio: AsyncIterable[bytes]) -> None:
     given, width, rest = runtime.engine.director.given, runtime.engine.setup.output_format.sample_bytes, b""
     try:
         async for piece in audio:
@@ -64,7 +64,7 @@ async def _read(runtime: Runtime, id: str, audio: AsyncIterable[bytes]) -> None:
             await runtime.until(lambda: given.wants_more(id))
         error = Problem("audio_malformed", _HALF_A_SAMPLE) if rest else None
     except Exception as raised:
-        logger.warning("The audio given to say() raised.", exc_info=True)
+        logger.raised("The audio given to say()", raised)
         error = Problem("audio_failed", f"the audio's source raised {type(raised).__name__}")
     finally:
         with anyio.move_on_after(_CLEANUP_SECONDS, shield=True), suppress(Exception):

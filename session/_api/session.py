@@ -168,7 +168,9 @@ class Session(State):
         await checkpoint()
         words = arguments.words("The text", text)
         request = self._direction(Request(None, words, audio is not None, bool(interruptible)))
-        return self._queue(request, True) if audio is None else say_with_audio(self._runtime, request, audio)
+        if audio is None:
+            return self._queue(request, True)
+        return say_with_audio(self._runtime, self._parts.logger, request, audio)
 
     async def update(
         self,

@@ -48,7 +48,7 @@ _FREE = Cost()
 class Tally:
     def __init__(self, purchases: Purchases, started_at: float | None, priced_as: Mapping[str, str]) -> None:
         self._purchases = purchases
-        self._prices = _PriceList(dict(priced_as), datetime.fromtimestamp(started_at, UTC) if started_at else None)
+        self._prices = PriceList(dict(priced_as), datetime.fromtimestamp(started_at, UTC) if started_at else None)
         self._timed: set[str] = set()
         self._priced = 0  # how many of the bills
         self._by_model: dict[str, Cost] = {}
@@ -115,7 +115,7 @@ def _charge(shares: dict[str, Cost], key: str, model: str, amount: Decimal | str
         shares[key] = Cost(share.known, (*share.unknown, reason))
 
 
-class _PriceList:
+class PriceList:
     def __init__(self, aliases: Mapping[str, str], day: datetime | None) -> None:
         self._aliases, self._day = aliases, day
         self._rates: dict[str, ModelPrice | None] = {}
@@ -142,7 +142,7 @@ class _PriceList:
         return genai_prices.calc_price(usage, name, provider_id=seller, genai_request_timestamp=self._day)
 
 
-def _amounts(bill: Bill, prices: _PriceList, timed: bool) -> Iterator[Decimal | str]:
+def _amounts(bill: Bill, prices: PriceList, timed: bool) -> Iterator[Decimal | str]:
     """genai-prices counts a unit that it has no rate for as free, or audio as text. So the rates are checked first."""
     model, _, usage = bill
     if (rates := prices.rates(model)) is None:
@@ -161,13 +161,13 @@ def _amounts(bill: Bill, prices: _PriceList, timed: bool) -> Iterator[Decimal | 
         usage.output_audio_tokens and rates.output_audio_mtok is None
     ):
         yield "audio tokens"
-    elif rates.cache_audio_read_mtok is not None and usage.input_audio_tokens and _unsorted_cache(usage):
+    elif rates.cache_audio_read_mtok is not None and usage.input_audio_tokens and has_unsorted_cache(usage):
         yield "cached tokens that may be text or audio"
     else:
         yield prices.price(model, **_token_units(usage))
 
 
-def _unsorted_cache(usage: Usage) -> bool:
+def has_unsorted_cache(usage: Usage) -> bool:
     return usage.cached_tokens > usage.cached_text_tokens + usage.cached_audio_tokens + usage.cached_image_tokens
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import msgspec
 
-from turnlog._runtime.logger import logger as logger
 from turnlog._tools.schemas import to_json
 from turnlog.core import jsontext, limits
 
