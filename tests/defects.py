@@ -39,7 +39,7 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import Message, ToolOutput
 from turnlog.core.state.ledger import Ledger
 from turnlog.core.state.outbox import Outbox
-from turnlog.projections import state
+from turnlog.projections import heard, state
 from turnlog.projections.history import History
 from turnlog.projections.obligations import Obligations
 
@@ -143,8 +143,9 @@ def a_result_that_was_never_sent_is_left_out(real, history, event):
 
 
 @defect("history.not_restored", "openai gemini gpt-live", engine, "seed_for")
-def a_seed_omits_tool_results(real, ledger, profile):
-    return [(id, said) for id, said in real(ledger, profile) if not isinstance(said, ToolOutput)]
+def a_seed_omits_tool_results(real, *arguments):
+    seed, trimmed = real(*arguments)
+    return [(id, said) for id, said in seed if not isinstance(said, ToolOutput)], trimmed
 
 
 @defect("history.unconfirmed", "openai gemini gpt-live", History, "_input_settled")
@@ -153,22 +154,21 @@ def whatever_was_sent_counts_as_delivered(real, history, event):
 
 
 @defect("history.misrestored", "openai gpt-live", engine, "seed_for")
-def the_models_words_are_seeded_as_the_users(real, ledger, profile):
-    return [
-        (id, replace(said, role="user") if isinstance(said, Message) else said) for id, said in real(ledger, profile)
-    ]
+def the_models_words_are_seeded_as_the_users(real, *arguments):
+    seed, trimmed = real(*arguments)
+    return [(id, replace(said, role="user") if isinstance(said, Message) else said) for id, said in seed], trimmed
 
 
 @defect("history.misrestored", "openai gemini", engine, "seed_for")
-def a_seed_has_its_messages_newest_first(real, ledger, profile):
-    seed = real(ledger, profile)
+def a_seed_has_its_messages_newest_first(real, *arguments):
+    seed, trimmed = real(*arguments)
     messages = [pair for pair in seed if isinstance(pair[1], Message)]
-    return [messages.pop() if isinstance(said, Message) else (id, said) for id, said in seed]
+    return [messages.pop() if isinstance(said, Message) else (id, said) for id, said in seed], trimmed
 
 
-@defect("history.misrestored", "openai", state, "as_heard")
-def a_seed_has_words_that_were_never_heard(real, history):
-    return real(entry for entry in history if entry.kind != "cut")
+@defect("history.misrestored", "openai", heard, "as_heard")
+def a_seed_has_words_that_were_never_heard(real, history, part):
+    return real([entry for entry in history if entry.kind != "cut"], part)
 
 
 @defect("history.blocked_sent", "openai", Outbox, "_blocked")
@@ -253,10 +253,10 @@ def a_guess_is_passed_off_as_certain(real, obligations, status, batch):
 
 
 @defect("reply.lost", "openai gemini", Ledger, "drop")
-def speech_is_lost_with_its_connection_though_it_has_words(real, ledger, dropped):
+def speech_is_lost_with_its_connection_though_it_has_words(real, ledger, *arguments):
     if turns := tuple(cause for cause in ledger.conversation.causes() if cause.startswith("turn_")):
         ledger.record(ev.ReplyGivenUp(turns, "lost"))
-    real(ledger, dropped)
+    real(ledger, *arguments)
 
 
 # Audio
@@ -431,9 +431,9 @@ def unacknowledged_sends_are_put_back_in_reverse(real, outbox, event):
 
 
 @defect("wire.duplicate", "openai", engine, "seed_for")
-def unacknowledged_sends_are_both_seeded_and_sent_again(real, ledger, profile):
-    waiting = ledger.outbox.waiting
-    return real(ledger, profile) + [(id, said) for id, said in waiting.items() if isinstance(said, Message)]
+def unacknowledged_sends_are_both_seeded_and_sent_again(real, ledger, *arguments):
+    seed, trimmed = real(ledger, *arguments)
+    return seed + [(id, said) for id, said in ledger.outbox.waiting.items() if isinstance(said, Message)], trimmed
 
 
 @defect("wire.setup", "openai gemini", Adapter, "reconfigure")

@@ -50,8 +50,12 @@ def test_every_field_of_every_record_is_read(log):
 
 @each_log
 def test_it_can_be_resumed(log):
+    def billing() -> str:
+        return "0"
+
     async def resumed():
-        async with turnlog.resume(MemoryStore(log.read_bytes().splitlines()), tools=[]) as session:
+        tools = [billing] if log.stem == "steered" else []  # which `update` turned on
+        async with turnlog.resume(MemoryStore(log.read_bytes().splitlines()), tools=tools) as session:
             return session.history
 
     world = World()

@@ -14,7 +14,7 @@ from itertools import dropwhile, islice
 from turnlog.core.audio.loudness import is_loud
 from turnlog.core.audio.microphone import Microphone
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import Message, Problem
+from turnlog.core.log.values import Commit, Message, Problem
 from turnlog.core.state.ledger import Ledger
 
 UNSEEN_SECONDS = 1.5  # from the start of speech to its first sign, where that is a transcript
@@ -197,6 +197,9 @@ class Resending:
 
     def give_up(self) -> None:
         """The deadline has passed. A turn that has words is told to the provider as text, as a seed would have."""
+        if any(isinstance(content, Commit) for content in self._ledger.outbox.in_flight.values()):
+            self.deadline = self._clock.now + HEARING_SECONDS  # xAI tells of a commit only when it begins to reply
+            return
         ledger, awaited, self.awaited, self.deadline = self._ledger, self.awaited, [], math.inf
         told = [ledger.conversation.transcript(id).strip() for id in awaited]
         ledger.end_turns(awaited, _UNHEARD)

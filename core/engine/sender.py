@@ -37,6 +37,7 @@ class Sender:
         queue, adapter, rollover = self._microphone.queue, self._adapter, self._connection.rollover
         directions = self._ledger.conversation.directions
         blocked = behind_direction = handing_off = False
+        behind_resent = self._resending.has_words
         self._send_queued_audio()
         for id, content in sorted(self._outbox.waiting.items(), key=lambda waiting: not is_retold(waiting[1])):
             if id in self._outbox.held:
@@ -46,9 +47,11 @@ class Sender:
             elif isinstance(content, ToolOutput) or is_retold(content):
                 if adapter.takes(_worded(content)):  # the provider may be waiting for it before it takes anything else
                     self._send(id, content)
+                else:
+                    behind_resent |= id in self._outbox.resending
             elif blocked or (isinstance(content, Request) and content.given and id in directions):
                 continue  # given audio is played, not sent
-            elif isinstance(content, Message) and self._resending.has_words and not self._microphone.has_marks:
+            elif isinstance(content, Message) and behind_resent and not self._microphone.has_marks:
                 blocked = True
             elif (earlier := self._direction_ahead_of(id, content)) or behind_direction:
                 behind_direction = True

@@ -210,7 +210,8 @@ class Ledger:
 
     def _cut_off(self, status: str, error: Problem | None, going_on: Container[str]) -> None:
         # The audio behind a commit is gone, so the commit cannot be sent again. But the user did speak.
-        for id, content in list(self.outbox.in_flight.items()):
+        sent_before = {id: content for id, content in self.outbox.waiting.items() if id in self.outbox.resending}
+        for id, content in (self.outbox.in_flight | sent_before).items():
             if isinstance(content, Commit) and id not in going_on:
                 if (turn_id := self.lifecycle.turn_for_commit()) is None:
                     self.log.append(ev.SpeechStarted(turn_id := f"turn_{self.log.length}"))

@@ -230,6 +230,7 @@ def the_call_is_cut_after_a_commit(call: Call, ending: str, acknowledged: bool) 
     _cut_the_call(call, ending)
     if ending == "drop":
         reply = do.answer(call)
+        do.transcribe(call)
         expect("the reply, and the turns", (do.outcome(commit), len(do.turns(call))), (("answered", reply), 1))
         return
     expect("the turns", do.turns(call), [("", "incomplete" if acknowledged else "unconfirmed")])

@@ -25,7 +25,7 @@ def test_each_control_is_told_and_none_as_the_callers_words(tmp_path, options):
     assert [row for row in told if row.startswith(">") and row.split()[1] not in ("system", "keys", "summary")] == [
         "> say A private disclosure. [the app's audio; uninterruptible; heard in full]",
         "> say A private advert that goes on. [the app's audio; interrupted; not heard in full]",
-        "> say A private welcome. -> How can I help? [the model's voice; heard in full]",
+        "> say A private welcome. [the model's voice; heard in full]",
         "> prompt Ask a private question [heard in full]",
         "> mute for 3.0 s",
         "> handoff new instructions: The private billing agent [tools billing]",

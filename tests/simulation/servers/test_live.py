@@ -657,7 +657,8 @@ def test_walk_keeps_the_truth_consistent(seed):
             assert (response.ended is None) == (response.status == "lost")
     spoken = [event["delta"] for event in events if event["type"] == "session.output_transcript.delta"]
     assert spoken == [text for response in truth.responses for _, text in response.words]
-    billed = [usage for event in events if (usage := event.get("event", {}).get("response", {}).get("usage"))]
+    nested = [event["event"] for event in events if event["type"] == "response.event"]
+    billed = [usage for event in nested if (usage := event.get("response", {}).get("usage"))]
     bills = [bill for response in truth.responses for bill in response.bills]
     assert [usage["total_tokens"] for usage in billed] == [bill.input_tokens + bill.output_tokens for bill in bills]
     answered = [item for response in truth.responses if response.final for item in response.answers]
