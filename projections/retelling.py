@@ -177,7 +177,7 @@ class _Telling:
         first, *dials = drops
         until = opened or self._last
         # Dials that are refused take as long as the app's own back-off. All other time is the network's.
-        if dials and not any("time" in _code(dial) for dial in dials):
+        if dials and not any("time" in _code(dial) or _code(dial) == "stalled" for dial in dials):
             before, after = [_step("fail_next_dial", len(dials))], []
             back = _Beat(until.at, until.at, "results", [_step("await_connection")], until.seq)
         else:

@@ -20,6 +20,7 @@ class _Track:
     received_ms: float = 0
     ends_at: float = 0
     reported_ms: int = 0
+    resumed_ms: float = -1  # where it went on, after given audio came between
 
 
 class Playback:
@@ -38,6 +39,8 @@ class Playback:
         if track is None:
             self._forget_finished()
             self._tracks[response_id] = track = _Track()
+        elif track.ends_at < self._ends_at:
+            self._tracks[response_id], track.resumed_ms = self._tracks.pop(response_id), track.received_ms
         now = self._fed_at = self._clock.now
         track.ends_at = self._ends_at = (self._ends_at if self._ends_at > now else now) + ms / 1000
         track.received_ms += ms
@@ -45,11 +48,10 @@ class Playback:
 
     def report(self, response_id: str, played_ms: int) -> None:
         self._app_reports = True
-        if response_id in self._tracks:
+        if track := self._tracks.get(response_id):
             # Responses play in order, so those before it are over.
-            while (first := next(iter(self._tracks))) != response_id:
+            while played_ms > track.resumed_ms and (first := next(iter(self._tracks))) != response_id:
                 del self._tracks[first]
-            track = self._tracks[response_id]
             track.reported_ms = max(track.reported_ms, played_ms)
 
     def is_playing(self, response_id: str) -> bool:

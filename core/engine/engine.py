@@ -23,7 +23,7 @@ from turnlog.core.engine.recovery import Recovery
 from turnlog.core.engine.resending import Resending
 from turnlog.core.engine.seed import seed_for
 from turnlog.core.engine.sender import Sender, is_retold
-from turnlog.core.engine.watchdog import NO_PROGRESS, Watchdog
+from turnlog.core.engine.watchdog import Watchdog, is_progress
 from turnlog.core.errors import LimitError
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import (
@@ -180,18 +180,22 @@ class Engine:
 
     def prepare(self, standby: Connection) -> None:
         """Begin its handshake while another serves the call. Nothing of it is logged until `connect`."""
-        adapter, untold = standby.adapter, [*self.director.given.untold, *self._resending.awaited]
+        adapter, untold = standby.adapter, self._untold()
         resumes = adapter.link.resumption is not None
         seed, trimmed = (
             (self.ledger.conversation.seed()[0], []) if resumes else seed_for(self.ledger, adapter.profile, untold)
         )
-        standby.basis = (self.setup, self.ledger.conversation.seed())
+        standby.basis = (self.setup, self.ledger.conversation.seed(), untold)
         adapter.emit(*trimmed)
         adapter.open(seed)
 
     def can_connect(self, standby: Connection) -> bool:
         """Whether the call is still as a standby was told."""
-        return standby.basis == (self.setup, self.ledger.conversation.seed())
+        return standby.basis == (self.setup, self.ledger.conversation.seed(), self._untold())
+
+    def _untold(self) -> list[str]:
+        """What a new connection gets in another way than by its seed."""
+        return [*self.director.given.untold, *self._resending.awaited]
 
     def connect(self, connection: Connection) -> None:
         ledger, resumes = self.ledger, connection.adapter.link.resumption is not None
@@ -399,7 +403,7 @@ class Engine:
                 self._ask_again([item.response_id for item in taken if isinstance(item, ev.ResponseEnded)])
 
     def _record(self, event: ev.Event, connection: Connection) -> None:
-        if not isinstance(event, NO_PROGRESS):
+        if is_progress(event):
             self._watchdog.progress_at = self.clock.now
         if error := getattr(event, "error", None):  # providers echo keys in their errors
             event = structs.replace(event, error=connection.redacted(error))

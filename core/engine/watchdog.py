@@ -20,6 +20,11 @@ NO_PROGRESS = (
 )
 
 
+def is_progress(event: ev.Event) -> bool:
+    gave_up = isinstance(event, ev.TranscriptEnded) and event.status == "given_up"  # which a timer of ours decides
+    return not (gave_up or isinstance(event, NO_PROGRESS))
+
+
 class Watchdog:
     __slots__ = ("_ledger", "_timeout", "deadline", "progress_at", "stall_deadline")
 

@@ -100,7 +100,8 @@ class Judge(Observed):
             self._listener.all_was_given()
             listener.context(self)
             wire.setup(self)
-            recovery.nothing_lost(self)
+            if self._recovery:
+                self._recovery.nothing_lost()
             steering.handoff(self)
             steering.summary(self)
             if len(self.truth.conversations) > 1:

@@ -11,6 +11,20 @@ FROZEN_SECONDS = 4  # until another connection serves; `wait.late` bounds the an
 REDIAL_SECONDS = 2.6
 STALLED_SECONDS = 8
 
+_COMES_OF_SOUND = (
+    ev.TranscriptExtended,
+    ev.TranscriptRevised,
+    ev.TranscriptEnded,
+    ev.SpeechAbandoned,
+    ev.ResponseStarted,
+    ev.CallAssembled,
+    ev.InputQueued,
+)
+
+
+def _is_loss(event: ev.Event) -> bool:
+    return isinstance(event, ev.TranscriptEnded) and event.status == "given_up"
+
 
 class Recovery:
     def __init__(self, call: Observed) -> None:
@@ -19,10 +33,17 @@ class Recovery:
         self._resent: dict[str, int] = {}  # by turn, the connection that it began on
         self._connections = (0, 0)
         self._reachable_since = self._due_since = 0.0
+        self._sounds = self._tick = 0
+        self._untouched: tuple[int, float] | None = None  # the connection and time of a sound that nothing has come of
+        self._to_resend: int | None = None  # the latest connection that broke just after one
 
     def each_step(self) -> None:
         call, world, now = self._call, self._call.world, self._call.world.loop.time()
+        if len(call.sounds) > self._sounds and world.sounds and world.sounds[-1][1] >= self._tick:
+            self._untouched = (world.sounds[-1][0], call.sounds[-1])
+        self._sounds, self._tick = len(call.sounds), world.tick + 1
         for record in call.app.records[self._records :]:
+            self._follow_sound(record.event, record.at)
             if isinstance(event := record.event, ev.SpeechResent):
                 later = (r.event for r in call.app.records[record.seq :] if isinstance(r.event, ev.ConnectionDropped))
                 losses = len(world.losses) - sum(drop.reason != "dial_failed" for drop in later)
@@ -38,6 +59,20 @@ class Recovery:
             self._connections, self._reachable_since = (len(world.providers), len(world.losses)), now
         if call.settings.get("reconnect", True) is True and call.app.session.state in ("connected", "reconnecting"):
             self._check_silence(now)
+
+    def _follow_sound(self, event: ev.Event, at: float) -> None:
+        if isinstance(event, ev.ConnectionDropped) and self._untouched:
+            connection, sent_at = self._untouched
+            self._to_resend = connection if at - sent_at < 1 and event.reason != "rollover" else self._to_resend
+        if isinstance(event, ev.ConnectionDropped) or (isinstance(event, _COMES_OF_SOUND) and not _is_loss(event)):
+            self._untouched = None
+
+    def nothing_lost(self) -> None:
+        """Called at rest. If a link broke just after a sound that nothing had come of, a later one has that sound."""
+        call = self._call
+        if self._to_resend is not None and not (call.app.process or call.app.ended):
+            was_resent = any(on > self._to_resend for on, _ in call.world.sounds)
+            demand(was_resent, "audio.resent", "what the caller said as the link broke was lost")
 
     def _check_silence(self, now: float) -> None:
         call, pipe, waited = self._call, self._call.world.pipe, now - self._reachable_since
@@ -91,24 +126,3 @@ def resent_once(call: Observed) -> None:
         "audio.resent",
         f"{given} sounds were sent as {counts}",
     )
-
-
-def nothing_lost(call: Observed) -> None:
-    """If the first link broke just after a sound that nothing had come of, the next one has that sound too."""
-    world = call.world
-    drops = (r for r in call.app.records if isinstance(r.event, ev.ConnectionDropped))
-    first = next(drops, None)
-    if not (first and world.sounds and world.sounds[0][0] == 0 and len(world.providers) > 1) or call.app.process:
-        return
-    is_untouched = not any(
-        item.kind == "speech" and item.transcripts for item in call.truth.items if not item.connection
-    )
-    is_untouched &= not any(r.calls or r.words for r in call.truth.responses if not r.connection)
-    is_untouched &= not (call.heard_again or call.cleared_at or call.app.inputs or call.app.interruptions)
-    if (
-        is_untouched
-        and first.at - call.sounds[0] < 1
-        and getattr(first.event, "reason", "") != "rollover"
-        and not call.app.ended
-    ):
-        demand(any(on for on, _ in world.sounds), "audio.resent", "what the caller said as the link broke was lost")
