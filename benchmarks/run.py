@@ -11,8 +11,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 from rig import HERE, Rig, SampleFailed
-from sections import TABLES
+from sections import TABLES as COST_TABLES
+from silence import SILENCE_TABLES
 from table import print_table
+
+TABLES = [*SILENCE_TABLES, *COST_TABLES]
 
 
 def parse_arguments() -> argparse.Namespace:
