@@ -76,8 +76,10 @@ class BoundTool:
         inner = tool.function.func if isinstance(tool.function, functools.partial) else tool.function
         name = tool.name or getattr(inner, "__name__", "")
         if not callable(inner) or not re.fullmatch(r"[A-Za-z_][\w-]{0,63}", name, re.ASCII):
+            # Not its repr: that of an MCP client, say, has its server's environment.
+            what = repr(name) if name else f"An object of type {type(inner).__name__}"
             raise ConfigError(
-                f"{name or inner!r} cannot be a tool. It must be a function with a name of up to 64 letters, digits, "
+                f"{what} cannot be a tool. It must be a function with a name of up to 64 letters, digits, "
                 "_ and -; turnlog.tool(function, name=...) gives it one."
             )
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):

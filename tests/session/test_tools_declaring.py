@@ -148,7 +148,8 @@ def any_number(*numbers: int):
     ("tools", "cause"),
     [
         ([lambda: 1], "<lambda>"),
-        ([5], "cannot be a tool"),
+        ([5], "type int cannot be a tool"),
+        ([{"env": "a secret"}], "^An object of type dict cannot be a tool"),
         (add, "list"),
         ([add, add], "Two tools are named add"),
         ([any_number], r"any_number.*\*numbers"),
