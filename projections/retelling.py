@@ -62,6 +62,7 @@ class _Telling:
         self._unasked: Content | None = None
         self._asides: dict[str, _Beat] = {}
         self._hosted: set[str] = set()
+        self._said_by_tools: dict[str, str] = {}  # the words of each such say()
         self._drops: list[Record] = []  # since the last connection that worked
         self._connected_at: float | None = None
         self._opening: list[Step] = []
@@ -157,6 +158,8 @@ class _Telling:
                 self._note(record, "The app played its own audio", words)
             case Request(is_direction=True, words=words, instructions=instructions):
                 self._note(record, "The app asked for a reply", *filter(None, [words, instructions]))
+                if words and content.during:
+                    self._said_by_tools[queued.id] = words.strip()
             case Request():
                 self._pass_on(record, "request_reply")
 
@@ -226,6 +229,12 @@ class _Telling:
             # A voice can talk on from before a call into its answer, which no script can say ahead of the result.
             results = [(called[id].end, called[id].seq + 1) for id in _answers(response) if id in called]
             is_filler = response.status == "completed" and response.ended and not response.ended.final
+            # If it began with a tool's say(), that is played apart, since other providers owe it a response of its own.
+            if not (calls or is_filler) and any(start < at for at, _ in results):
+                for asked in filter(None, map(self._said_by_tools.get, _answers(response))):
+                    if rest := words.removeprefix(asked).strip():
+                        self._beats.append(_Beat(start, start, "reply", [_step("model_says", asked)], response.seq))
+                        words = rest
             start, seq = (start, response.seq) if is_filler else max([(start, response.seq), *results])
             unasked = [_step("pass_on", "request_reply", 1)] * (not _answers(response))
             if words and not calls and is_filler:

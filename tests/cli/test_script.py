@@ -165,6 +165,28 @@ def test_filler_during_a_tool_is_said_before_its_call(provider, tmp_path, play):
 
 
 @pytest.mark.parametrize("provider", FIVE)
+def test_a_tool_s_say_that_ran_on_into_the_answer_is_a_reply_of_its_own(provider, tmp_path, play):
+    @turnlog.tool(background=True)
+    async def weather(city: str) -> str:
+        await asyncio.sleep(2)  # until GPT-Live takes the caller's turn to be over
+        await turnlog.current_call().session.say("One moment.")
+        await asyncio.sleep(1.5)
+        return f"Rain in {city}"
+
+    def story(call):
+        call.autopilot({"rain": "It rains."})
+        call.user_says("The weather in Oslo?")
+        call.advance(12)
+        call.user_hangs_up()
+
+    handler = functools.partial(forecaster, tools=[weather])
+    log, transcript = logged(tmp_path, "gpt-live", handler, story)
+    assert "assistant: One moment. It rains." in transcript
+    said = [line for line in play(script(log), provider, handler).transcript() if line.startswith("assistant: ")]
+    assert said == ["assistant: One moment.", "assistant: It rains."]
+
+
+@pytest.mark.parametrize("provider", FIVE)
 def test_a_caller_who_gave_up_on_a_slow_tool_is_a_failure_until_the_app_plays_something(provider, tmp_path, play):
     def app(music):
         async def weather(city: str) -> str:
