@@ -20,7 +20,10 @@ class _Track:
     received_ms: float = 0
     ends_at: float = 0
     reported_ms: int = 0
-    resumed_ms: float = -1  # where it went on, after given audio came between
+    pauses: tuple[tuple[float, float], ...] = ()  # where and when it gave way to another, as to a tool's given filler
+
+    def stops(self) -> tuple[tuple[float, float], ...]:
+        return (*self.pauses, (self.received_ms, self.ends_at))
 
 
 class Playback:
@@ -40,7 +43,7 @@ class Playback:
             self._forget_finished()
             self._tracks[response_id] = track = _Track()
         elif track.ends_at < self._ends_at:
-            self._tracks[response_id], track.resumed_ms = self._tracks.pop(response_id), track.received_ms
+            track.pauses += ((track.received_ms, track.ends_at),)
         now = self._fed_at = self._clock.now
         track.ends_at = self._ends_at = (self._ends_at if self._ends_at > now else now) + ms / 1000
         track.received_ms += ms
@@ -48,11 +51,15 @@ class Playback:
 
     def report(self, response_id: str, played_ms: int) -> None:
         self._app_reports = True
-        if track := self._tracks.get(response_id):
-            # Responses play in order, so those before it are over.
-            while played_ms > track.resumed_ms and (first := next(iter(self._tracks))) != response_id:
-                del self._tracks[first]
-            track.reported_ms = max(track.reported_ms, played_ms)
+        if not (track := self._tracks.get(response_id)):
+            return
+        track.reported_ms = max(track.reported_ms, played_ms)
+        reached = next((at for ms, at in track.pauses if played_ms <= ms), track.ends_at)
+        for id, other in list(self._tracks.items()):  # audio plays in the order that it came
+            if other.ends_at < reached and id not in self._open:
+                del self._tracks[id]
+            elif over := [ms for ms, at in other.stops() if at < reached]:
+                other.reported_ms = max(other.reported_ms, int(over[-1]))
 
     def is_playing(self, response_id: str) -> bool:
         return response_id in self.remote or (response_id in self._tracks and self._is_unfinished(response_id))
@@ -108,8 +115,12 @@ class Playback:
     def _heard(self, track: _Track) -> int:
         if self._app_reports:
             return track.reported_ms
-        unplayed_ms = round(max(0.0, track.ends_at - self._clock.now) * 1000, 3)
-        return max(0, int(track.received_ms - unplayed_ms))
+        heard = 0.0
+        for ms, at in track.stops():
+            heard = max(heard, ms - round(max(0.0, at - self._clock.now) * 1000, 3))
+            if at > self._clock.now:
+                break
+        return int(heard)
 
     def _is_unfinished(self, id: str) -> bool:
         return id in self._open or self._heard(self._tracks[id]) < int(self._tracks[id].received_ms)

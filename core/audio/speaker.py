@@ -1,7 +1,8 @@
 """Takes the model's audio round the log, to the listener."""
 
 import math
-from typing import Protocol
+from collections import ChainMap
+from typing import Any, Protocol
 
 from turnlog.core.audio.playback import Playback
 from turnlog.core.log import events as ev
@@ -19,7 +20,6 @@ class Converter(Protocol):
 
 class Speaker:
     def __init__(self, ledger: Ledger, format: AudioFormat, *, hold_audio: bool) -> None:
-        self.playback = Playback(ledger.log.clock, ledger.lifecycle.responses)
         self.chunks: list[AudioChunk] = []  # the shell takes them from here
         self.converter: Converter | None = None  # from the wire's format
         self._converting: str | None = None
@@ -27,6 +27,7 @@ class Speaker:
         self._bytes_per_ms = format.bytes_per_ms
         self._hold_audio = hold_audio
         self._withheld: dict[str, list[bytes]] = {}  # until a guardrail's verdict; later responses wait behind
+        self.playback = Playback(ledger.log.clock, ChainMap[str, Any](ledger.lifecycle.responses, self._withheld))
         self.given: str | None = None  # the response whose audio the app is giving; others wait behind that too
 
     def finishes_at(self) -> float | None:
@@ -108,7 +109,8 @@ class Speaker:
 
     def log_unheard(self) -> None:
         """The listener is gone. The app keeps the audio that it was given, but history must not count it as heard."""
-        for cut in [*self.playback.unheard(), *(ev.PlaybackCut(id, 0, 0) for id in self._withheld)]:
+        withheld = [self.playback.position(id) or ev.PlaybackCut(id, 0, 0) for id in self._withheld]
+        for cut in {cut.response_id: cut for cut in (*self.playback.unheard(), *withheld)}.values():
             self._ledger.record(cut)
 
     def _play(self, response_id: str, data: bytes) -> None:

@@ -19,7 +19,7 @@ from typing import Any, Literal
 from turnlog.core import limits
 from turnlog.core.adapter import Adapter, Ending
 from turnlog.core.audio.speaker import Converter
-from turnlog.core.engine.liveness import Liveness
+from turnlog.core.engine.liveness import ALIVE, Liveness
 from turnlog.core.engine.rollover import Rollover
 from turnlog.core.log.values import Problem
 
@@ -128,7 +128,9 @@ class Connection:
     def leave(self, ending: Ending) -> None:
         if self.phase is OPEN:
             self._move("goodbye")
-            self.ending, self._overdue_at = ending, self._clock.now + GOODBYE_SECONDS
+            is_quiet = self.liveness.stage is not ALIVE  # it may be frozen, and a caller may be waiting
+            self.ending = ending
+            self._overdue_at = (self.liveness.alive_at if is_quiet else self._clock.now) + GOODBYE_SECONDS
             if not self.adapter.say_goodbye():
                 self.end(ending)
         elif self.phase is HANDSHAKING:

@@ -291,6 +291,7 @@ class Engine:
         format, detection = self.setup.input_format, self.setup.turn_detection
         if on and self.microphone.has_news and detection is None:
             self.queue(Commit(), True)
+            self._commit = None  # a request that follows is not for this speech
         elif on and self.microphone.has_news and detection:
             self.microphone.end_batch()
             self.microphone.add(format.silence(format.size_of(detection.get("silence_duration_ms", 500) + 1000)))

@@ -38,6 +38,7 @@ class Sender:
         directions = self._ledger.conversation.directions
         blocked = behind_direction = handing_off = False
         behind_resent = self._resending.has_words
+        commit_is_due = adapter.setup.turn_detection is None and Commit() in self._outbox.waiting.values()
         self._send_queued_audio()
         for id, content in sorted(self._outbox.waiting.items(), key=lambda waiting: not is_retold(waiting[1])):
             if id in self._outbox.held:
@@ -51,7 +52,7 @@ class Sender:
                     behind_resent |= id in self._outbox.resending
             elif blocked or (isinstance(content, Request) and content.given and id in directions):
                 continue  # given audio is played, not sent
-            elif isinstance(content, Message) and behind_resent and not self._microphone.has_marks:
+            elif isinstance(content, Message) and behind_resent and not commit_is_due:
                 blocked = True
             elif (earlier := self._direction_ahead_of(id, content)) or behind_direction:
                 behind_direction = True

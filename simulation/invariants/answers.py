@@ -52,6 +52,7 @@ def true_answer(call: Observed, prompt: list[Subject]) -> dict[Response, Share]:
         answered = [each for each in prompts if any(s(item) for s in each for item in response.answers)]
         if call.provider_of(response) in ACKNOWLEDGING:
             # What came between a request and its response is seen, and not answered. Nor is a prompt answered twice.
+            taken += _ahead_of_given_words(response)
             items = [
                 item for item in items if item in taken or response.connection or item.kind in ("context", "speech")
             ]
@@ -75,6 +76,12 @@ def true_answer(call: Observed, prompt: list[Subject]) -> dict[Response, Share]:
                 continue
         since_own.append(response)
     return found
+
+
+def _ahead_of_given_words(response: Response) -> list[Item]:
+    """The server takes the app's own words for an answer, which the request that follows them shows they were not."""
+    given = [number for number, item in enumerate(response.saw) if any(word[0] == "g" for word in words(item.text))]
+    return response.saw[: max(given, default=0)] * (response.requested and not response.answers)
 
 
 def results_of(call: Observed, response: Response) -> list[Subject]:

@@ -57,12 +57,15 @@ class Listener:
         if barge_ins and self._playing and not (cleared or interruptions) and exemptions.cut_was_unnamed(call, since):
             cuts, may_cut = [], True
         demand(cuts or may_cut or not cleared, "audio.clear", "playback was cleared, and nothing had cut in")
+        given = [*zip(app.chunk_times[len(app.chunks) - len(chunks) :], chunks, strict=True)]
         if cuts or cleared:
             self._least, self._most = 0, 0 if cuts else self._most
             at = barge_ins[0].read_at if barge_ins else call.world.loop.time()
+            for sooner, chunk in given if cuts and cleared else ():  # a stream goes on while time passes
+                if sooner < at and chunk.response_id.startswith("given"):
+                    self._play(sooner, chunk)
             played_ms = app.interruptions[interruptions[0]] if interruptions else None
             self._stop(at, played_ms, cleared, [event for event in logged if isinstance(event, ev.PlaybackCut)])
-        given = [*zip(app.chunk_times[len(app.chunks) - len(chunks) :], chunks, strict=True)]
         if cuts and cleared:  # what came in this very step, and was cleared in it, has not been played
             del given[: max(number for number, chunk in enumerate(chunks) if chunk.clear)]
         for response in call.truth.responses:

@@ -8,6 +8,7 @@ from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, dema
 ev = turnlog.events
 
 FROZEN_SECONDS = 4  # until another connection serves; `wait.late` bounds the answer from there
+ALONE_SECONDS = 6  # more, if no standby can be dialled
 REDIAL_SECONDS = 2.6
 STALLED_SECONDS = 8
 
@@ -81,10 +82,11 @@ class Recovery:
         self._due_since = self._due_since if asked and not is_busy else now
         if not pipe:
             demand(waited < REDIAL_SECONDS + 0.5, "silence.outage", f"a provider has been there for {waited:g} s")
-        elif pipe.frozen_at is not None and pipe.server.ready and not call.world.down:
+        elif pipe.frozen_at is not None and pipe.server.ready:
             # Gemini has no frame that it answers at once, so only output that is due can show a freeze.
             since = max(pipe.frozen_at, self._due_since if call.provider == "gemini" else 0, self._reachable_since)
-            is_timely = now - since < FROZEN_SECONDS or (
+            no_standby = call.world.down or call.world.unavailable
+            is_timely = now - since < FROZEN_SECONDS + ALONE_SECONDS * bool(no_standby) or (
                 call.provider == "gemini" and (call.world.withholds_pongs or not pipe.ponged)
             )
             demand(is_timely, "silence.frozen", f"the link has been frozen for {now - since:g} s")
@@ -110,7 +112,8 @@ class Recovery:
                 if {*heard_transcript(item)} <= said and bool(said) <= bool(heard_transcript(item))
             ]
             shown = unfinished[-1:] * any(isinstance(event, ev.SpeechJoined) for event in own)
-        for item in shown:
+        early = (i for i in call.truth.items if i.kind == "speech" and said.intersection(heard_transcript(i)))
+        for item in [*shown, *(item for item in early if not read(item.shown))]:
             if said.intersection(heard_transcript(item)) or not heard_transcript(item):
                 item.shown, item.transcripts = None, []
                 call.heard_again.add(item)

@@ -41,12 +41,15 @@ def complete(call: Observed) -> None:
     left_out |= {event.turn_id for event in events[opened:] if isinstance(event, ev.SpeechStarted)}
     conversation = call.truth.conversations[-1]
     has = {word for fact in conversation for word in contents(fact)}
+    refused = {event.id for event in events if isinstance(event, ev.InputRejected)}
+    retold = (event.content for event in events if isinstance(event, ev.InputQueued) and event.id in refused)
+    has |= {word for content in retold for word in words(getattr(content, "text", ""))}
     missing = [word for id, word in _heard(call) if id not in left_out and word not in has]
     demand(not missing, "history.not_restored", f"the provider lacks {missing}")
     # GPT-Live's voice and backend are each told once; the voice's copy is the context.
     told = [fact for fact in conversation if getattr(fact, "kind", "") != "context"]
     counts = Counter(word for fact in told for word in {*contents(fact)})
-    repeated = Counter(word for _, word in _heard(call) if word[0] == "s")  # as a stalled provider may do
+    repeated = Counter(word for _, word in _heard(call) if word[0] in "sg")  # as history has them
     twice = [word for word, count in counts.items() if count > (repeated[word] or 1) and word[0] not in "kd"]
     excused = twice and call.goes_on_without_us and call.excuse("unacknowledged_send")
     demand(not twice or excused, "history.not_restored", f"the provider has {twice} twice")

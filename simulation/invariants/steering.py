@@ -132,7 +132,9 @@ def asides(call: Observed) -> None:
     entries = (entry for entry in call.state.history if not isinstance(entry, en.SummaryEntry))
     leaked += [word for entry in entries for word in words(getattr(entry, "text", "")) if word[0] in "ab"]
     demand(not leaked, "steer.aside", f"{leaked} joined the conversation")
-    for aside in call.world.asides if call.app.ended and not (call.app.process or call.closed_by_app) else ():
+    logged = [type(record.event) for record in call.app.records]
+    all_ended = logged.count(ev.AsideAsked) == logged.count(ev.AsideEnded)  # a bill may follow the call's end
+    for aside in call.world.asides if call.app.ended and all_ended and not call.app.process else ():
         bills = [bill for response in aside.truth.responses for bill in response.bills if bill.frame.read]
         counted = [used.input_tokens for id, used in call.state.usage.by_response.items() if id.startswith("aside")]
         tokens = sum(bill.input_tokens for bill in bills)
