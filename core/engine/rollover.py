@@ -94,4 +94,6 @@ def _between_turns(ledger: Ledger, adapter: Adapter[Any]) -> bool:
     lifecycle, outbox = ledger.lifecycle, ledger.outbox
     if lifecycle.responses or lifecycle.turns or outbox.in_flight or adapter.holds_input():
         return False
+    if any(call.hosted for call in ledger.rounds.unfinished.values()):
+        return False  # it would end with its connection
     return outbox.asked.isdisjoint(ledger.conversation.causes())

@@ -40,8 +40,8 @@ class Recovery:
 
     def each_step(self) -> None:
         call, world, now = self._call, self._call.world, self._call.world.loop.time()
-        if len(call.sounds) > self._sounds and world.sounds and world.sounds[-1][1] >= self._tick:
-            self._untouched = (world.sounds[-1][0], call.sounds[-1])
+        if len(call.sounds) > self._sounds and any(tick >= self._tick for _, tick in world.sounds[-1:]):
+            self._untouched = (self._connections[0] - 1, call.sounds[-1])
         self._sounds, self._tick = len(call.sounds), world.tick + 1
         for record in call.app.records[self._records :]:
             self._follow_sound(record.event, record.at)
