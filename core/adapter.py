@@ -226,7 +226,7 @@ class Adapter(ABC, Generic[P]):
     @abstractmethod
     def request(self, causes: Causes) -> None: ...
 
-    def takes_direction(self) -> bool:
+    def takes_direction(self, ahead_of_results: bool = False) -> bool:
         """Unlike a request, a direction cuts nothing short, and shares its response with nothing."""
         return self.takes_request()
 

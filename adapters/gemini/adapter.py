@@ -259,8 +259,9 @@ class GeminiAdapter(Port):
     def takes_request(self) -> bool:
         return bool(self._unwritten or self._just_asked) or not self._holds_back()
 
-    def takes_direction(self) -> bool:
-        has_results = any(isinstance(said, ToolOutput) for said in self._unwritten.values())
+    def takes_direction(self, ahead_of_results: bool = False) -> bool:
+        """A turn answers all that has no answer yet, so a result that a seed gave would share it."""
+        has_results = ahead_of_results or any(isinstance(said, ToolOutput) for said in self._unwritten.values())
         return self.replies.idle and not (self.speech.speaking or self.calls.blocked or has_results)
 
     def waits_for_result(self) -> bool:

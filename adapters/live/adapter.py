@@ -356,7 +356,7 @@ class LiveAdapter(Port):
             self._append("instructions", "", _ANSWER_NOW)
             self._receipts.ask(NO_INPUT, prompts=causes)
 
-    def takes_direction(self) -> bool:
+    def takes_direction(self, ahead_of_results: bool = False) -> bool:
         voice = self._voice
         return not (
             self._ending or voice.speech or voice.caller.turn or voice.due or any(self._receipts.awaited.values())

@@ -153,9 +153,8 @@ class Engine:
             connection.wanted_standby = step
 
     def _output_is_due(self) -> bool:
-        ledger = self.ledger
-        is_asked = not ledger.outbox.asked.isdisjoint(ledger.conversation.causes()) and not ledger.rounds.unfinished
-        return is_asked or bool(self.setup.turn_detection and self._resending.has_sound())
+        is_owed = bool(self.ledger.conversation.causes()) and not self.ledger.rounds.unfinished
+        return is_owed or bool(self.setup.turn_detection and self._resending.has_sound())
 
     def _end_stall(self, connection: Connection, error: Problem) -> None:
         """The provider would refuse or queue another request, so the call moves. What was said is not said again."""

@@ -69,6 +69,11 @@ class Resending:
     def forget(self) -> None:
         self._drop_until(self._count)
 
+    def clear(self) -> None:
+        """The app has cleared the provider's buffer, so nothing that was sent again will be heard."""
+        self.forget()
+        self.deadline = min(self.deadline, self._clock.now) if self.awaited else self.deadline
+
     def is_quiet(self) -> bool:
         """No speech can be on its way of which the provider has yet to tell."""
         return not self.has_sound(self._clock.now - UNSEEN_SECONDS)
@@ -148,12 +153,14 @@ class Resending:
     def drop(self, dropped: ev.ConnectionDropped, alive_at: float) -> None:
         ledger = self._ledger
         is_news = not self._again
+        unheard = self._words_of(self.awaited) if is_news and not dropped.ends_process else []
         if dropped.ends_process:
             self._again, self.awaited = [], []
         elif is_news:
             self._take_unsafe(alive_at)
         commits = tuple(piece for piece in self._again if isinstance(piece, str))
         ledger.drop(dropped, {*self.awaited, *commits})
+        self._tell(unheard)
         if is_news and self._again:
             size = sum(len(piece) for piece in self._again if isinstance(piece, bytes))
             ledger.record(ev.SpeechResent(round(size / self._microphone.bytes_per_ms), tuple(self.awaited), commits))
@@ -200,9 +207,15 @@ class Resending:
         if any(isinstance(content, Commit) for content in self._ledger.outbox.in_flight.values()):
             self.deadline = self._clock.now + HEARING_SECONDS  # xAI tells of a commit only when it begins to reply
             return
-        ledger, awaited, self.awaited, self.deadline = self._ledger, self.awaited, [], math.inf
-        told = [ledger.conversation.transcript(id).strip() for id in awaited]
-        ledger.end_turns(awaited, _UNHEARD)
-        for id, text in zip(awaited, told, strict=True):
-            if text and id not in ledger.rounds.blocked:
-                ledger.queue(Message("transcribed", text), False)
+        awaited, self.awaited, self.deadline = self.awaited, [], math.inf
+        words = self._words_of(awaited)
+        self._ledger.end_turns(awaited, _UNHEARD)
+        self._tell(words)
+
+    def _words_of(self, turn_ids: list[str]) -> list[str]:
+        ledger = self._ledger
+        return [ledger.conversation.transcript(id).strip() for id in turn_ids if id not in ledger.rounds.blocked]
+
+    def _tell(self, texts: list[str]) -> None:
+        for text in filter(None, texts):
+            self._ledger.queue(Message("transcribed", text), False)

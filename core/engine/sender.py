@@ -43,7 +43,7 @@ class Sender:
         for id, content in sorted(self._outbox.waiting.items(), key=lambda waiting: not is_retold(waiting[1])):
             if id in self._outbox.held:
                 blocked = True
-            elif isinstance(content, ToolOutput) and handing_off:
+            elif isinstance(content, ToolOutput) and handing_off and not self._is_hosted(id):
                 rollover.hurry(self._clock.now)
             elif isinstance(content, ToolOutput) or is_retold(content):
                 if adapter.takes(_worded(content)):  # the provider may be waiting for it before it takes anything else
@@ -65,6 +65,9 @@ class Sender:
                 if not (blocked := (marked and queue[0] != id) or not adapter.takes(_worded(content))):
                     self._send(id, content, marked)
         self._send_queued_audio()
+
+    def _is_hosted(self, call_id: str) -> bool:
+        return call_id in self._ledger.rounds.calls and self._ledger.rounds.calls[call_id].hosted
 
     def _awaits_commit(self) -> bool:
         """With push-to-talk, a turn has to end on the connection that it began on."""
@@ -113,7 +116,8 @@ class Sender:
         causes = tuple(cause for cause in causes if not (cause in directions and directions[cause].given))
         first = next((cause for cause in causes if cause not in calls), "")
         is_next = all(cause in directions or cause in calls for cause in causes)
-        if direction := first and is_next and adapter.takes_direction() and directions[first]:
+        has_results = any(cause in calls for cause in causes)
+        if direction := first and is_next and adapter.takes_direction(has_results) and directions[first]:
             causes = (first,)
         else:
             causes = tuple(cause for cause in causes if cause not in directions) * adapter.takes_request()
@@ -155,7 +159,7 @@ class Sender:
         elif isinstance(content, Commit):
             self._resending.keep_commit(id)
         elif isinstance(content, Clear):
-            self._resending.forget()
+            self._resending.clear()
         self._ledger.record(ev.InputSent(id))
         if not isinstance(content, Request):
             adapter.send(id, _worded(content))

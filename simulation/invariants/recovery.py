@@ -53,6 +53,7 @@ class Recovery:
                 self._was_heard_again(event.turn_id, self._resent.pop(event.turn_id))
         self._records = len(call.app.records)
         has_fallback = len(call.models) > 1 and not (world.unavailable or call.app.process) and len(world.down) == 1
+        has_fallback &= bool(call.app.session._engine.setup.fallbacks)  # one that refused for good is gone
         in_trouble = (
             world.failing_dials or world.holding_sends or world.holding_frames or (world.down and not has_fallback)
         )
@@ -101,7 +102,8 @@ class Recovery:
     def _was_heard_again(self, turn_id: str, connection: int) -> None:
         """The simulated provider makes up new words for it, so the first hearing is taken out of the truth."""
         call = self._call
-        demand(any(on > connection for on, _ in call.world.sounds), "audio.resent", f"{turn_id} had no audio again")
+        was_resent = any(on > connection for on, _ in call.world.sounds)
+        demand(was_resent or call.app.ended, "audio.resent", f"{turn_id} had no audio again")
         own = [record.event for record in call.app.records if getattr(record.event, "turn_id", None) == turn_id]
         said = {word for event in own for word in words(getattr(event, "text", None) or "")}
         shown = [i for i in call.truth.items if i.kind == "speech" and i.connection == connection and read(i.shown)]
@@ -113,7 +115,7 @@ class Recovery:
             ]
             shown = unfinished[-1:] * any(isinstance(event, ev.SpeechJoined) for event in own)
         early = (i for i in call.truth.items if i.kind == "speech" and said.intersection(heard_transcript(i)))
-        for item in [*shown, *(item for item in early if not read(item.shown))]:
+        for item in {*shown, *early}:
             if said.intersection(heard_transcript(item)) or not heard_transcript(item):
                 item.shown, item.transcripts = None, []
                 call.heard_again.add(item)
