@@ -1,5 +1,7 @@
 """Audio in both directions: telling voice from silence, and keeping the model's clock running."""
 
+import math
+
 import pybase64
 
 from turnlog.adapters.live.port import Port
@@ -38,7 +40,9 @@ class AudioClock:
         self._write(data)
 
     def start(self) -> None:
-        self._port.after(self, _TICK_MS / 1000, self._tick)
+        """It sleeps through the ticks for which the microphone has left no gap to fill."""
+        covered_ms = (self._used_up_at + _LATE_SECONDS - self._port.clock.now) * 1000
+        self._port.after(self, max(1, math.ceil(covered_ms / _TICK_MS - 1e-6)) * _TICK_MS / 1000, self._tick)
 
     def stop(self) -> None:
         self._port.stop_timer(self)

@@ -222,7 +222,7 @@ class RealtimeAdapter(Port):
         self.items.send(id, said, seed=True)
 
     def takes_audio(self, ms: float) -> bool:
-        return not (self.speech.commit_starts_reply and self._replying())
+        return not (self.profile.commit_replies and self.speech.commit_starts_reply and self._replying())
 
     def send_audio(self, data: bytes) -> None:
         self.speech.buffered_ms += len(data) / self._bytes_per_ms

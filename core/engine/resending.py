@@ -7,6 +7,7 @@ it hears none, they end with what words they have.
 """
 
 import math
+from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass
 from itertools import dropwhile, islice
@@ -121,18 +122,19 @@ class Resending:
             self._turns = {id: self._turns[id] for id in ids[ids.index(turn_id) + 1 :]}
 
     def _drop_until(self, number: int) -> None:
-        while self._kept and self._count - len(self._kept) < number:
-            piece = self._kept.popleft()[1]
-            self._bytes -= len(piece) if isinstance(piece, bytes) else 0
+        kept = self._kept
+        for _ in range(len(kept) - max(0, self._count - number)):
+            if isinstance(piece := kept.popleft()[1], bytes):
+                self._bytes -= len(piece)
         self._prune_at = 0
 
     def _prune(self, alive_at: float) -> None:
         kept, since = self._kept, min([alive_at, *(turn.began_at for turn in self._turns.values())]) - UNSEEN_SECONDS
         since = since if self._ledger.connections.setup.turn_detection else -math.inf
-        while kept and (self._bytes > self._most_bytes or kept[0][0] < since):
-            if self._bytes > self._most_bytes:
-                self._whole_since = max(self._whole_since, kept[0][0] + UNSEEN_SECONDS)
+        while kept and self._bytes > self._most_bytes:
+            self._whole_since = max(self._whole_since, kept[0][0] + UNSEEN_SECONDS)
             self._drop_until(self._count - len(kept) + 1)
+        self._drop_until(self._count - len(kept) + bisect_left(kept, (since,)))
         if not self._turns:
             self._drop_leading_quiet()
         self._prune_at = self._bytes + int(_PRUNE_MS * self._microphone.bytes_per_ms)
@@ -146,7 +148,7 @@ class Resending:
             self._quiet_until += 1
         if self._quiet_until > first:
             onset_at = self._kept[self._quiet_until - first - 1][0] - ONSET_SECONDS
-            self._drop_until(first + sum(at < onset_at for at, _ in islice(self._kept, self._quiet_until - first)))
+            self._drop_until(first + bisect_left(self._kept, (onset_at,)))
 
     # After a drop
 

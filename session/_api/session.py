@@ -110,7 +110,7 @@ class Session(State):
             if engine.sender_must_wait:
                 await runtime.until(lambda: runtime.stopping or not engine.sender_must_wait)
         elif runtime.line:
-            runtime.line.carry_out()
+            runtime.line.write_frames()
         return None
 
     async def _stream_audio(self, audio: AsyncIterable[bytes]) -> None:

@@ -118,17 +118,21 @@ class Line:
     def carry_out(self) -> None:
         if (connection := self.connection) is None:
             return
-        if socket := self.socket:
+        self.write_frames()
+        if connection.liveness.wants_ping and self.socket:
+            connection.liveness.wants_ping = False
+            self.socket.ping()
+        if (state := (connection.phase, connection.wanted_standby)) != self._state:
+            self._state = state
+            self._on_news()
+
+    def write_frames(self) -> None:
+        """All that is left to do after a step that only sent audio."""
+        if (connection := self.connection) and connection.adapter.frames and (socket := self.socket):
             for frame in connection.take_frames():
                 socket.write(frame)
                 if self._records:
                     self._record("send", frame)
-            if connection.liveness.wants_ping:
-                connection.liveness.wants_ping = False
-                socket.ping()
-        if (state := (connection.phase, connection.wanted_standby)) != self._state:
-            self._state = state
-            self._on_news()
 
     def _record(self, direction: str, frame: bytes) -> None:
         event = ev.FrameRecorded(direction, self.redactor.frame(frame))

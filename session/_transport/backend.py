@@ -97,6 +97,8 @@ class _Asyncio:
         self._context = contextvars.copy_context()
         self._tasks: TaskGroup | None = None
         self._alarm: Any = None
+        # uvloop rounds to the nearest millisecond, and an alarm that rings early is set again until its time has come.
+        self._slack = 0.0005 if type(self._loop).__module__.startswith("uvloop") else 0
         self._unstarted: list[Task] = []
 
     def new_flag(self) -> Flag:
@@ -109,7 +111,7 @@ class _Asyncio:
         if self._alarm:
             self._alarm.cancel()
         if self._tasks:
-            self._alarm = self._loop.call_at(when, self._on_alarm, context=self._context)
+            self._alarm = self._loop.call_at(when + self._slack, self._on_alarm, context=self._context)
 
     def spawn(self, task: Task) -> None:
         """In anyio only a task may start another, so a brief one does it. `create_task` could run that eagerly."""

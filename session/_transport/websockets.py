@@ -58,9 +58,10 @@ class WebSocket:
             raise protocol.handshake_exc
 
     def write(self, frame: bytes) -> None:
-        if self._protocol.state is _OPEN:
-            self._protocol.send_text(frame)
-            self._flush()
+        if (protocol := self._protocol).state is _OPEN:
+            protocol.send_text(frame)
+            for data in protocol.data_to_send():
+                self._send(data)
 
     def ping(self) -> None:
         if self._protocol.state is _OPEN:
