@@ -14,7 +14,7 @@ LAYERS = {
         "turnlog._transport.websockets:WebSocket.write",
         "turnlog._transport.websockets:WebSocket.receive",
     ],
-    "microphone: batching and base64": ["turnlog.core.engine.engine:Engine.send_audio"],
+    "microphone: batching, keeping and base64": ["turnlog.core.engine.engine:Engine.send_audio"],
     "adapter: JSON and base64": ["turnlog.adapters.realtime.adapter:RealtimeAdapter.receive"],
     "log, projections and playback": ["turnlog._runtime.line:Line.on_frames"],
     "outbox, store and streams": ["turnlog._runtime.runtime:Runtime.pump"],

@@ -1,5 +1,6 @@
 """Starts the processes of a sample, and checks that the two ends agree on the audio."""
 
+import io
 import json
 import os
 import resource
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
@@ -20,6 +22,7 @@ from workload import Job, Sample
 HERE = Path(__file__).parent
 FILE = "file"  # as `Job.log`: a file for each call, in a folder that lasts as long as the sample
 SAMPLE_SECONDS = 600
+_PACKAGES = {"session": "turnlog"} | {name: f"turnlog/{name}" for name in ("core", "adapters", "projections")}
 _SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass"
 
 
@@ -68,7 +71,8 @@ class Rig:
                 assert server.stdout
                 url = f"{'wss' if job.tls else 'ws'}://127.0.0.1:{server.stdout.readline().strip()}/v1"
                 try:
-                    sample: Sample = json.loads(self.python(job.client, str(HERE / "worker.py"), spec, url))
+                    output = self.python(job.client, str(HERE / "worker.py"), spec, url, commit=job.commit)
+                    sample: Sample = json.loads(output)
                 finally:
                     counts = json.loads(server.communicate(timeout=SAMPLE_SECONDS)[0])
                     if counts["faults"]:
@@ -78,18 +82,20 @@ class Rig:
                 raise SampleFailed(f"{audio} is {sample[audio]} at the client, {counts[audio]} at the server, in {job}")
         return sample | {"server_lag_ms": counts["worst_lag_ms"]}
 
-    def python(self, client: str, *arguments: str) -> str:
+    def python(self, client: str, *arguments: str, commit: str | None = None) -> str:
         """What a fresh interpreter in the client's environment prints."""
-        with self._start([self._pythons.get(client, sys.executable), *arguments], self._client_core) as process:
+        command = [self._pythons.get(client, sys.executable), *arguments]
+        path = {"PYTHONPATH": str(self.folder / commit)} if commit else {}
+        with self._start(command, self._client_core, **path) as process:
             output, _ = process.communicate(timeout=SAMPLE_SECONDS)
         if process.returncode:
             raise SampleFailed(f"{client} exited with status {process.returncode}")
         return output.splitlines()[-1]
 
     @contextmanager
-    def _start(self, command: list[str], core: int) -> Iterator["subprocess.Popen[str]"]:
+    def _start(self, command: list[str], core: int, **variables: str) -> Iterator["subprocess.Popen[str]"]:
         pipe = subprocess.PIPE
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=self._environ) as process:
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=self._environ | variables) as process:
             try:
                 os.sched_setaffinity(process.pid, {core})
                 yield process
@@ -104,6 +110,15 @@ class Rig:
                 spinner = spinners.enter_context(self._start([sys.executable, "-Sc", _SPIN], core))
                 os.sched_setscheduler(spinner.pid, os.SCHED_IDLE, os.sched_param(0))
             yield
+
+    def check_out(self, commit: str) -> bool:
+        """For `Job.commit`. False if there is no git, or its history lacks the commit."""
+        for source, package in _PACKAGES.items():
+            command = ["git", "-C", str(HERE.parent), "archive", "--format=zip", f"{commit}:{source}"]
+            if not shutil.which("git") or (archive := subprocess.run(command, capture_output=True)).returncode:
+                return False
+            zipfile.ZipFile(io.BytesIO(archive.stdout)).extractall(self.folder / commit / package)
+        return True
 
     def install(self, client: str, requirements: tuple[str, ...]) -> None:
         if not (uv := os.environ.get("UV") or shutil.which("uv")):

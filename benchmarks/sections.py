@@ -25,6 +25,8 @@ IMPORTS = {
     "agents": "agents.realtime",
     "livekit": "livekit.plugins.openai.realtime",
 }
+BASELINE = "28d5aff"  # the release that capacity is compared with
+STORE_THREADS = 13
 CAPACITY_DELAY_MS = 20
 CAPACITY_LAG_MS = 250  # an end that is this far behind the clock is not keeping up
 LONG_FRAME_MS = 500  # of the microphone, where only what a turn leaves behind matters
@@ -64,11 +66,15 @@ def _floor(job: Job) -> Job:
 
 def paced(rig: Rig) -> Iterator[Row]:
     job = _paced_job(rig)
-    jobs = {"plain": job, "floor": _floor(job), "log": replace(job, log=FILE), "batch": replace(job, mic_batch_ms=100)}
-    got = rig.interleave(jobs | {"batching floor": _floor(jobs["batch"])}, 5)
+    logged, batched = replace(job, log=FILE), replace(job, mic_batch_ms=100)
+    jobs = {"batching floor": _floor(batched), "batch": batched, "plain": job, "floor": _floor(job), "log": logged}
+    jobs |= {"uvloop": replace(logged, uvloop=True), "uvloop floor": _floor(replace(job, uvloop=True))}
+    got = rig.interleave(jobs, 5)
     yield _cpu(f"CPU per call-second, {job.calls} calls in real time", got["floor"], got["plain"], 1.15)
-    yield _cpu("the same with the file log", got["floor"], got["log"], 1.25)
-    yield _cpu("the same with `mic_batch_ms=100`", got["floor"], got["batch"], 0.8)
+    yield _cpu("the same with the file log", got["floor"], got["log"], 0.9)
+    yield _cpu("the same with the file log, on uvloop", got["floor"], got["uvloop"], 0.75)
+    yield _cpu("the same for the floor, if it is on uvloop too", got["floor"], got["uvloop floor"])
+    yield _cpu("the same with `mic_batch_ms=100`", got["floor"], got["batch"], 0.7)
     yield _cpu("the same for the floor, if it batches too", got["floor"], got["batching floor"])
     yield _delay("audio delay, median", got["floor"], got["plain"], at="p50_ms")
     yield _delay("audio delay, p99", got["floor"], got["plain"], 0.5)
@@ -83,9 +89,12 @@ def unpaced(rig: Rig) -> Iterator[Row]:
 
 def memory(rig: Rig) -> Iterator[Row]:
     per_turn = Job(measure="memory_per_turn", turns=rig.size(500, 20), log=FILE, mic_frame_ms=LONG_FRAME_MS)
+    per_call = _per_call_job(rig)
     for measure, job, most in (
-        ("resident memory per open call, after two turns", _per_call_job(rig), 40),
-        ("the same with the file log", replace(_per_call_job(rig), log=FILE), None),
+        ("resident memory per open call after two turns, without its audio", per_call, 40),
+        ("the same with the file log", replace(per_call, log=FILE), None),
+        ("the same with the audio that is kept of a quiet line", replace(per_call, open_microphone="quiet"), 40),
+        ("the same with the audio that is kept of a loud line", replace(per_call, open_microphone="loud"), None),
         ("resident memory per turn, with the file log", per_turn, 3),
         ("the same by tracemalloc", replace(per_turn, traced=True, turns=rig.size(150, 20)), 3),
     ):
@@ -158,34 +167,62 @@ def replay(rig: Rig) -> Iterator[Row]:
 def variants(rig: Rig) -> Iterator[Row]:
     job = _paced_job(rig)
     with rig.redis() as redis:
-        for name, ours in (
-            ("Gemini", replace(job, provider="gemini")),
-            ("GPT-Live", replace(job, provider="gpt-live")),
-            ("TLS", replace(job, tls=True)),
-            ("Redis store", replace(job, log=redis) if redis else None),
+        for name, ours, most in (
+            ("Gemini", replace(job, provider="gemini"), None),
+            ("GPT-Live", replace(job, provider="gpt-live"), 1.0),
+            ("TLS", replace(job, tls=True), None),
+            ("Redis store", replace(job, log=redis) if redis else None, 1.2),
         ):
             if ours is None:
                 yield Row(name, "", "", "not measured: `redis-server` is not installed")
                 continue
             got = rig.interleave({"floor": _floor(ours), "ours": ours}, 3)
-            yield _cpu(f"{name}: CPU per call-second, {job.calls} calls in real time", got["floor"], got["ours"])
+            yield _cpu(f"{name}: CPU per call-second, {job.calls} calls in real time", got["floor"], got["ours"], most)
             yield _delay(f"{name}: audio delay, p99", got["floor"], got["ours"])
+            if ours.log:
+                more = map(sub, _of(got["ours"], "threads"), _of(got["floor"], "threads"))
+                yield judged(f"{name}: threads for all those calls", "", "", [*more], "{:.0f}", Target(STORE_THREADS))
+
+
+class _CapacitySearch:
+    """Doubles the calls until they are too many, then halves the gap."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._too_many = job, 0
+        self.held = 0
+        self._at_held = self._at_too_many = ""
+
+    def step(self, rig: Rig) -> None:
+        calls, got = self._job.calls, rig.sample(self._job)
+        server_kept_up = got["server_lag_ms"] < CAPACITY_LAG_MS
+        seen = f"{calls}: p99 {got['p99_ms']:.1f} ms, {got['cpu_ms'] * calls / 10:.0f}% of a core"
+        if got["p99_ms"] < CAPACITY_DELAY_MS and got["overrun_ms"] < CAPACITY_LAG_MS and server_kept_up:
+            self.held, self._at_held = calls, seen
+        else:
+            self._too_many, self._at_too_many = calls, seen if server_kept_up else f"{calls}: the server fell behind"
+        calls = max(1, (self.held + self._too_many) // 2) if self._too_many else 2 * calls
+        self._job = replace(self._job, calls=calls)
+
+    def row(self, measure: str) -> Row:
+        seen = "; ".join(filter(None, [self._at_held, self._at_too_many]))
+        return Row(measure, "", seen, f"{self.held}" if self._too_many else f"{self.held} or more")
 
 
 def capacity(rig: Rig) -> Iterator[Row]:
-    """Double the calls until they are too many, then halve the gap."""
-    held, too_many, calls, best = 0, 0, rig.size(256, 4), "none"
+    """The searches take their steps in turn, so that a drift favours none."""
+    job = Job(paced=True, calls=rig.size(256, 4))
+    ours, on_uvloop = _CapacitySearch(job), _CapacitySearch(replace(job, uvloop=True))
+    baseline = _CapacitySearch(replace(job, commit=BASELINE)) if rig.check_out(BASELINE) else None
     for _ in range(rig.size(5, 2)):
-        got = rig.sample(Job(paced=True, calls=calls))
-        server_kept_up = got["server_lag_ms"] < CAPACITY_LAG_MS
-        holds = got["p99_ms"] < CAPACITY_DELAY_MS and got["overrun_ms"] < CAPACITY_LAG_MS and server_kept_up
-        seen = f"p99 {got['p99_ms']:.1f} ms, {got['cpu_ms'] * calls / 10:.0f}% of a core"
-        failure = "too many" if server_kept_up else "the server fell behind"
-        yield Row(f"{calls} calls in real time", "", seen, "held" if holds else failure)
-        held, too_many, best = (calls, too_many, f"{calls}") if holds else (held, calls, best)
-        calls = max(1, (held + too_many) // 2) if too_many else 2 * calls
-    measure = f"calls that one core holds with p99 delay under {CAPACITY_DELAY_MS} ms"
-    yield Row(measure, "", "", best if too_many else f"{best} or more")
+        for search in filter(None, [baseline, ours, on_uvloop]):
+            search.step(rig)
+    yield ours.row(f"calls that one core holds with p99 delay under {CAPACITY_DELAY_MS} ms")
+    yield on_uvloop.row("the same on uvloop")
+    measure = f"the same at commit {BASELINE}, on asyncio"
+    yield baseline.row(measure) if baseline else Row(measure, "", "", "not measured: git does not have the commit")
+    if baseline and baseline.held:
+        ratio = [ours.held / baseline.held]
+        yield judged("calls held on asyncio, over that commit's", "", "", ratio, TIMES, Target(1.4, at_least=True))
 
 
 def linearity(rig: Rig) -> Iterator[Row]:
@@ -249,7 +286,7 @@ def peers(rig: Rig) -> Iterator[Sequence[str]]:
 Section = Callable[[Rig], Iterator[Sequence[str]]]
 TABLES: list[tuple[str, Sequence[str], list[Section]]] = [
     ("Targets", HEADINGS, [paced, unpaced, memory, work, imports, replay]),
-    ("Other protocols, stores and sizes", HEADINGS[:4], [variants, capacity, linearity]),
+    ("Other protocols, stores and sizes", HEADINGS, [variants, capacity, linearity]),
     ("CPU per call-second in real time, by layer", PROFILE_HEADINGS, [profile]),
     ("Peers, against the floor", PEER_HEADINGS, [peers]),
 ]

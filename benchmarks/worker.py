@@ -8,19 +8,35 @@ import random
 import resource
 import statistics
 import sys
+import threading
 import time
 import tracemalloc
 from array import array
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from layers import time_layers
-from workload import BYTES_PER_MS, STAGGER_MS, STAMP_BYTES, TURN_MS, WARM_UP, WARM_UP_MS, Job, Line, Sample, sound
+from workload import (
+    BYTES_PER_MS,
+    MIC_FRAME_MS,
+    STAGGER_MS,
+    STAMP_BYTES,
+    TURN_MS,
+    WARM_UP,
+    WARM_UP_MS,
+    Job,
+    Line,
+    Sample,
+    even_noise,
+    sound,
+)
 
 PATIENCE_SECONDS = 60
 EARLY_TURN = 10
 COUNTED_TURNS = 5
+OPEN_FRAMES = 200
+PEAKS = {"quiet": 32, "loud": 8000}  # about -60 and -12 dBFS
 
 
 class Call:
@@ -48,7 +64,7 @@ class Call:
         self._all_heard.clear()
         async with asyncio.timeout(PATIENCE_SECONDS):
             if self._job.paced and not warm_up:
-                await asyncio.gather(self._speak_in_time(frames), self.line.ask(text))
+                await asyncio.gather(self._speak_in_time(frames, self._job.mic_frame_ms), self.line.ask(text))
             else:
                 for frame in frames:
                     await self.line.send_audio(frame)
@@ -58,8 +74,13 @@ class Call:
         if self.heard != self._expected:
             raise RuntimeError(f"{self.heard} bytes of audio came out, not {self._expected}")
 
-    async def _speak_in_time(self, frames: list[bytes]) -> None:
-        due, step = time.monotonic(), self._job.mic_frame_ms / 1000
+    async def leave_microphone_open(self, frame: bytes, count: int) -> None:
+        """Each frame is a new object, as a real microphone's is, so those that are kept take memory."""
+        await self._speak_in_time((bytes(memoryview(frame)) for _ in range(count)), MIC_FRAME_MS)
+        self.sent += count * len(frame)
+
+    async def _speak_in_time(self, frames: Iterable[bytes], frame_ms: int) -> None:
+        due, step = time.monotonic(), frame_ms / 1000
         for frame in frames:
             await self.line.send_audio(frame)
             due += step
@@ -74,6 +95,8 @@ class Worker:
         self.calls: list[Call] = []
         self._dial = importlib.import_module(f"client_{job.client}").prepare(job, url)
         self._microphone = sound(job.mic_frame_ms)
+        if job.open_microphone == "quiet":  # or what follows the turns would be kept as the end of speech
+            self._microphone = [even_noise(PEAKS["quiet"], job.mic_frame_ms)] * len(self._microphone)
 
     @asynccontextmanager
     async def open(self, count: int) -> AsyncIterator[list[Call]]:
@@ -108,8 +131,8 @@ class Worker:
             gc.collect()
             cpu, began = time.process_time(), time.monotonic()
             overruns = await asyncio.gather(*(talk(call, chance.uniform(0, STAGGER_MS) * job.paced) for call in calls))
-            cpu = time.process_time() - cpu
-        sample = {"cpu_ms": cpu * 1000 / (job.calls * job.turns * TURN_MS / 1000)}
+            cpu, threads = time.process_time() - cpu, threading.active_count()
+        sample = {"cpu_ms": cpu * 1000 / (job.calls * job.turns * TURN_MS / 1000), "threads": threads}
         if job.paced:
             delays = [delay / 1e6 for call in calls for delay in call.delays_ns]
             centiles = statistics.quantiles(delays, n=100)
@@ -126,6 +149,11 @@ class Worker:
         async with self.open(self.job.calls) as calls:
             for call in calls * self.job.turns:  # one at a time: a burst of them all would measure socket buffers
                 await call.turn()
+            if level := self.job.open_microphone:
+                frame = even_noise(PEAKS[level], MIC_FRAME_MS)
+                # Their lengths differ, or all would be caught at the same point between two prunings.
+                counts = (OPEN_FRAMES + number % 25 for number in range(len(calls)))
+                await asyncio.gather(*(call.leave_microphone_open(frame, next(counts)) for call in calls))
             return {"kib": (self._memory_kib() - before) / len(calls)}
 
     async def memory_per_turn(self) -> Sample:
@@ -197,5 +225,11 @@ async def take_sample(job: Job, url: str) -> Sample:
     return sample | {"mic_bytes": sum(call.sent for call in calls), "reply_bytes": sum(call.heard for call in calls)}
 
 
+def main() -> None:
+    job = Job(**json.loads(sys.argv[1]))
+    run = importlib.import_module("uvloop").run if job.uvloop else asyncio.run
+    print(json.dumps(run(take_sample(job, sys.argv[2]))))
+
+
 if __name__ == "__main__":
-    print(json.dumps(asyncio.run(take_sample(Job(**json.loads(sys.argv[1])), sys.argv[2]))))
+    main()

@@ -1,6 +1,7 @@
 """The call that every client makes. Peers import this in their own environments, so it needs only the stdlib."""
 
 import random
+from array import array
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import NamedTuple
 BYTES_PER_MS = 48  # PCM16 at 24 kHz
 TURN_MS = 5000
 WARM_UP_MS = 500
+MIC_FRAME_MS = 20
 REPLY_FRAME_MS = 100
 STAGGER_MS = 1000  # paced calls begin at random moments within this
 STAMP_BYTES = 9  # a frame of a reply begins with the time of its sending; a multiple of 3 splices into base64
@@ -29,13 +31,16 @@ class Job:
     calls: int = 1
     turns: int = 1
     paced: bool = False
-    mic_frame_ms: int = 20
+    mic_frame_ms: int = MIC_FRAME_MS
     tls: bool = False
     one_write: bool = False  # the server sends a reply in one piece, so that the number of reads hardly varies
     traced: bool = False  # memory is counted by tracemalloc, not as resident pages
     log: str | None = None  # a path or a URL, with {} where the name of the call goes
     mic_batch_ms: int = 0
     reads_history: bool = False
+    uvloop: bool = False
+    open_microphone: str | None = None  # "quiet" or "loud": what goes on in real time while memory is measured
+    commit: str | None = None  # of turnlog, in place of the one that is installed
 
 
 class Line(NamedTuple):
@@ -48,6 +53,10 @@ class Line(NamedTuple):
 Sample = dict[str, float]
 OnAudio = Callable[[bytes], None]
 Dial = Callable[[OnAudio], AbstractAsyncContextManager[Line]]
+
+
+def even_noise(peak: int, ms: int) -> bytes:
+    return array("h", random.Random(peak).choices(range(-peak, peak), k=ms * BYTES_PER_MS // 2)).tobytes()
 
 
 def sound(frame_ms: int) -> list[bytes]:
