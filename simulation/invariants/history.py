@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from itertools import pairwise
 
 import turnlog
 from turnlog.projections import entries as en
@@ -152,7 +153,9 @@ def transcripts(call: Observed) -> None:
     everything = [word for turn in recorded for word in turn]
     for item in call.truth.items:
         if heard := heard_transcript(item):
-            kept = heard in recorded if call.provider_of(item) in ACKNOWLEDGING else {*heard} <= {*everything}
+            pieces = pairwise([(None, ""), *item.transcripts])  # an attached call goes on while we are away
+            missed = [w for (_, old), (frame, new) in pieces if not read(frame) for w in words(new)[len(words(old)) :]]
+            kept = heard in recorded if call.provider_of(item) in ACKNOWLEDGING else {*heard} <= {*everything, *missed}
             demand(kept, "history.transcript_lost", f"{heard} was received, and history has {recorded}")
 
 

@@ -61,6 +61,7 @@ class Listener:
         if cuts or cleared:
             self._least, self._most = 0, 0 if cuts else self._most
             at = barge_ins[0].read_at if barge_ins else call.world.loop.time()
+            at = min([at, *(when for when, chunk in given if chunk.clear)])  # a step can go on past it
             for sooner, chunk in given if cuts and cleared else ():  # a stream goes on while time passes
                 if sooner < at and chunk.response_id.startswith("given"):
                     self._play(sooner, chunk)
