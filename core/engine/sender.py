@@ -169,8 +169,9 @@ class Sender:
             self._send_queued_audio()
 
     def _send_queued_audio(self) -> None:
-        queue = self._microphone.queue
-        while queue and isinstance(head := queue[0], bytes) and self.send_audio(head):
+        """A mark goes with its input, which a crash can settle."""
+        queue, waiting = self._microphone.queue, self._outbox.waiting
+        while queue and (self.send_audio(head) if isinstance(head := queue[0], bytes) else head not in waiting):
             self._microphone.pop()
 
 

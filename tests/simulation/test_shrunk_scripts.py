@@ -1,0 +1,127 @@
+"""Races of the controls and of recovery, as exploration shrank them. `Call` checks every invariant at each step."""
+
+import pytest
+
+from turnlog.simulation import Call
+from turnlog.simulation.findings import script as do
+
+
+def moves(call, names):
+    for name in names.split():
+        getattr(call.provider, name)()
+
+
+def heard_ms(call):
+    return [entry.heard_ms for entry in call.session.history if entry.kind == "cut"]
+
+
+def spoken(call):
+    return [entry.text for entry in call.session.history if entry.kind == "user" and entry.spoken]
+
+
+def test_a_response_that_goes_on_behind_given_audio_is_cut_where_the_listener_was():
+    with Call("openai", steers=True) as call:
+        call.send()
+        moves(call, "begin say call")
+        call.advance(0.1)
+        call.steer.play()
+        call.provider.say()
+        call.interrupt()
+    assert sorted(heard_ms(call))[-1] == 100
+
+
+def test_so_is_one_whose_rest_waits_for_a_stream():
+    with Call("openai", steers=True) as call:
+        call.send()
+        moves(call, "begin say")
+        call.advance(0.7)
+        call.provider.call()
+        call.steer.play(streamed=True)
+        moves(call, "say finish")
+        call.interrupt()
+    assert sorted(heard_ms(call))[-1] == 200
+
+
+def test_a_request_is_not_refused_with_the_commit_that_muting_made():
+    with Call("openai", turn_detection=None, steers=True) as call:
+        call.send_audio(40, loud=False)
+        call.steer.mute()
+        asked = call.request_reply()
+    assert asked.reply.status == "answered"
+
+
+def test_a_commit_that_a_crash_settles_does_not_hold_up_the_next():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        call.commit_audio()
+        call.outage(3)
+        call.crash()
+        call.advance(5)
+        commit, _ = do.push_to_talk(call)
+    assert commit.reply.status == "answered"
+
+
+@pytest.mark.parametrize("then", ["drop", "update"])
+def test_words_that_a_second_connection_did_not_hear_reach_the_third(then):
+    with Call("gemini:gemini-3.1-flash-live-preview") as call:
+        call.send()
+        call.send_audio()
+        moves(call, "user_starts transcribe")
+        call.drop()
+        do.answer(call)
+        getattr(call, then)()
+    assert [text for text in spoken(call) if any(text.strip() in item.text for item in call.truth.items[-3:])]
+
+
+def test_a_message_stays_behind_words_that_are_being_heard_again():
+    with Call("gemini:gemini-4-live") as call:
+        call.send_audio()
+        moves(call, "user_starts transcribe")
+        call.drop()
+        asked = call.send()
+        call.commit_audio()
+    assert [item.text for item in call.truth.items if item.connection] == [*spoken(call), asked.text]
+
+
+def test_a_result_that_is_sent_again_stays_ahead_of_a_later_message():
+    with Call("gemini:gemini-3.8-live", turn_detection=None) as call:
+        call.send()
+        moves(call, "begin call_several")
+        call.tool_returns(0)
+        call.send_audio()
+        asked = call.send()
+        call.freeze()
+    assert asked.reply.status == "answered"
+
+
+def test_giving_up_on_a_transcript_does_not_put_off_the_end_of_a_stall():
+    with Call("openai", turn_detection=None) as call:
+        do.push_to_talk(call)
+        do.answer(call)
+        call.advance(4)
+        call.send()
+        call.provider.begin()
+        call.send()
+        call.advance(8)
+        assert len(call.world.providers) == 2
+
+
+def test_a_move_does_not_wait_for_the_goodbye_of_a_frozen_link():
+    with Call("gpt-live") as call:
+        call.advance(0.7)
+        moves(call, "user_starts user_stops begin say")
+        call.update(tools=True)
+        call.provider.finish()
+        call.freeze()
+        call.advance(3.9)
+        assert call.session.state == "connected" and call.world.losses
+
+
+def test_a_handoff_waits_for_a_tool_that_the_provider_runs():
+    hosted = {"type": "mcp", "server_label": "docs", "require_approval": "never"}
+    with Call("xai", options={"tools": [hosted]}, steers=True) as call:
+        call.send()
+        moves(call, "begin call_hosted finish")
+        call.steer.change_detection()
+        call.advance(1)
+    assert [entry.status for entry in call.session.history if entry.kind == "tool_result"] == ["ok"]
