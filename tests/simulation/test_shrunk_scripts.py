@@ -1,7 +1,5 @@
 """Races of the controls and of recovery, as exploration shrank them. `Call` checks every invariant at each step."""
 
-import pytest
-
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
 
@@ -61,16 +59,25 @@ def test_a_commit_that_a_crash_settles_does_not_hold_up_the_next():
     assert commit.reply.status == "answered"
 
 
-@pytest.mark.parametrize("then", ["drop", "update"])
-def test_words_that_a_second_connection_did_not_hear_reach_the_third(then):
-    with Call("gemini:gemini-3.1-flash-live-preview") as call:
+def test_words_that_a_second_connection_did_not_hear_reach_a_third_that_resumes():
+    with Call("vertex:gemini-live-2.5-flash") as call:
         call.send()
         call.send_audio()
         moves(call, "user_starts transcribe")
         call.drop()
-        do.answer(call)
-        getattr(call, then)()
-    assert [text for text in spoken(call) if any(text.strip() in item.text for item in call.truth.items[-3:])]
+        moves(call, "begin say_last finish complete_turn refuse_at_random")
+    assert spoken(call)[0] in [fact.text for fact in call.truth.conversations[-1] if hasattr(fact, "text")]
+
+
+def test_they_reach_a_standby_too():
+    with Call("gemini:gemini-3.1-flash-live-preview") as call:
+        call.send()
+        call.send_audio()
+        call.update()
+        moves(call, "user_starts transcribe refuse_at_random")
+        call.update()
+        moves(call, "begin call")
+    assert spoken(call)[0] in [fact.text for fact in call.truth.conversations[-1] if hasattr(fact, "text")]
 
 
 def test_a_message_stays_behind_words_that_are_being_heard_again():
