@@ -118,7 +118,10 @@ class Dialer:
         if connection and opened and now - connection.socket_opened_at >= HEALTHY_SECONDS:
             self._redials.is_healthy()
         engine.disconnect(ending)
-        is_aimed_elsewhere = line.target.model != (first := self.targets[0]).model
+        first, is_unreachable = self.targets[0], (ending.reason, ending.next) == ("dial_failed", "redial")
+        is_aimed_elsewhere = line.target.model != first.model and not (
+            is_unreachable and line.target.model.name == first.model.name  # another voice would fare no better
+        )
         plan = 0 if is_aimed_elsewhere else self._redials.plan(ending, now, None if opened else now - line.dialled_at)
         if isinstance(plan, TurnlogError):
             runtime.fail(plan)

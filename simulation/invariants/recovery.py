@@ -97,7 +97,8 @@ class Recovery:
             since = max(
                 call.world.reads[-1][0] + sounds, self._due_since, self._reachable_since, *(w.at for w in behind[:1])
             )
-            demand(not behind or now - since < STALLED_SECONDS, "silence.stalled", f"{open.id} holds a question up")
+            is_late = behind and now - since >= STALLED_SECONDS and "user_stops" not in pipe.server.possible_moves()
+            demand(not is_late, "silence.stalled", f"{open.id} holds a question up")
 
     def _was_heard_again(self, turn_id: str, connection: int) -> None:
         """The simulated provider makes up new words for it, so the first hearing is taken out of the truth."""

@@ -286,7 +286,8 @@ class Call(WorldSteps):
             self.commit_audio()
         while not self.app.ended and (world.down or (world.pipe and world.pipe.frozen)):
             self.advance(0.5)
-        end, busy_at = world.loop.time() + _HEALING_SECONDS, world.loop.time()
+        unreported = sum(sent.given or sent.guarded for sent in self.app.inputs) * bool(self.app.played)
+        end, busy_at = world.loop.time() + _HEALING_SECONDS + 11 * unreported, world.loop.time()  # each waits 10 s
         for _ in range(_HEALING_STEPS):
             if world.loop.time() >= end or self.app.ended:
                 return

@@ -55,7 +55,7 @@ class _Pipe:
                 self.server.disconnect()
                 world.loop.call_soon(self.listener.on_closed, 1006, "the connection was lost")
                 return
-            if _AUDIO.match(frame) and len({*frame[100:-10:7]}) > 4:
+            if _AUDIO.match(frame) and any(len({*frame[end - 60 : end]}) > 3 for end in (len(frame) // 2 + 60, -10)):
                 world.sounds.append((len(world.providers) - 1, world.tick))
             world.results += [frame] if b'"functionResponses"' in frame else []
             world.unacknowledged_texts += [frame] if _UNACKNOWLEDGED_TEXT.match(frame) else []

@@ -132,3 +132,11 @@ def test_a_handoff_waits_for_a_tool_that_the_provider_runs():
         call.steer.change_detection()
         call.advance(1)
     assert [entry.status for entry in call.session.history if entry.kind == "tool_result"] == ["ok"]
+
+
+def test_a_new_voice_does_not_send_a_call_back_to_a_provider_that_is_down():
+    with Call(["xai:grok-voice-latest", "openai:gpt-realtime-2.1"], steers=True) as call:
+        call.outage(9, hanging=True)
+        call.steer.change_voice()
+        call.advance(2.5)
+        assert (call.session.state, call.session.model) == ("connected", "openai:gpt-realtime-2.1")
