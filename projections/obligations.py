@@ -69,6 +69,7 @@ class _Generation:
     calls: list[str] = field(default_factory=list)
     rejection: Problem | None = None
     cut: bool = False
+    call_was_cut: bool = False
 
 
 class Obligations(Fold):
@@ -211,6 +212,8 @@ class Obligations(Fold):
         entry = self._history.responses.get(event.response_id)
         if entry and (entry.text or entry.audio_ms):
             return "answered", event.error
+        if generation.call_was_cut and self.causes().keys().isdisjoint(generation.calls):
+            return "interrupted", event.error
         return "failed" if event.error else "silent", event.error
 
     @on(ev.PlaybackFinished, ev.PlaybackCut)
@@ -250,6 +253,8 @@ class Obligations(Fold):
 
     @on(ev.CallVoided)
     def _voided(self, event: ev.CallVoided) -> None:
+        for generation in self._generations.values():
+            generation.call_was_cut |= event.status == "interrupted" and event.call_id in generation.calls
         self._withdraw(event.call_id, event.status, event.error)
         if event.status == "failed":
             self._owe_what_outlives({event.call_id})

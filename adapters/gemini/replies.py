@@ -296,6 +296,7 @@ class Replies:
         if (generation := self.current) and self._calls.awaited_by(generation.id):
             self._speech.end_turns(self._answered_in_turn)
             self._end(generation, "completed")
+            self._caller, self._closes_call = generation.id, True  # its bill may be among the last frames
 
     def close(self) -> None:
         """`turnComplete` waits out the playback. A whole answer that lacks only that is not to be given twice."""

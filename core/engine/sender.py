@@ -77,6 +77,8 @@ class Sender:
     def _direction_ahead_of(self, id: str, content: Content) -> str | None:
         """What comes after one waits for it, unless the direction is itself waiting for a commit or a result."""
         conversation, outbox = self._ledger.conversation, self._outbox
+        if id in outbox.resending:
+            return None  # it keeps the place that it had
         frees_result = isinstance(content, Update) and self._adapter.waits_for_result()
         for earlier, request in conversation.directions.items():
             if _number(earlier) >= _number(id):
@@ -130,6 +132,8 @@ class Sender:
     def _ready_causes(self) -> ev.Causes:
         """A tool's result waits for the rest of its round."""
         outbox, rounds = self._outbox, self._ledger.rounds
+        if self._resending.has_words and self._adapter.setup.turn_detection is not None:
+            return ()  # a reply would talk over the caller, or come ahead of their words
         causes = [cause for cause in self._ledger.conversation.causes() if cause not in outbox.asked]
         if not (causes := [cause for cause in causes if cause not in self._resending.awaited]):
             return ()

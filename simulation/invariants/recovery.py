@@ -82,7 +82,12 @@ class Recovery:
         is_busy = any(not job.outcome.done() for job in (*call.app.runs, *call.app.checks)) or call.tool.approval
         self._due_since = self._due_since if asked and not is_busy else now
         if not pipe:
-            demand(waited < REDIAL_SECONDS + 0.5, "silence.outage", f"a provider has been there for {waited:g} s")
+            is_untried = call.app.process and len(call.models) > 1  # a dial to it has longer in each round
+            demand(
+                waited < REDIAL_SECONDS + 0.5 + 6 * bool(is_untried),
+                "silence.outage",
+                f"a provider has been there for {waited:g} s",
+            )
         elif pipe.frozen_at is not None and pipe.server.ready:
             # Gemini has no frame that it answers at once, so only output that is due can show a freeze.
             since = max(pipe.frozen_at, self._due_since if call.provider == "gemini" else 0, self._reachable_since)

@@ -1,5 +1,6 @@
 """Races of the controls and of recovery, as exploration shrank them. `Call` checks every invariant at each step."""
 
+import turnlog
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
 
@@ -140,3 +141,28 @@ def test_a_new_voice_does_not_send_a_call_back_to_a_provider_that_is_down():
         call.steer.change_voice()
         call.advance(2.5)
         assert (call.session.state, call.session.model) == ("connected", "openai:gpt-realtime-2.1")
+
+
+def test_no_reply_is_asked_for_ahead_of_words_that_are_being_heard_again():
+    with Call("openai") as call:
+        call.send_audio()
+        moves(call, "user_starts transcribe_early")
+        call.send()
+        call.drop()
+        call.advance(3.5)
+    assert [entry.kind for entry in call.session.history][:3] == ["user", "user", "assistant"]
+    assert len(call.truth.responses) == 1
+
+
+def test_a_bill_among_the_last_frames_goes_to_the_response_that_waited_for_results():
+    variant = {"every_turn_completes": True, "context_interrupts": True, "barge_in_spares_calls": True}
+    limits = turnlog.Limits(responses=2)
+    with Call("vertex:gemini-live-2.5-flash", variants={"vertex": variant}, limits=limits) as call:
+        call.send()
+        call.send()
+        call.send_audio()
+        moves(call, "user_starts user_stops")
+        call.commit_audio()
+        moves(call, "begin call_several")
+    [caller] = [entry for entry in call.session.history if getattr(entry, "tool_calls", ())]
+    assert call.session.usage.by_response[caller.id].input_tokens == 142
