@@ -162,7 +162,8 @@ def transcripts(call: Observed) -> None:
 def rejections(call: Observed) -> None:
     accepted = {word for item in call.truth.items for word in contents(item)}
     accepted |= {word for item in call.truth.items for _, text in item.transcripts for word in words(text)}
-    recorded = {word for turn in _user_turns(call) for word in words(turn.text)}
+    typed = (turn for turn in _user_turns(call) if not turn.spoken)  # speech was said, though its retelling is refused
+    recorded = {word for turn in typed for word in words(turn.text)}
     for item in call.truth.refused:
         if item.kind == "text" and read(item.refused):
             kept = recorded.intersection(words(item.text)) - accepted

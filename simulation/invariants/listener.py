@@ -127,7 +127,8 @@ class Listener:
         if played_ms is not None:  # it is the app's word on the first that is not over
             first = next((id for id in given if id in cuts or heard[id] <= given[id] - 1), None)
             for number, id in enumerate([*given][[*given].index(first) :] if first else ()):
-                heard[id] = 0 if number else min(played_ms, given[id])
+                is_over = id not in cuts and heard[id] > given[id] - 1  # given audio, behind a response that waits
+                heard[id] = heard[id] * is_over if number else min(played_ms, given[id])
         for id, ms in given.items():
             demand(cleared or heard[id] > ms - 1, "audio.clear", f"{id} was cut at {heard[id]:g} ms, with no clear")
             logged_ms = cuts.get(id, ms)

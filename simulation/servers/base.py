@@ -49,6 +49,7 @@ class Server(ABC):
         self.outgoing: deque[Frame] = deque()  # the network takes frames from here
         self.now = 0.0  # seconds since the epoch, set through `advance`
         self.sent_tick = 0  # set by the network before each `receive`
+        self.admitted = False  # set by the network while it repeats a handshake that was accepted from a standby
         self.connection = -1
         self.open = False
         self.ready = False  # the handshake is over

@@ -98,8 +98,9 @@ class _Standby(_Pipe):
         world.pipe = self
         if self.answered:
             world.written.append(self._early[0])
-            self.server.sent_tick = world.next_tick()
+            self.server.sent_tick, self.server.admitted = world.next_tick(), True
             self.server.receive(msgspec.json.decode(self._early.pop(0)))
+            self.server.admitted = False
             for _ in range(min(self.answered, len(self.server.outgoing)) * self.server.ready):
                 world.read(self.server.outgoing.popleft())
         for frame in self._early:

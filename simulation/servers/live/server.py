@@ -221,7 +221,7 @@ class LiveServer(Composed, Line):
                 self.timeline.emit(f"{kind}d", event.event_id)
 
     def _start(self, event: schema.WithSession) -> None:
-        if self._full:
+        if self._full and not self.admitted:
             self._full = False
             raise Refused("server_overloaded", "There is no room for another session.", knowable=False)
         if stored := self._fork_of:
