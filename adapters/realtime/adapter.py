@@ -53,6 +53,8 @@ class RealtimeAdapter(Port):
         self.speech: Speech = Speech(self, self.items, self.requests, self.responses)
         self._seed: Seed = []
         self._restored = link.resumption is not None
+        turns = link.lifecycle.turns if setup.turn_detection is not None else {}
+        self._unheard = tuple(id for id, turn in turns.items() if turn.chars)  # this connection gets their audio again
         self._expires_at = 0.0  # by the wall clock
         self._asked_for_transcription = self._detection_changed = False
         self._last_error: Ending | None = None
@@ -231,6 +233,8 @@ class RealtimeAdapter(Port):
 
     def takes_request(self) -> bool:
         busy = self.responses.active or self.requests.outstanding or self.requests.paused
+        if any(id in self.link.lifecycle.turns for id in self._unheard):
+            return False  # a reply would talk over the caller, or come ahead of their words
         return not (busy or self.waits_for_result() or self.speech.holds_requests())
 
     def waits_for_result(self) -> bool:

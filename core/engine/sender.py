@@ -37,7 +37,7 @@ class Sender:
         queue, adapter, rollover = self._microphone.queue, self._adapter, self._connection.rollover
         directions = self._ledger.conversation.directions
         blocked = behind_direction = handing_off = False
-        behind_resent = self._resending.has_words
+        behind_resent, keeps_order = self._resending.has_words, False
         commit_is_due = adapter.setup.turn_detection is None and Commit() in self._outbox.waiting.values()
         self._send_queued_audio()
         for id, content in sorted(self._outbox.waiting.items(), key=lambda waiting: not is_retold(waiting[1])):
@@ -45,6 +45,8 @@ class Sender:
                 blocked = True
             elif isinstance(content, ToolOutput) and handing_off and not self._is_hosted(id):
                 rollover.hurry(self._clock.now)
+            elif keeps_order and id in self._outbox.resending:
+                continue
             elif isinstance(content, ToolOutput) or is_retold(content):
                 if adapter.takes(_worded(content)):  # the provider may be waiting for it before it takes anything else
                     self._send(id, content)
@@ -53,7 +55,7 @@ class Sender:
             elif blocked or (isinstance(content, Request) and content.given and id in directions):
                 continue  # given audio is played, not sent
             elif isinstance(content, Message) and behind_resent and not commit_is_due:
-                blocked = True
+                blocked, keeps_order = True, id in self._outbox.resending and self._resending.has_words
             elif (earlier := self._direction_ahead_of(id, content)) or behind_direction:
                 behind_direction = True
                 handing_off |= isinstance(content, Update) and earlier in self._outbox.asked
@@ -114,6 +116,7 @@ class Sender:
         calls, owed = ledger.rounds.calls, ledger.conversation.causes()
         only_results = all(cause in calls for cause in causes) and self._outbox.asked.isdisjoint(owed)
         if only_results and self._connection.rollover.hands_off:
+            self._connection.rollover.hurry(self._clock.now)
             return  # the next agent is to answer them
         causes = tuple(cause for cause in causes if not (cause in directions and directions[cause].given))
         first = next((cause for cause in causes if cause not in calls), "")
@@ -132,8 +135,6 @@ class Sender:
     def _ready_causes(self) -> ev.Causes:
         """A tool's result waits for the rest of its round."""
         outbox, rounds = self._outbox, self._ledger.rounds
-        if self._resending.has_words and self._adapter.setup.turn_detection is not None:
-            return ()  # a reply would talk over the caller, or come ahead of their words
         causes = [cause for cause in self._ledger.conversation.causes() if cause not in outbox.asked]
         if not (causes := [cause for cause in causes if cause not in self._resending.awaited]):
             return ()

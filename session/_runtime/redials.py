@@ -38,8 +38,8 @@ class Redials:
     def seconds_for_dial(self, now: float) -> float:
         """A dial to a provider that is down can hang, and would miss its return or keep a fallback waiting."""
         has_fallback = self._turns < len(self.targets) - 1
-        is_outage = self._took and now < self._gives_up_at - LAST_CHANCE_SECONDS < math.inf
-        if not (self._policy.patience and (is_outage or has_fallback)):
+        is_awaited = self._took and now < self._gives_up_at - LAST_CHANCE_SECONDS
+        if not (self._policy.patience and (is_awaited or has_fallback)):
             return math.inf
         took = self._took.get(self.targets[0].model.name)
         return HURRIED_SECONDS * (1 + self._rounds) if took is None else max(HURRIED_SECONDS, 3 * took)

@@ -5,6 +5,8 @@ other things, such as a guardrail's objection, audio may stop but need not, so w
 and a most. The listener plays what it is given back to back, from the moment it comes.
 """
 
+from msgspec import structs
+
 import turnlog
 from turnlog.projections.entries import AssistantEntry, CutEntry
 from turnlog.simulation.invariants import endings, exemptions
@@ -62,9 +64,10 @@ class Listener:
             self._least, self._most = 0, 0 if cuts else self._most
             at = barge_ins[0].read_at if barge_ins else call.world.loop.time()
             at = min([at, *(when for when, chunk in given if chunk.clear)])  # a step can go on past it
-            for sooner, chunk in given if cuts and cleared else ():  # a stream goes on while time passes
+            for number, (sooner, chunk) in enumerate(given if cleared else ()):  # a stream goes on while time passes
                 if sooner < at and chunk.response_id.startswith("given"):
                     self._play(sooner, chunk)
+                    given[number] = (sooner, structs.replace(chunk, clear=True))  # not to be played twice
             played_ms = app.interruptions[interruptions[0]] if interruptions else None
             self._stop(at, played_ms, cleared, [event for event in logged if isinstance(event, ev.PlaybackCut)])
         if cuts and cleared:  # what came in this very step, and was cleared in it, has not been played

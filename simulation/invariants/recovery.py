@@ -109,7 +109,8 @@ class Recovery:
         """The simulated provider makes up new words for it, so the first hearing is taken out of the truth."""
         call = self._call
         was_resent = any(on > connection for on, _ in call.world.sounds)
-        demand(was_resent or call.app.ended, "audio.resent", f"{turn_id} had no audio again")
+        broke_again = len(call.world.losses) > connection + 1
+        demand(was_resent or broke_again or call.app.ended, "audio.resent", f"{turn_id} had no audio again")
         own = [record.event for record in call.app.records if getattr(record.event, "turn_id", None) == turn_id]
         said = {word for event in own for word in words(getattr(event, "text", None) or "")}
         shown = [i for i in call.truth.items if i.kind == "speech" and i.connection == connection and read(i.shown)]

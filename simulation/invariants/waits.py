@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import turnlog
+from turnlog.core.log.values import Update
 from turnlog.simulation.invariants import answers, endings, exemptions, replies
 from turnlog.simulation.invariants.evidence import (
     ACKNOWLEDGING,
@@ -38,6 +39,8 @@ def late(call: Observed, idle_seconds: float) -> None:
         # These are owed until they are heard, or until an app that has stopped reporting is given up on.
         playback = 10 * bool(call.app.played) + 5 * bool(call.app.process) + 0.5 * len(call.app.chunks)
         after_answer, after_silence = after_answer + playback, after_silence + playback
+    if idle_seconds > after_silence and call.provider in ACKNOWLEDGING and _a_move_awaits_a_transcript(call):
+        after_silence = max(after_silence, 10)
     for wait in (wait for wait in call.app.waits if not wait.done and idle_seconds > after_answer):
         text = wait.to.text if wait.to and answers.input_answered(call, wait.to) else None
         answer = answers.true_answer(call, [answers.holding(text)]) if text else {}
@@ -50,6 +53,13 @@ def late(call: Observed, idle_seconds: float) -> None:
         is_plain = call.provider in ACKNOWLEDGING or any(response.words for response in answer)
         bound = after_answer if answer and is_plain and not runs_on else after_silence
         demand(idle_seconds < bound + 0.1, "wait.late", f"{_named(wait)} is open after {idle_seconds:g} idle seconds")
+
+
+def _a_move_awaits_a_transcript(call: Observed) -> bool:
+    events, ev = [record.event for record in call.app.records], turnlog.events
+    updates = {e.id for e in events if isinstance(e, ev.InputQueued) and isinstance(e.content, Update)}
+    is_moving = updates - {event.id for event in events if isinstance(event, ev.InputJoined)}
+    return bool(is_moving) and any(item.kind == "speech" and not item.transcripts for item in call.truth.items)
 
 
 def _request_may_wait(call: Observed) -> bool:

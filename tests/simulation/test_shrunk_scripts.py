@@ -60,13 +60,13 @@ def test_a_commit_that_a_crash_settles_does_not_hold_up_the_next():
     assert commit.reply.status == "answered"
 
 
-def test_words_that_a_second_connection_did_not_hear_reach_a_third():
+def test_words_that_a_second_connection_did_not_hear_reach_a_third_that_resumes():
     with Call("vertex:gemini-live-2.5-flash") as call:
         call.send()
         call.send_audio()
         moves(call, "user_starts transcribe")
         call.drop()
-        call.drop()
+        moves(call, "begin say_last finish complete_turn refuse_at_random")
     assert spoken(call)[0] in [fact.text for fact in call.truth.conversations[-1] if hasattr(fact, "text")]
 
 
@@ -77,6 +77,7 @@ def test_they_reach_a_standby_too():
         call.update()
         moves(call, "user_starts transcribe refuse_at_random")
         call.update()
+        moves(call, "begin call")
     assert spoken(call)[0] in [fact.text for fact in call.truth.conversations[-1] if hasattr(fact, "text")]
 
 

@@ -192,7 +192,8 @@ class XaiSpeech(Speech):
             if self._replied_to_speech:
                 self._line.trigger("SIM-30")
             if self._nothing_new:
-                self._line.refusal("a request with nothing new after committed audio, which is dropped in silence")
+                reason = "a request with nothing new after committed audio, which is dropped in silence"
+                self._line.refusal(reason, self._last_turn.item.shown if self._last_turn else None)
                 return
         self._responses.request(request)
 
