@@ -202,6 +202,7 @@ class Speech:
                 self.expect_reply([])
         elif self.commit_starts_reply:  # one that we had given up
             self.expect_reply([turn.id])
+            self._requests.doubt(_OWN_REPLY_SECONDS)
         elif ours and turn.causes:
             port.emit(ev.RequestLapsed(tuple(turn.causes), "the app committed first"))
         elif turn.causes or (self._replies_itself and not ours and not self._responses.active):

@@ -80,9 +80,9 @@ class Listener:
         for at, chunk in given:
             self._play(at, chunk)
         demand(self._most > -1, "audio.extra", f"the listener got {-self._most:g} ms too much")
-        if not (
-            self._converted or app.streaming or (call.guardrail and call.guardrail.hold_audio)
-        ):  # these may keep some back
+        is_streaming = app.streaming or (app.session.state == "closing" and any(sent.given for sent in app.inputs))
+        may_keep_back = self._converted or is_streaming or (call.guardrail and call.guardrail.hold_audio)
+        if not may_keep_back:
             self.all_was_given()
             self._most = 0
 
