@@ -52,10 +52,8 @@ def true_answer(call: Observed, prompt: list[Subject]) -> dict[Response, Share]:
         answered = [each for each in prompts if any(s(item) for s in each for item in response.answers)]
         if call.provider_of(response) in ACKNOWLEDGING:
             # What came between a request and its response is seen, and not answered. Nor is a prompt answered twice.
-            taken += _ahead_of_given_words(response)
-            items = [
-                item for item in items if item in taken or response.connection or item.kind in ("context", "speech")
-            ]
+            asked_of = [*taken, *_ahead_of_given_words(response)]
+            items = [i for i in items if i in asked_of or response.connection or i.kind in ("context", "speech")]
             asked = items and response.requested and response.status != "failed" and _over(call, response)
             whole = [each for each in prompts if asked and all(any(map(s, taken)) for s in each)]
             answered = [each for each in answered if each in whole]

@@ -24,6 +24,10 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
         return input.may_be_empty or audio_was_lost or failed_over or any(read(item.refused) for item in refused)
     if reply.status == "interrupted" and input.guarded:
         return True  # `steer.heard` judges that
+    may_be_unreported = call.app.played and any(sent.given or sent.guarded for sent in call.app.inputs)
+    cuts = (record for record in call.app.records if isinstance(record.event, turnlog.events.PlaybackCut))
+    if reply.status == "interrupted" and may_be_unreported and any(cuts):
+        return True  # the app's reports stopped, which ends all playback
     if reply.status == "blocked" and (endings.seed_had_blocked_speech(call) or call.objections_to(input.text or "")):
         return True
     return reply.status in endings.statuses(call, input.tick, work)

@@ -118,7 +118,7 @@ def handoff(call: Observed) -> None:
     if app.handed_to and app.session.model == app.handed_to:
         wanted = app.handed_to.partition(":")[0].replace("azure-gpt-live", "gpt-live")
         demand(call.world.providers[-1] == wanted, "steer.handoff", f"the call is still on {call.provider}")
-    if app.voice and not (len(call.models) > 1 and len({*call.world.providers}) > 1):
+    if app.voice and not (len(call.models) > 1 and (app.handed_to or len({*call.world.providers}) > 1)):
         latest = next((frame for frame in reversed(call.world.written) if b'"voice' in frame), b"")
         demand(app.voice.encode() in latest, "steer.handoff", f"the provider does not have the voice {app.voice}")
 

@@ -208,7 +208,9 @@ class Call(WorldSteps):
         self.do(self.session.approve(id))
 
     def reject(self, which: int = 0) -> None:
-        self.app.flagged.append((self.world.next_tick(), id := self.open_approvals[which]))
+        id = self.open_approvals[which]
+        if self.session.state != "closing":  # or the app is told that it came too late
+            self.app.flagged.append((self.world.next_tick(), id))
         self.do(self.session.reject(id))
 
     def check_passes(self, which: int = 0) -> None:
