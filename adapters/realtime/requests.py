@@ -91,17 +91,6 @@ class Requests:
         if self._refusals:
             self._busy_until = self._port.wake_in("busy", 0.1 * 2 ** min(self._refusals, _MOST_REFUSALS))
 
-    def doubt(self, seconds: float) -> None:
-        """Those that are outstanding may have been dropped in silence, which shows if they still are by then."""
-        doubted = self.outstanding.copy()
-
-        def lapse() -> None:
-            for request in [request for request in doubted if request in self.outstanding]:
-                self._forget(request)
-                self._port.emit(ev.RequestLapsed(request.causes, "the provider passed over it"))
-
-        self._port.after("doubted requests", seconds, lapse)
-
     def refuse(self, request: Request, error: Problem) -> None:
         self._forget(request)
         self._refusals = 0

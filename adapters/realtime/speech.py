@@ -58,7 +58,6 @@ class Speech:
         self._expected: list[str] | None = None  # the causes of a reply that the provider is about to start
         self.buffered_ms = 0.0
         self.last_audio_at = -math.inf
-        self._gave_up_on_commit = False
 
     @property
     def detecting(self) -> bool:
@@ -120,7 +119,6 @@ class Speech:
             self.commits.remove(id)
             self._port.emit(ev.InputJoined(id, turn_id=self._last_committed))
         else:
-            self._gave_up_on_commit = id in self.commits
             self.commit_refused(_EMPTY, id)
 
     def clear(self) -> None:
@@ -199,14 +197,11 @@ class Speech:
         else:
             self.buffered_ms, self._last_committed = 0, turn.id
         self._items.speech_is_last = True
-        was_given_up, self._gave_up_on_commit = self._gave_up_on_commit, False
         if ours and self.commit_starts_reply:
             if self.reply_expected:
                 self.expect_reply([])
         elif self.commit_starts_reply:  # one that we had given up
             self.expect_reply([turn.id])
-            if was_given_up:
-                self._requests.doubt(_OWN_REPLY_SECONDS)
         elif ours and turn.causes:
             port.emit(ev.RequestLapsed(tuple(turn.causes), "the app committed first"))
         elif turn.causes or (self._replies_itself and not ours and not self._responses.active):

@@ -166,14 +166,3 @@ def test_a_bill_among_the_last_frames_goes_to_the_response_that_waited_for_resul
         moves(call, "begin call_several")
     [caller] = [entry for entry in call.session.history if getattr(entry, "tool_calls", ())]
     assert call.session.usage.by_response[caller.id].input_tokens == 142
-
-
-def test_a_request_that_crosses_a_late_commit_is_made_again():
-    with Call("xai", turn_detection=None) as call:
-        call.send_audio()
-        call.commit_audio()
-        call.advance(12)
-        call.hold_sends()
-        asked = call.request_reply()
-        call.provider.take_commit()
-    assert asked.reply.status == "answered"
