@@ -21,7 +21,9 @@ def rows(result):
 
 @pytest.mark.parametrize("options", [[], ["--follow"], ["--explain"]])
 def test_each_control_is_told_and_none_as_the_callers_words(tmp_path, options):
-    told = rows(run("replay", saved(steered(), tmp_path), *options))
+    told = rows(run("replay", log := saved(steered(), tmp_path), *options))
+    [bill] = [used for id, used in turnlog.replay(log).usage.by_response.items() if id.startswith("aside")]
+    tokens = f"{bill.input_tokens:,} input and {bill.output_tokens:,} output tokens"
     assert [row for row in told if row.startswith(">") and row.split()[1] not in ("system", "keys", "summary")] == [
         "> say A private disclosure. [the app's audio; uninterruptible; heard in full]",
         "> say A private advert that goes on. [the app's audio; interrupted; not heard in full]",
@@ -29,7 +31,7 @@ def test_each_control_is_told_and_none_as_the_callers_words(tmp_path, options):
         "> prompt Ask a private question [heard in full]",
         "> mute for 3.0 s",
         "> handoff new instructions: The private billing agent [tools billing]",
-        "> aside A private aside -> You said: A private aside [answered; 1,015 input and 435 output tokens]",
+        f"> aside A private aside -> You said: A private aside [answered; {tokens}]",
         "> hang up requested",
     ]
     assert all(any(text in row for row in told) for text in ("A private note", "1234#", "A private summary"))
