@@ -34,15 +34,15 @@ class Recovery:
         self._resent: dict[str, int] = {}  # by turn, the connection that it began on
         self._connections = (0, 0)
         self._reachable_since = self._due_since = 0.0
-        self._sounds = self._tick = 0
+        self._sounds = self._written = 0
         self._untouched: tuple[int, float] | None = None  # the connection and time of a sound that nothing has come of
         self._to_resend: int | None = None  # the latest connection that broke just after one
 
     def each_step(self) -> None:
         call, world, now = self._call, self._call.world, self._call.world.loop.time()
-        if len(call.sounds) > self._sounds and any(tick >= self._tick for _, tick in world.sounds[-1:]):
+        if len(call.sounds) > self._sounds and len(world.sounds) > self._written:
             self._untouched = (self._connections[0] - 1, call.sounds[-1])
-        self._sounds, self._tick = len(call.sounds), world.tick + 1
+        self._sounds, self._written = len(call.sounds), len(world.sounds)
         for record in call.app.records[self._records :]:
             self._follow_sound(record.event, record.at)
             if isinstance(event := record.event, ev.SpeechResent):
