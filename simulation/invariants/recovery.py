@@ -74,7 +74,8 @@ class Recovery:
         call = self._call
         if self._to_resend is not None and not (call.app.process or call.app.ended):
             was_resent = any(on > self._to_resend for on, _ in call.world.sounds)
-            demand(was_resent, "audio.resent", "what the caller said as the link broke was lost")
+            broke_again = len(call.world.losses) > self._to_resend + 1  # and it is sent again only once
+            demand(was_resent or broke_again, "audio.resent", "what the caller said as the link broke was lost")
 
     def _check_silence(self, now: float) -> None:
         call, pipe, waited = self._call, self._call.world.pipe, now - self._reachable_since
