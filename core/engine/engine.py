@@ -57,6 +57,7 @@ class Engine:
     def __init__(
         self,
         ledger: Ledger,
+        recovery: Recovery,
         *,
         reply_timeout: float = math.inf,
         most_responses: float = math.inf,
@@ -72,7 +73,8 @@ class Engine:
         self.deaf = self.director.silences_microphone  # as of the last `advance`
         self.hangs_up = False  # the shell is to end the session
         self._keypad = Keypad(ledger)
-        self.recover_by(Recovery())
+        self.recovery = recovery
+        self._resending = Resending(ledger, self.microphone, recovery.resend)
         self.connection: Connection | None = None
         self._sender: Sender | None = None
         self._commit: _LastCommit | None = None
@@ -82,10 +84,6 @@ class Engine:
         for id, content in ledger.outbox.waiting.items():  # from before a crash, so ahead of any audio to come
             if isinstance(content, Commit | Clear):
                 self.microphone.mark(id)
-
-    def recover_by(self, recovery: Recovery) -> None:
-        """Before the first connection."""
-        self.recovery, self._resending = recovery, Resending(self.ledger, self.microphone, recovery.resend)
 
     @property
     def setup(self) -> Setup:

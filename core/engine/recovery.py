@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 
 class Recovery(NamedTuple):
-    """Each is in seconds, and does nothing by default."""
+    """Each is in seconds."""
 
-    freeze: float | None = None
-    stall: float | None = None
-    resend: float = 0
+    freeze: float | None
+    stall: float | None
+    resend: float

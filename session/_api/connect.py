@@ -43,6 +43,7 @@ from turnlog._transport.network import NETWORK
 from turnlog.core import limits as bounds
 from turnlog.core.adapter import DELEGATE, Link
 from turnlog.core.engine.engine import Engine
+from turnlog.core.engine.recovery import Recovery
 from turnlog.core.errors import ConfigError
 from turnlog.core.log.records import Record, header_line
 from turnlog.core.log.store import Store
@@ -112,8 +113,10 @@ class _Given:
         link.resumption = setup.call_id if ledger.log.length else None
         targets = [Target(model, models[n:], setup, NETWORK.get().environ) for n, model in enumerate(models, 1)]
         ledger.begin(structs.replace(targets[0].applied_to(setup), redacts=bool(self.redaction)), past)
+        policy = policy_for(self.reconnect)
         engine = Engine(
             ledger,
+            Recovery(policy.freeze, policy.stall, policy.resend),
             reply_timeout=self.reply_timeout or math.inf,
             most_responses=limits.responses or math.inf,
             mic_batch_ms=self.mic_batch_ms,
@@ -122,7 +125,7 @@ class _Given:
         )
         arguments, log = (engine, self.projections, store, limits, self.recorded), ledger.log
         runtime = RedactedRuntime(log, *arguments) if isinstance(log, RedactedLog) else Runtime(*arguments)
-        dialer = Dialer(runtime, targets, policy_for(self.reconnect), link)
+        dialer = Dialer(runtime, targets, policy, link)
         dialer.check(setup, targets)
         stored_setup = log.stored_setup if isinstance(log, RedactedLog) else engine.setup
         # A hidden error's message is in no record, so the logger is the one place that can have it.

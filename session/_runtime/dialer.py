@@ -17,7 +17,6 @@ from turnlog._transport.backend import Flag
 from turnlog._transport.convert import converter
 from turnlog.core.adapter import Ending, Endpoint, Link
 from turnlog.core.engine.connection import HANDSHAKING, OPEN, Connection
-from turnlog.core.engine.recovery import Recovery
 from turnlog.core.errors import TurnlogError
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem, Setup, Update
@@ -32,7 +31,6 @@ class Dialer:
     def __init__(self, runtime: Runtime, targets: Sequence[Target], policy: Reconnect, link: Link) -> None:
         self._runtime, self._engine, self._clock = runtime, runtime.engine, runtime.clock
         self._redials = Redials(targets, policy, runtime.network)
-        self._engine.recover_by(Recovery(policy.freeze, policy.stall, policy.resend))
         self._redactor = Redactor()  # of the latest dial's credentials
         self.connections_opened = 0
         self._link = link
