@@ -24,11 +24,6 @@ def _finding(providers: tuple[str, ...], happens: str, mechanism: str) -> Findin
     return _found[-1]
 
 
-def _play(call: Call, moves: str) -> None:
-    for move in moves.split():
-        getattr(call.provider, move)()
-
-
 @_finding(
     REALTIME,
     "A guardrail blocks a response that made a call, and the connection drops before the call's result arrives.",
@@ -37,7 +32,7 @@ def _play(call: Call, moves: str) -> None:
 def a_blocked_call_meets_a_drop(call: Call) -> None:
     call.send()
     call.check_passes()
-    _play(call, "begin call")
+    do.play(call, "begin call")
     call.hold_sends()
     call.provider.finish()
     call.check_flags()
@@ -51,7 +46,7 @@ def a_blocked_call_meets_a_drop(call: Call) -> None:
 ).scenario()
 def the_apps_commit_looks_like_the_providers(call: Call) -> None:
     call.send_audio()
-    _play(call, "user_starts user_pauses")
+    do.play(call, "user_starts user_pauses")
     call.commit_audio()
 
 
@@ -89,11 +84,11 @@ def a_refused_text_leaves_nothing_new(call: Call) -> None:
 ).scenario()
 def an_early_reply_is_cancelled(call: Call) -> None:
     call.send_audio()
-    _play(call, "user_starts begin_early")
+    do.play(call, "user_starts begin_early")
     call.interrupt()
     call.hold_sends()
     call.send()
-    _play(call, "user_stops begin call")
+    do.play(call, "user_stops begin call")
 
 
 @_finding(
@@ -103,7 +98,7 @@ def an_early_reply_is_cancelled(call: Call) -> None:
 ).scenario([GEMINI_2_5, GEMINI_3_8])
 def speech_is_answered_with_a_call(call: Call) -> None:
     call.send_audio()
-    _play(call, "user_starts user_stops begin call")
+    do.play(call, "user_starts user_stops begin call")
 
 
 @_finding(
@@ -113,7 +108,7 @@ def speech_is_answered_with_a_call(call: Call) -> None:
 ).scenario([GEMINI_THINKING])
 def filler_is_cut(call: Call) -> None:
     sent = call.send()
-    _play(call, "begin say finish_filler")
+    do.play(call, "begin say finish_filler")
     call.send()
     expect("the first reply", sent and sent.reply and sent.reply.status, "interrupted")
 
@@ -136,9 +131,9 @@ def an_update_comes_in_mid_turn(call: Call) -> None:
 ).scenario()
 def filler_begins_in_a_tool_round(call: Call) -> None:
     call.send()
-    _play(call, "backend_begin call_several backend_finish")
+    do.play(call, "backend_begin call_several backend_finish")
     call.tool_returns()
-    _play(call, "begin say")
+    do.play(call, "begin say")
 
 
 @_finding(
@@ -150,7 +145,7 @@ def new_work_queues_behind_a_round(call: Call) -> None:
     call.send_audio()
     call.hold_sends()
     call.send()
-    _play(call, "user_starts user_stops delegate")
+    do.play(call, "user_starts user_stops delegate")
     call.release()
     call.provider.call()
 
@@ -174,7 +169,7 @@ def a_delegation_has_two_explanations(call: Call) -> None:
 def a_kept_place_meets_a_crash(call: Call) -> None:
     call.send()
     call.send_audio()
-    _play(call, "begin think")
+    do.play(call, "begin think")
     call.crash()
 
 
@@ -185,9 +180,9 @@ def a_kept_place_meets_a_crash(call: Call) -> None:
 ).scenario([GEMINI_3_8])
 def two_rounds_are_open_at_once(call: Call) -> None:
     call.send()
-    _play(call, "begin call")
+    do.play(call, "begin call")
     call.request_reply()
-    _play(call, "begin call")
+    do.play(call, "begin call")
 
 
 @_finding(
@@ -198,7 +193,7 @@ def two_rounds_are_open_at_once(call: Call) -> None:
 def speech_follows_filler(call: Call) -> None:
     call.send()
     call.send_audio()
-    _play(call, "begin say finish_filler complete_turn user_starts")
+    do.play(call, "begin say finish_filler complete_turn user_starts")
 
 
 @_finding(
@@ -208,7 +203,7 @@ def speech_follows_filler(call: Call) -> None:
 ).scenario()
 def a_second_turn_follows_the_reply_closely(call: Call) -> None:
     call.send_audio()
-    _play(call, "user_starts transcribe user_stops begin say")
+    do.play(call, "user_starts transcribe user_stops begin say")
     call.interrupt()
     call.send_audio()
     call.provider.user_starts()
@@ -226,9 +221,9 @@ def an_answer_follows_silenced_speech(call: Call) -> None:
     call.interrupt()
     sent = call.send()
     heard = len(call.app.chunks)
-    _play(call, "say finish")
+    do.play(call, "say finish")
     call.advance(1.5)
-    _play(call, "backend_begin backend_finish begin say finish")
+    do.play(call, "backend_begin backend_finish begin say finish")
     call.advance(3)
     answer = sent.reply.response_ids[-1] if sent and sent.reply else None
     expect("what is heard", {chunk.response_id for chunk in call.app.chunks[heard:] if chunk.data}, {answer})
@@ -241,10 +236,10 @@ def an_answer_follows_silenced_speech(call: Call) -> None:
 ).scenario()
 def a_refusal_comes_after_the_barrier_lifted(call: Call) -> None:
     call.send_audio()
-    _play(call, "user_starts user_stops")
+    do.play(call, "user_starts user_stops")
     call.hold_sends()
     asked = call.request_reply()
-    _play(call, "delegate call backend_finish")
+    do.play(call, "delegate call backend_finish")
     call.tool_returns()
     call.heal()
     expect("the reply", asked and asked.reply and asked.reply.status, "answered")
@@ -269,7 +264,7 @@ def an_items_error_is_not_the_requests(call: Call) -> None:
 ).scenario([GEMINI_THINKING])
 def a_promised_answer_never_comes(call: Call) -> None:
     call.send()
-    _play(call, "begin say finish_filler complete_turn begin ignore")
+    do.play(call, "begin say finish_filler complete_turn begin ignore")
 
 
 @_finding(
@@ -280,7 +275,7 @@ def a_promised_answer_never_comes(call: Call) -> None:
 def a_result_cuts_in_ahead_of_a_transcript(call: Call) -> None:
     call.send_audio()
     call.commit_audio()
-    _play(call, "begin call_several")
+    do.play(call, "begin call_several")
     call.send_audio()
     call.tool_returns()
     call.tool_returns()
@@ -307,12 +302,12 @@ def a_queued_commit_meets_a_crash(call: Call) -> None:
 def a_transcript_comes_after_its_turn(call: Call) -> None:
     call.send_audio()
     call.send()
-    _play(call, "begin call_several call_several")
+    do.play(call, "begin call_several call_several")
     call.tool_returns(0)
     call.tool_returns(3)
     call.provider.begin()
     call.commit_audio()
-    _play(call, "call finish")
+    do.play(call, "call finish")
     call.heal()
     spoken = [entry for entry in call.session.history if isinstance(entry, UserEntry) and entry.spoken]
     expect("spoken turns", len(spoken), 1)
@@ -325,7 +320,7 @@ def a_transcript_comes_after_its_turn(call: Call) -> None:
 ).scenario()
 def speech_outlives_a_failed_backend(call: Call) -> None:
     call.send()
-    _play(call, "backend_begin begin say finish backend_fail speak_unprompted")
+    do.play(call, "backend_begin begin say finish backend_fail speak_unprompted")
     expect("the wait is over", call.wait().done, False)
 
 
@@ -337,10 +332,10 @@ def speech_outlives_a_failed_backend(call: Call) -> None:
 def a_result_follows_its_failed_delegation(call: Call) -> None:
     call.send()
     call.advance(2.5)
-    _play(call, "backend_begin call user_starts backend_finish call_in_further_response user_stops delegate")
+    do.play(call, "backend_begin call user_starts backend_finish call_in_further_response user_stops delegate")
     call.provider.backend_fail_without_terminal()
     call.tool_returns()
-    _play(call, "backend_begin call_several")
+    do.play(call, "backend_begin call_several")
 
 
 @_finding(
@@ -350,9 +345,9 @@ def a_result_follows_its_failed_delegation(call: Call) -> None:
 ).scenario()
 def work_finishes_under_a_barge_in(call: Call) -> None:
     call.send_audio()
-    _play(call, "speak_unprompted user_starts")
+    do.play(call, "speak_unprompted user_starts")
     asked = call.request_reply()
-    _play(call, "backend_begin backend_finish talk_on")
+    do.play(call, "backend_begin backend_finish talk_on")
     call.heal()
     expect("the reply", asked and asked.reply and asked.reply.status, "answered")
 
@@ -366,7 +361,7 @@ def a_commit_meets_a_late_end(call: Call) -> None:
     call.request_reply()
     call.provider.delay_next_done()
     call.send_audio()
-    _play(call, "user_starts user_pauses")
+    do.play(call, "user_starts user_pauses")
     call.commit_audio()
     call.advance(3.2)
 

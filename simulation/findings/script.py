@@ -17,6 +17,11 @@ _CLOCK_SECONDS = 0.2  # GPT-Live does nothing until it has been sent some audio
 _QUIET_SECONDS = 2.5  # longer than the silence that ends its speech
 
 
+def play(call: Call, moves: str) -> None:
+    for move in moves.split():
+        getattr(call.provider, move)()
+
+
 def can(call: Call, move: str) -> bool:
     return move in call.server.possible_moves()
 

@@ -14,17 +14,12 @@ from turnlog.simulation.world.call import Call
 HOSTED = {"tools": [{"type": "mcp", "server_label": "docs", "require_approval": "never"}]}
 
 
-def play(call, moves):
-    for move in moves.split():
-        getattr(call.provider, move)()
-
-
 def test_audio_that_follows_a_slow_cancel_is_truncated_too():
     with Call("openai", variants={"openai": {"slow_cancel": True}}) as call:
         call.send()
-        play(call, "begin say")
+        do.play(call, "begin say")
         call.interrupt(130)
-        play(call, "say take_cancel")
+        do.play(call, "say take_cancel")
         frames = [json.loads(frame) for frame in call.world.written]
         assert [frame["audio_end_ms"] for frame in frames if "audio_end_ms" in frame] == [130, 130]
         assert call.truth.responses[0].truncated_ms == 270
@@ -34,7 +29,7 @@ def test_speech_that_is_blocked_during_a_handshake_is_not_seeded():
     with Call("openai", guardrail={}, reconnect=turnlog.Reconnect(resend=0)) as call:
         call.send_audio()
         call.hold_sends()
-        play(call, "user_starts user_stops transcribe hang_up")
+        do.play(call, "user_starts user_stops transcribe hang_up")
         call.check_flags()
         call.heal()
         assert call.truth.conversations[-1] == []
@@ -52,16 +47,16 @@ def test_a_text_that_an_attached_call_has_already_is_not_refused():
 def test_a_second_early_reply_ends_when_the_user_goes_on():
     with Call("xai") as call:
         call.send_audio()
-        play(call, "user_starts begin_early")
+        do.play(call, "user_starts begin_early")
         call.interrupt()
-        play(call, "begin_early user_stops user_goes_on")
+        do.play(call, "begin_early user_stops user_goes_on")
         assert [event.status for event in logged(call, ev.ResponseEnded)] == ["interrupted"] * 2
 
 
 def test_a_stale_transcript_does_not_shorten_a_reopened_turn():
     with Call("xai") as call:
         speech = do.talk(call)
-        play(call, "begin user_goes_on_unannounced repeat_stale_transcript")
+        do.play(call, "begin user_goes_on_unannounced repeat_stale_transcript")
         call.crash()
         assert do.turns(call)[0][0] == speech
 
@@ -69,10 +64,10 @@ def test_a_stale_transcript_does_not_shorten_a_reopened_turn():
 def test_audio_does_not_spoil_the_reply_to_a_hosted_call():
     with Call("xai", turn_detection=None, options=HOSTED) as call:
         sent = call.send()
-        play(call, "begin call_hosted finish run_hosted")
+        do.play(call, "begin call_hosted finish run_hosted")
         call.hold_sends()
         call.send_audio()
-        play(call, "end_hosted begin")
+        do.play(call, "end_hosted begin")
         call.heal()
         assert sent.reply.status == "answered"
 
@@ -113,7 +108,7 @@ def test_a_reply_that_another_response_may_have_given_is_inferred_after_a_drop()
     with Call(GEMINI_2_5) as call:
         call.send_audio()
         sent = call.send()
-        play(call, "user_starts transcribe_rest user_stops begin say")
+        do.play(call, "user_starts transcribe_rest user_stops begin say")
         call.drop()
         call.heal()
         assert (sent.reply.status, sent.reply.inferred) == ("answered", True)
@@ -132,7 +127,7 @@ def test_a_closing_mark_that_trails_is_no_reply():
 def test_a_backends_response_outlives_a_connection_to_an_attached_call(move):
     with Call("gpt-live", call_id="any") as call:
         sent = call.send()
-        play(call, "backend_begin call")
+        do.play(call, "backend_begin call")
         getattr(call, move)()
         call.provider.call()
         call.heal()
@@ -142,7 +137,7 @@ def test_a_backends_response_outlives_a_connection_to_an_attached_call(move):
 def test_a_continuation_that_an_earlier_connection_asked_for_is_awaited():
     with Call("gpt-live", call_id="any") as call:
         sent = call.send()
-        play(call, "backend_begin call backend_finish")
+        do.play(call, "backend_begin call backend_finish")
         call.tool_returns()
         call.drop()
         call.heal()
@@ -175,9 +170,9 @@ def test_speech_that_xai_has_noticed_is_committed():
 def test_an_empty_answer_has_its_own_bill_while_an_older_call_is_open():
     with Call("gemini:gemini-4-live") as call:
         call.send()
-        play(call, "begin call")
+        do.play(call, "begin call")
         call.send()
-        play(call, "begin say call")
+        do.play(call, "begin say call")
         call.tool_returns(1)
-        play(call, "begin finish_empty complete_turn")
+        do.play(call, "begin finish_empty complete_turn")
         assert do.responses(call)[-1].id not in call.session.usage.by_response

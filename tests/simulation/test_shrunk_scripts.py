@@ -5,11 +5,6 @@ from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
 
 
-def moves(call, names):
-    for name in names.split():
-        getattr(call.provider, name)()
-
-
 def heard_ms(call):
     return [entry.heard_ms for entry in call.session.history if entry.kind == "cut"]
 
@@ -21,7 +16,7 @@ def spoken(call):
 def test_a_response_that_goes_on_behind_given_audio_is_cut_where_the_listener_was():
     with Call("openai", steers=True) as call:
         call.send()
-        moves(call, "begin say call")
+        do.play(call, "begin say call")
         call.advance(0.1)
         call.steer.play()
         call.provider.say()
@@ -32,11 +27,11 @@ def test_a_response_that_goes_on_behind_given_audio_is_cut_where_the_listener_wa
 def test_so_is_one_whose_rest_waits_for_a_stream():
     with Call("openai", steers=True) as call:
         call.send()
-        moves(call, "begin say")
+        do.play(call, "begin say")
         call.advance(0.7)
         call.provider.call()
         call.steer.play(streamed=True)
-        moves(call, "say finish")
+        do.play(call, "say finish")
         call.interrupt()
     assert sorted(heard_ms(call))[-1] == 200
 
@@ -64,9 +59,9 @@ def test_words_that_a_second_connection_did_not_hear_reach_a_third_that_resumes(
     with Call("vertex:gemini-live-2.5-flash") as call:
         call.send()
         call.send_audio()
-        moves(call, "user_starts transcribe")
+        do.play(call, "user_starts transcribe")
         call.drop()
-        moves(call, "begin say_last finish complete_turn refuse_at_random")
+        do.play(call, "begin say_last finish complete_turn refuse_at_random")
     assert spoken(call)[0] in [fact.text for fact in call.truth.conversations[-1] if hasattr(fact, "text")]
 
 
@@ -75,16 +70,16 @@ def test_they_reach_a_standby_too():
         call.send()
         call.send_audio()
         call.update()
-        moves(call, "user_starts transcribe refuse_at_random")
+        do.play(call, "user_starts transcribe refuse_at_random")
         call.update()
-        moves(call, "begin call")
+        do.play(call, "begin call")
     assert spoken(call)[0] in [fact.text for fact in call.truth.conversations[-1] if hasattr(fact, "text")]
 
 
 def test_a_message_stays_behind_words_that_are_being_heard_again():
     with Call("gemini:gemini-4-live") as call:
         call.send_audio()
-        moves(call, "user_starts transcribe")
+        do.play(call, "user_starts transcribe")
         call.drop()
         asked = call.send()
         call.commit_audio()
@@ -94,7 +89,7 @@ def test_a_message_stays_behind_words_that_are_being_heard_again():
 def test_a_result_that_is_sent_again_stays_ahead_of_a_later_message():
     with Call("gemini:gemini-3.8-live", turn_detection=None) as call:
         call.send()
-        moves(call, "begin call_several")
+        do.play(call, "begin call_several")
         call.tool_returns(0)
         call.send_audio()
         asked = call.send()
@@ -117,7 +112,7 @@ def test_giving_up_on_a_transcript_does_not_put_off_the_end_of_a_stall():
 def test_a_move_does_not_wait_for_the_goodbye_of_a_frozen_link():
     with Call("gpt-live") as call:
         call.advance(0.7)
-        moves(call, "user_starts user_stops begin say")
+        do.play(call, "user_starts user_stops begin say")
         call.update(tools=True)
         call.provider.finish()
         call.freeze()
@@ -129,7 +124,7 @@ def test_a_handoff_waits_for_a_tool_that_the_provider_runs():
     hosted = {"type": "mcp", "server_label": "docs", "require_approval": "never"}
     with Call("xai", options={"tools": [hosted]}, steers=True) as call:
         call.send()
-        moves(call, "begin call_hosted finish")
+        do.play(call, "begin call_hosted finish")
         call.steer.change_detection()
         call.advance(1)
     assert [entry.status for entry in call.session.history if entry.kind == "tool_result"] == ["ok"]
@@ -146,7 +141,7 @@ def test_a_new_voice_does_not_send_a_call_back_to_a_provider_that_is_down():
 def test_no_reply_is_asked_for_ahead_of_words_that_are_being_heard_again():
     with Call("openai") as call:
         call.send_audio()
-        moves(call, "user_starts transcribe_early")
+        do.play(call, "user_starts transcribe_early")
         call.send()
         call.drop()
         call.advance(3.5)
@@ -161,8 +156,8 @@ def test_a_bill_among_the_last_frames_goes_to_the_response_that_waited_for_resul
         call.send()
         call.send()
         call.send_audio()
-        moves(call, "user_starts user_stops")
+        do.play(call, "user_starts user_stops")
         call.commit_audio()
-        moves(call, "begin call_several")
+        do.play(call, "begin call_several")
     [caller] = [entry for entry in call.session.history if getattr(entry, "tool_calls", ())]
     assert call.session.usage.by_response[caller.id].input_tokens == 142
