@@ -72,7 +72,8 @@ class Recovery:
     def nothing_lost(self) -> None:
         """Called at rest. If a link broke just after a sound that nothing had come of, a later one has that sound."""
         call = self._call
-        if self._to_resend is not None and not (call.app.process or call.app.ended):
+        keeps_speech = getattr(call.settings.get("reconnect"), "resend", True)
+        if self._to_resend is not None and keeps_speech and not (call.app.process or call.app.ended):
             was_resent = any(on > self._to_resend for on, _ in call.world.sounds)
             broke_again = len(call.world.losses) > self._to_resend + 1  # and it is sent again only once
             demand(was_resent or broke_again, "audio.resent", "what the caller said as the link broke was lost")
