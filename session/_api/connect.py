@@ -111,8 +111,8 @@ class _Given:
         ledger, limits = self.ledger, self.limits or Limits()
         link = Link.to(ledger, f"{int(epoch * 1000) % 16**8:x}", epoch)
         link.resumption = setup.call_id if ledger.log.length else None
-        targets = [Target(model, models[n:], setup, NETWORK.get().environ) for n, model in enumerate(models, 1)]
-        ledger.begin(structs.replace(targets[0].applied_to(setup), redacts=bool(self.redaction)), past)
+        targets = [Target(model, setup, NETWORK.get().environ) for model in models]
+        ledger.begin(structs.replace(targets[0].applied_to(setup, targets[1:]), redacts=bool(self.redaction)), past)
         policy = policy_for(self.reconnect)
         engine = Engine(
             ledger,

@@ -33,7 +33,7 @@ def update(
     if turn_detection is not UNSET:
         setup = structs.replace(setup, turn_detection=parse_detection(turn_detection))
     targets = _targets(parts, setup, voice, model)
-    setup = targets[0].applied_to(setup)
+    setup = targets[0].applied_to(setup, targets[1:])
     if setup.call_id and not dialer.serves(setup):
         raise UnsupportedError("This change needs a new connection, and a call that is attached to cannot move.")
     runtime.require_open()
@@ -50,8 +50,8 @@ def _targets(
     """The models so far stay on as fallbacks if they can, so a handoff to one that is down does not end the call."""
     network, models = parts.runtime.network, [target.model for target in parts.dialer.targets]
 
-    def target(model: Model, fallbacks: Sequence[Model]) -> Target:
-        parts.dialer.check(setup, [made := Target(model, fallbacks, setup, network.environ)])
+    def target(model: Model) -> Target:
+        parts.dialer.check(setup, [made := Target(model, setup, network.environ)])
         return made
 
     if model is not None:
@@ -61,10 +61,10 @@ def _targets(
         )
         for old in (old for old in former if all(old.name != new.name for new in models)):
             with suppress(ConfigError):
-                models.append(target(old, ()).model)
+                models.append(target(old).model)
     if checked("voice", voice, str | None):
         models[0] = replace(models[0], voice=voice)
-    return [target(each, models[number:]) for number, each in enumerate(models, 1)]
+    return [target(each) for each in models]
 
 
 def _inheriting(model: Model, known: Sequence[Model]) -> Model:

@@ -53,10 +53,9 @@ class Credentials(NamedTuple):
 class Target:
     """A model that has been checked against the session's settings."""
 
-    def __init__(self, model: Model, fallbacks: Sequence[Model], base: Setup, environ: Mapping[str, str]) -> None:
+    def __init__(self, model: Model, base: Setup, environ: Mapping[str, str]) -> None:
         self.model = model
         self._environ = environ
-        self._fallbacks = tuple(fallback.name for fallback in fallbacks)
         for name in ("options", "profile"):
             if jsontext.too_deep(checked(name, getattr(model, name), Json | None)):
                 raise ConfigError(f"{name} is nested more than {limits.NESTING} deep.")
@@ -101,13 +100,13 @@ class Target:
     def secrets(self, endpoint: Endpoint, credentials: Credentials) -> list[str]:
         return [credentials.key, *secrets_in([self.model.options, endpoint.url, {"headers": credentials.headers}])]
 
-    def applied_to(self, setup: Setup, fallbacks: Sequence["Target"] | None = None) -> Setup:
+    def applied_to(self, setup: Setup, fallbacks: Sequence["Target"]) -> Setup:
         """As it is logged."""
         model = self.model
         return structs.replace(
             setup,
             model=model.name,
-            fallbacks=self._fallbacks if fallbacks is None else tuple(each.model.name for each in fallbacks),
+            fallbacks=tuple(each.model.name for each in fallbacks),
             voice=model.voice,
             options=without_secrets(model.options or {}),
             profile=model.profile or {},
@@ -115,7 +114,7 @@ class Target:
 
     def adapter(self, setup: Setup, link: Link) -> Adapter[Any]:
         on_wire = structs.replace(
-            self.applied_to(setup),
+            self.applied_to(setup, ()),
             fallbacks=setup.fallbacks,
             options=self.model.options or {},
             input_format=self._input_format,
