@@ -12,6 +12,7 @@ from turnlog.core import jsontext
 from turnlog.core.log.records import Record
 from turnlog.core.log.values import Content, Message, Request
 from turnlog.projections import timeline as tl
+from turnlog.projections.debts import Debt, Debts
 from turnlog.projections.exports import message_text, words
 from turnlog.projections.obligations import Reply
 from turnlog.projections.stages import CRASHED, Scene, Stage, Wait, is_crash, staged
@@ -32,7 +33,7 @@ class Explanation(Struct, frozen=True):
 def explain(records: Iterable[Record]) -> tuple[Explanation, ...]:
     """Every obligation of a call, in the order in which they arose."""
     scene = Scene()
-    projections, debts = scene.projections, tl.Debts(scene.projections.obligations)
+    projections, debts = scene.projections, Debts(scene.projections.obligations)
     changes: dict[tuple[str, int], list[tuple[float, int, Wait]]] = defaultdict(list)
     for record in records:
         scene.add(record)
@@ -62,7 +63,7 @@ def _subject(said: Content) -> str:
     return text or f"({said.__struct_config__.tag})"
 
 
-def _explanation(debt: tl.Debt, subject: str, changes: list[tuple[float, int, Wait]]) -> Explanation:
+def _explanation(debt: Debt, subject: str, changes: list[tuple[float, int, Wait]]) -> Explanation:
     stages, (at, seq, wait) = staged(changes, debt.start, debt.end), changes[-1]
     if not debt.settled_by and not (stages and (stages[-1].kind, stages[-1].waited_on) == wait):
         stages += (Stage(*wait, seq, at, 0),)

@@ -1,7 +1,7 @@
 """What went on when: the call as spans. Latency, `--explain`, traces and the viewer are views of it.
 
 `Timeline` keeps the spans that are open, and hands each to `done` once it is over. A reader that empties `done` as it
-goes can follow a live call. `Debts` does the same for obligations, and needs the session's own fold of them.
+goes can follow a live call.
 """
 
 from collections.abc import Iterable
@@ -13,7 +13,6 @@ from turnlog.core import limits
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, Record, on
 from turnlog.core.log.values import Content, Json, Problem, Setup
-from turnlog.projections.obligations import Obligation, Obligations, Reply
 
 _QUEUED_REPLIES = 4  # how far back to look for audio that a new reply has to wait behind
 _RECOVERY_SECONDS = 5  # from a resuming process's first record to its word of the crash, with a slow store
@@ -467,28 +466,3 @@ def _after(start: float, ms: int) -> float:
 
 def only(kind: type[S], spans: Iterable[Span]) -> list[S]:
     return [span for span in spans if isinstance(span, kind)]
-
-
-@dataclass(kw_only=True)
-class Debt(Span):
-    obligation: Obligation  # as it last stood
-    reply: Reply | None = None
-    settled_by: Record | None = None
-
-
-class Debts:
-    def __init__(self, obligations: Obligations) -> None:
-        self._obligations = obligations
-        self.all: list[Debt] = []  # in the order in which they arose
-        self.open: dict[str, Debt] = {}
-
-    def add(self, record: Record) -> None:
-        """Call this after the obligations have applied the record."""
-        before, self.open = self.open, {}
-        for owed in self._obligations.owed:
-            if not (debt := before.pop(owed.id, None)):
-                self.all.append(debt := Debt(owed.id, record.seq, owed.since, record.at, "open", obligation=owed))
-            debt.obligation, debt.end, self.open[owed.id] = owed, record.at, debt
-        for id, debt in before.items():
-            debt.reply, debt.settled_by = self._obligations.settled[id], record
-            debt.end, debt.status = record.at, debt.reply.status

@@ -21,6 +21,7 @@ from turnlog.core.log.records import Record, apply
 from turnlog.core.log.values import Json, Message, Request, Usage
 from turnlog.projections import steering
 from turnlog.projections import timeline as tl
+from turnlog.projections.debts import Debt, Debts
 from turnlog.projections.exports import words
 from turnlog.projections.obligations import Obligations
 from turnlog.projections.silences import Silence, Silences, ending
@@ -38,7 +39,7 @@ class _Turns:
     """A turn is an obligation other than a tool's. A response belongs to one turn, so that the bills add up."""
 
     def __init__(self, obligations: Obligations) -> None:
-        self.debts = tl.Debts(obligations)
+        self.debts = Debts(obligations)
         self.responses: dict[str, list[str]] = defaultdict(list)
         self._typed: dict[str, str] = {}
         self._stands_for: dict[str, str] = {}  # the message or spoken turn behind each request or commit
@@ -179,7 +180,7 @@ def _usage(usage: Usage) -> Json:
     return {name: count for name in Usage.__struct_fields__ if (count := getattr(usage, name))}
 
 
-def _turn_row(debt: tl.Debt) -> Json:
+def _turn_row(debt: Debt) -> Json:
     return {
         "id": debt.id,
         "kind": debt.obligation.kind,

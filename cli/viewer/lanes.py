@@ -9,6 +9,7 @@ from turnlog.core.log.values import Commit, Json, Message
 from turnlog.core.state.ledger import CALLERS_ROLES
 from turnlog.projections import steering
 from turnlog.projections import timeline as tl
+from turnlog.projections.debts import Debt
 from turnlog.projections.silences import Silence
 
 LANES = ("User", "App", "Model", "Playback", "Silence", "Tools", "Obligations", "Connection")
@@ -65,7 +66,7 @@ def lanes(spans: list[tl.Span], silences: Sequence[Silence], words: Mapping[str,
             case tl.Call():
                 for step in span.steps:
                     draw("Tools", step, f"approval of {span.name}" if step.id == "approval" else span.name, span.id)
-            case tl.Debt(obligation=owed):
+            case Debt(obligation=owed):
                 draw("Obligations", span, _DEBTS.get(owed.kind, owed.kind))
             case tl.Connection():
                 draw("Connection", span, _connection_label(span), "", getattr(span.cause, "error", None))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Json
 from turnlog.projections import timeline as tl
+from turnlog.projections.debts import Debt
 
 _BAD_REPLIES = ("failed", "refused", "blocked", "lost", "timed_out")
 
@@ -29,6 +30,6 @@ def _trouble(span: tl.Span) -> str | None:
             return "a dial failed" + (f" ({error.code})" if error and error.code != "dial_failed" else "")
         case tl.Call(status="error" | "timed_out" | "unknown" | "blocked"):
             return f"tool {span.name}: {'outcome unknown' if status == 'unknown' else status}"
-        case tl.Debt(reply=reply) if reply and reply.status in _BAD_REPLIES:
+        case Debt(reply=reply) if reply and reply.status in _BAD_REPLIES:
             return f"reply {status} ({reply.error.code})" if reply.error else f"reply {status}"
     return None

@@ -3,12 +3,13 @@ from written_call import WrittenCall
 import turnlog
 from turnlog.core.log import events as ev
 from turnlog.projections import timeline as tl
+from turnlog.projections.debts import Debts
 from turnlog.projections.state import Projections
 
 
 def folded(call):
     timeline, projections = tl.Timeline(), Projections()
-    debts = tl.Debts(projections.obligations)
+    debts = Debts(projections.obligations)
     for record in turnlog.replay(call.log).records():
         projections.apply(record)
         timeline.add(record)
