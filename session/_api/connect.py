@@ -131,7 +131,7 @@ class _Given:
         # A hidden error's message is in no record, so the logger is the one place that can have it.
         logger = CallLogger(str(store), stored_setup, self.bound_tools, self.hide_tool_errors and not self.redaction)
         if self.redaction:
-            self.redaction.report_failure(functools.partial(logger.raised, "redact=, whose text was withheld,"))
+            self.redaction.report_failure(logger.redactor_failed)
         spending = Spending(runtime, self.purchases, epoch, limits.dollars, logger)
         parts = (runtime, dialer, self.bound_tools, self.checks, self.hide_tool_errors, self.redaction, logger)
         return Session(functools.partial(Parts, *parts, spending, connect))

@@ -43,10 +43,20 @@ class CallLogger:
         self._model = setup.model
         self._down_since: float | None = None
         self._update_follows = False
+        self._raised: set[str | None] = set()  # tool calls whose exception has been told, so their result need not be
 
-    def raised(self, who: str, error: BaseException, *, is_tool: bool = False) -> None:
-        extra = {"call": self.call, "metadata": self._metadata, "keeps_exception": is_tool and self._keeps_errors}
+    def raised(self, who: str, error: BaseException, *, tool_call: str | None = None) -> None:
+        self._raised.add(tool_call)
+        extra = {"call": self.call, "metadata": self._metadata, "keeps_exception": tool_call and self._keeps_errors}
         logger.warning("[%s] %s raised %s.", self.call, who, type(error).__name__, exc_info=error, extra=extra)
+
+    def redactor_failed(self, failure: Exception | str) -> None:
+        """With what it raised, or a description of what it returned."""
+        if isinstance(failure, Exception):
+            self.raised("redact=, whose text was withheld,", failure)
+        else:
+            extra = {"call": self.call, "metadata": self._metadata}
+            logger.warning("[%s] redact=, whose text was withheld, returned %s.", self.call, failure, extra=extra)
 
     def tell(self, level: int, message: str, *values: object) -> None:
         if logger.hasHandlers():  # or Python would print each drop on the stderr of an app that asked for no logging
@@ -87,7 +97,7 @@ class CallLogger:
             case ev.ConnectionOpened() if self._down_since is not None:
                 self.tell(logging.INFO, "Redialled %s, after %.1f s.", self._model, at - self._down_since)
                 self._down_since = None
-            case ev.ToolFinished() if event.status in _FAILED_TOOLS:
+            case ev.ToolFinished() if event.status in _FAILED_TOOLS and event.call_id not in self._raised:
                 name = event.name if event.name in self._tools else "of an unknown name"  # a model can make one up
                 self.tell(logging.WARNING, "The tool %s %s (%s).", name, _FAILED_TOOLS[event.status], event.status)
             case ev.ReplyGivenUp() if event.status in ("failed", "lost", "timed_out"):

@@ -32,6 +32,7 @@ UNFINISHED = "[…]"
 TEXT_FIELDS = ("text", "summary", "instructions", "words")
 VALUE_FIELDS = ("arguments", "output")
 
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _OPEN_END = re.compile(r"[\W\d]*\d|[^\s@]*@\S*")  # of a reversed text: a number or an address that may have gone on
 
 
@@ -40,12 +41,12 @@ class Redaction:
 
     def __init__(self, function: Redact) -> None:
         self.function = function
-        self._report: Callable[[Exception], None] | None = None
-        self._failure: Exception | None = None
+        self._report: Callable[[Exception | str], None] | None = None
+        self._failure: Exception | str | None = None
         self.withheld: set[str] = set()  # diagnostics that may quote a fragment, where the function finds nothing
         self.names = {"error"}  # keys that are the app's or ours, and not the call's
 
-    def report_failure(self, report: Callable[[Exception], None]) -> None:
+    def report_failure(self, report: Callable[[Exception | str], None]) -> None:
         """Only the first, whether it is past or to come."""
         self._report = report
         if self._failure:
@@ -56,15 +57,21 @@ class Redaction:
             return text
         try:
             redacted = self.function(text)
-            str.encode(redacted)  # it may be no string, or one that cannot be stored
         except Exception as error:
-            if self._report and not self._failure:
-                self._report(error)
-            self._failure = self._failure or error
-            return WITHHELD
+            return self._withhold(error)
+        if not isinstance(redacted, str):
+            return self._withhold(f"{type(redacted).__name__}, not a string")
+        if _SURROGATE.search(redacted):
+            return self._withhold("a string with a lone surrogate, which cannot be stored")
         if not whole and (tail := _OPEN_END.match(text[::-1], 0, _shared(redacted[::-1], text[::-1]))):
             return redacted[: -tail.end()] + UNFINISHED
         return str.__str__(redacted)
+
+    def _withhold(self, failure: Exception | str) -> str:
+        if self._report and not self._failure:
+            self._report(failure)
+        self._failure = self._failure or failure
+        return WITHHELD
 
     def value(self, value: Any) -> Any:
         """A number that the function changes becomes a string."""

@@ -190,7 +190,7 @@ class Runner:
             run.task = anyio.get_current_task()
             run.outcome = delivered(await result if isinstance(result, Awaitable) else result)
         except Exception as error:
-            self._logger.raised(f"The tool {run.call.name}", error, is_tool=True)
+            self._logger.raised(f"The tool {run.call.name}", error, tool_call=run.call.id)
             run.outcome = failure("not_run" if run.claim("not begun") else "error", self._told(error))
         except anyio.get_cancelled_exc_class():
             run.outcome = failure("error", "The tool was cancelled from within.")  # or else it has its result already

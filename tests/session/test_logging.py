@@ -98,7 +98,6 @@ def test_tools_that_raise_time_out_or_do_not_exist(told, caplog):
         call.provider.call([(SECRET, {})])
         assert told(call) == [
             "WARNING The tool fail raised KeyError.",
-            "WARNING The tool fail failed (error).",
             "WARNING The tool stall timed out (timed_out).",
             "WARNING The tool of an unknown name failed (error).",
         ]

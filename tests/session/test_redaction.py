@@ -311,8 +311,17 @@ def test_what_a_provider_quotes_is_in_no_record_log_line_or_error(caplog):
     assert_clean(session.log, printed, *traceback.format_exception(raised.value))
 
 
-@pytest.mark.parametrize("broken", [lambda text: int(text + "!"), lambda text: None, lambda text: "\ud800"])
-def test_a_redactor_that_fails_stores_a_placeholder(broken, caplog):
+@pytest.mark.parametrize(
+    "broken, cause",
+    [
+        (lambda text: int(text + "!"), "raised ValueError."),
+        (lambda text: text + 1, "raised TypeError."),
+        (lambda text: None, "returned NoneType, not a string."),
+        (str.encode, "returned bytes, not a string."),
+        (lambda text: "\ud800", "returned a string with a lone surrogate"),
+    ],
+)
+def test_a_redactor_that_fails_stores_a_placeholder(broken, cause, caplog):
     with ScriptedCall("openai") as call:
         session = begin(call, redact=broken, tools=[pay], instructions=PHRASE)
         call.user_says(f"It is {CARD}")
@@ -321,7 +330,7 @@ def test_a_redactor_that_fails_stores_a_placeholder(broken, caplog):
         call.finish()
     assert said(session) == [("user", f"It is {CARD}"), ("assistant", f"Paid with {CARD}")]
     assert said(turnlog.replay(session.log)) == [("user", "[redacted]"), ("assistant", "[redacted]")]
-    assert caplog.text.count("redact=") == 1
+    assert caplog.text.count("redact=") == caplog.text.count(f"withheld, {cause}") == 1
     assert_clean(session.log, caplog.text.replace(str(session.log), ""))
 
 
