@@ -9,13 +9,14 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from turnlog.core import jsontext
+from turnlog.core.log import events as ev
 from turnlog.core.log.records import Record
 from turnlog.core.log.values import Content, Message, Request
 from turnlog.projections import timeline as tl
 from turnlog.projections.debts import Debt, Debts
 from turnlog.projections.exports import message_text, words
 from turnlog.projections.obligations import Reply
-from turnlog.projections.stages import CRASHED, Scene, Stage, Wait, is_crash, staged
+from turnlog.projections.stages import Scene, Stage, Wait, staged
 from turnlog.projections.steering import kind_of
 
 
@@ -38,10 +39,9 @@ def explain(records: Iterable[Record]) -> tuple[Explanation, ...]:
     for record in records:
         scene.add(record)
         debts.add(record)
-        if is_crash(record.event):
-            for debt in debts.all:
-                if debt.start <= scene.timeline.stopped_at < debt.end:
-                    changes[debt.id, debt.seq].append((scene.timeline.stopped_at, record.seq, CRASHED))
+        if isinstance(record.event, ev.ConnectionDropped):
+            for noted in changes.values():  # what is put after a debt's end is in none of its stages
+                scene.reblame(record, noted)
         for debt in debts.open.values():
             noted, wait = changes[debt.id, debt.seq], scene.wait_of(debt.obligation.waits_on)
             if not noted or noted[-1][2] != wait:

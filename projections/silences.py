@@ -15,7 +15,7 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.records import Record
 from turnlog.projections import timeline as tl
 from turnlog.projections.obligations import Reply
-from turnlog.projections.stages import CRASHED, Scene, Stage, Wait, is_crash, staged
+from turnlog.projections.stages import Scene, Stage, Wait, staged
 
 Stretch = tuple[float, float]
 
@@ -81,8 +81,9 @@ class Silences:
         event = record.event
         if type(event) in _FRAGMENTS and not self._awaits_output:
             return
-        if is_crash(event):
-            self._blame_crash(record)
+        if isinstance(event, ev.ConnectionDropped):
+            for changes in (self._changes, *(owing.changes for owing in self._over[-1:])):
+                self._scene.reblame(record, changes)
         self._unnoted = record if self._obligations.open_ids else None
         if self._changes and not self._unnoted:
             self._stop_owing(self._outcome())
@@ -118,12 +119,6 @@ class Silences:
             self._changes.append((record.at, record.seq, wait))
         if not self._owed or self._owed[-1][1] != ids:
             self._owed.append((record.at, ids))
-
-    def _blame_crash(self, record: Record) -> None:
-        stopped_at, noted = self.timeline.stopped_at, [self._changes, *(owing.changes for owing in self._over[-1:])]
-        for changes in noted:
-            if changes and changes[0][0] <= stopped_at:
-                changes.append((stopped_at, record.seq, CRASHED))
 
     def _outcome(self) -> str:
         """Empty for a cough, to which no answer turned out to be owed."""

@@ -1,12 +1,14 @@
 """What a reply that is owed is waiting for. `--explain` and silences both tell it in these stages."""
 
+import bisect
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec import Struct
 
 from turnlog.core.log import events as ev
-from turnlog.core.log.records import Fold, Record
+from turnlog.core.log.records import Fold, Record, on
+from turnlog.core.log.values import Problem
 from turnlog.core.state.outbox import Outbox
 from turnlog.core.state.rounds import Rounds
 from turnlog.projections import timeline as tl
@@ -19,8 +21,10 @@ KINDS = (
     "approval", "tool", "guardrail", "first_output", "generation", "connection", "speech", "outbox", "provider",
     "playback",
 )  # fmt: skip
-CRASHED: Wait = ("connection", "a process to resume the call, after a crash")
+_CRASHED: Wait = ("connection", "a process to resume the call, after a crash")
 _SUSPENDED: Wait = ("connection", "a process to resume the call, which was suspended")
+_FROZEN: Wait = ("connection", "a link that had frozen")
+_NEED_THE_LINK = ("first_output", "generation", "outbox", "provider")
 
 
 class Stage(Struct, frozen=True):
@@ -31,6 +35,20 @@ class Stage(Struct, frozen=True):
     seconds: float
 
 
+class _SignsOfLife(Fold):
+    """When the provider was last heard from, and the time before that."""
+
+    latest = earlier = 0.0
+
+    @on(
+        ev.ConnectionOpened, ev.SpeechStarted, ev.TranscriptExtended, ev.TranscriptRevised, ev.ResponseStarted,
+        ev.TextGenerated, ev.AudioBegan, ev.ArgumentsStreamed, ev.CallAssembled,
+    )  # fmt: skip
+    def _heard(self, event: ev.Event) -> None:
+        if self.at > self.latest:
+            self.earlier, self.latest = self.latest, self.at
+
+
 class Scene:
     """Where the call stands, as far as that decides what a cause is waiting for."""
 
@@ -39,8 +57,9 @@ class Scene:
         self.timeline = tl.Timeline()
         self.rounds = Rounds()
         self.outbox = Outbox(self.rounds, self.projections.causes)
+        self._life = _SignsOfLife()
         self._handlers: dict[type[ev.Event], list[tuple[Fold, Callable[[Any, Any], None]]]] = {}
-        for fold in (*self.projections.folds, self.rounds, self.outbox):
+        for fold in (*self.projections.folds, self.rounds, self.outbox, self._life):
             for kind, handler in fold._handlers.items():
                 self._handlers.setdefault(kind, []).append((fold, handler))
 
@@ -50,6 +69,20 @@ class Scene:
             fold.at = record.at
             handler(fold, record.event)
         self.timeline.add(record)
+
+    def reblame(self, drop: Record, changes: list[tuple[float, int, Wait]]) -> None:
+        """Word of a crash or of a frozen link comes late, and overrules what was thought to be waited for."""
+        match drop.event:
+            case ev.ConnectionDropped(reason="crash") if changes and changes[0][0] <= self.timeline.stopped_at:
+                changes.append((self.timeline.stopped_at, drop.seq, _CRASHED))
+            case ev.ConnectionDropped(error=Problem(code="link_frozen")):
+                # With `redact=`, the drop itself writes out the text of a reply that it cuts off.
+                since = self._life.latest if self._life.latest < drop.at else self._life.earlier
+                first = bisect.bisect(changes, since, key=lambda change: change[0])
+                changes[first:] = [
+                    (max(at, since), seq, _FROZEN if wait[0] in _NEED_THE_LINK else wait)
+                    for at, seq, wait in changes[max(first - 1, 0) :]
+                ]
 
     def wait_of(self, causes: Iterable[str]) -> Wait:
         match self.timeline.connection:
@@ -105,10 +138,6 @@ class Scene:
                 return "guardrail", f"a guardrail's verdict on {call.response_id}"
             return "tool", f"the tool {call.name}"
         return ("guardrail", f"a guardrail's verdict on {cause}") if cause in self.outbox.held else None
-
-
-def is_crash(event: ev.Event) -> bool:
-    return isinstance(event, ev.ConnectionDropped) and event.reason == "crash"
 
 
 def staged(changes: Iterable[tuple[float, int, Wait]], start: float, end: float) -> tuple[Stage, ...]:

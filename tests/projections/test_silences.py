@@ -20,7 +20,7 @@ def silences(call):
 
 
 def stages(silence):
-    return [(stage.kind, stage.seconds) for stage in silence.stages]
+    return [(stage.kind, round(stage.seconds, 2)) for stage in silence.stages]
 
 
 def test_each_runs_from_the_end_of_speech_to_the_first_sound():
@@ -110,6 +110,47 @@ def test_a_crash_is_blamed_and_not_the_tool():
     assert "crash" in silence.stages[2].waited_on
     assert "tool" not in {stage.kind for told in explain(call.records()) for stage in told.stages}
     assert [span.seconds for span in call.latency.reconnects] == [16.2]
+
+
+@pytest.mark.parametrize("provider", ["openai", "azure", "xai", "gemini", "gpt-live"])
+def test_a_frozen_link_is_blamed_and_not_the_provider(provider):
+    def script(call):
+        call.user_says("Hello")
+        call.freeze()
+        call.advance(4)
+        call.model_says("Good morning")
+
+    call = turnlog.replay(scripted(script, provider))
+    (drop,) = [record.at for record in call.records() if record.event.type == "connection.dropped"]
+    for told in (call.silences[0], explain(call.records())[0]):
+        before = [(stage.kind, stage.waited_on) for stage in told.stages if stage.start < drop]
+        assert [wait for wait in before if wait[0] != "speech"] == [("connection", "a link that had frozen")]
+
+
+@pytest.mark.parametrize("redact", [None, str.upper])
+def test_a_link_froze_no_sooner_than_it_was_last_heard_from(redact):
+    def script(call):
+        call.user_says("Hello")
+        call.advance(2)
+        call.model_starts_saying("Good morning to you")
+        call.freeze()
+        call.advance(4)
+
+    call = turnlog.replay(scripted(script, redact=redact))
+    assert stages(call.silences[0]) == [("provider", 2)]
+    assert stages(call.silences[1])[0] == ("connection", 2.8)
+    assert stages(explain(call.records())[0])[:3] == [("provider", 2), ("generation", 0.6), ("connection", 3)]
+
+
+def test_a_tool_keeps_its_share_of_a_frozen_link_s_silence():
+    def script(call):
+        call.user_says("Hello")
+        call.model_calls("look_up")
+        call.freeze()
+        call.advance(4)
+
+    (silence,) = turnlog.replay(scripted(script, tool_seconds=1)).silences
+    assert stages(silence)[:2] == [("tool", 1), ("connection", 2)]
 
 
 def test_audio_stops_with_the_process_that_played_it():
