@@ -33,10 +33,11 @@ class Step(NamedTuple):
 
     name: str
     arguments: tuple[Any, ...] = ()
+    seconds: float = 0  # the length of its speech, if that is known
 
 
-def _step(name: str, *arguments: object) -> Step:
-    return Step(name, arguments)
+def _step(name: str, *arguments: object, seconds: float = 0) -> Step:
+    return Step(name, arguments, round(seconds, 2) if seconds >= _SHORTEST_PAUSE else 0)
 
 
 @dataclass
@@ -211,12 +212,12 @@ class _Telling:
                 start, end, seq = min(start, commit.at), commit.at, min(seq, commit.seq - 1)
             elif answer:  # a transcript can come after its answer has begun
                 start, end, seq = min(start, answer.start), min(end, answer.start), min(seq, answer.seq - 1)
-            self._beats.append(_Beat(start, end, "speech", [_step("user_says", text or NO_WORDS)], seq))
+            step = _step("user_says", text or NO_WORDS, seconds=end - start)
+            self._beats.append(_Beat(start, end, "speech", [step], seq))
 
     # The model
 
     def _replies(self) -> None:
-        played = {span.id: span for span in tl.only(tl.Playback, self._spans)}
         heard = {entry.response_id: entry.heard_text for entry in self._entries if isinstance(entry, en.CutEntry)}
         called = {call.id: call for call in tl.only(tl.Call, self._spans)}
         for response in tl.only(tl.Response, self._spans):
@@ -225,7 +226,8 @@ class _Telling:
             start = response.start if response.first_chunk_at is None else response.first_chunk_at
             calls = [call for call in entry.tool_calls if call.call_id not in self._hosted]
             words = entry.text.strip() or (NO_WORDS if entry.audio_ms else "")
-            end = start + played[response.id].seconds if response.id in played else response.end
+            end = start + response.playback.seconds if response.playback else response.end
+            heard_for, seconds = end - start, entry.audio_ms / 1000 or end - start
             # A voice can talk on from before a call into its answer, which no script can say ahead of the result.
             results = [(called[id].end, called[id].seq + 1) for id in _answers(response) if id in called]
             is_filler = response.status == "completed" and response.ended and not response.ended.final
@@ -233,22 +235,25 @@ class _Telling:
             if not (calls or is_filler) and any(start < at for at, _ in results):
                 for asked in filter(None, map(self._said_by_tools.get, _answers(response))):
                     if rest := words.removeprefix(asked).strip():
-                        self._beats.append(_Beat(start, start, "reply", [_step("model_says", asked)], response.seq))
-                        words = rest
+                        step = _step("model_says", asked, seconds=seconds * len(asked) / len(words))
+                        self._beats.append(_Beat(start, start, "reply", [step], response.seq))
+                        words, seconds = rest, seconds - step.seconds
             start, seq = (start, response.seq) if is_filler else max([(start, response.seq), *results])
             unasked = [_step("pass_on", "request_reply", 1)] * (not _answers(response))
             if words and not calls and is_filler:
-                self._beats.append(_Beat(start, end, "filler", [_step("model_starts_saying", words)], seq))
+                step = _step("model_starts_saying", words, seconds=heard_for)
+                self._beats.append(_Beat(start, end, "filler", [step], seq))
             elif words and not calls:
-                step = _step("model_says", words)
+                step = _step("model_says", words, seconds=seconds)
                 if self._was_cut_into(response):
-                    step = _step("model_starts_saying", heard.get(response.id, words).strip() or words.split()[0])
+                    words = heard.get(response.id, words).strip() or words.split()[0]
+                    step = _step("model_starts_saying", words, seconds=heard_for)
                 self._beats.append(_Beat(start, end, "reply", [*unasked, step], seq))
             elif calls:
                 at = called[calls[0].call_id].start if calls[0].call_id in called else start
                 made = _step("model_calls_together", *((call.name, call.arguments) for call in calls))
-                steps = [*unasked, *[_step("preface", words)] * bool(words), made]
-                self._beats.append(_Beat(start if words else at, at, "calls", steps, seq))
+                steps = [*unasked, *[_step("preface", words, seconds=heard_for)] * bool(words), made]
+                self._beats.append(_Beat(*((start, max(at, end)) if words else (at, at)), "calls", steps, seq))
             elif response.status in ("failed", "incomplete"):
                 note = _step("note", "Not played: a response failed", *([entry.error.code] if entry.error else []))
                 self._beats.append(_Beat(response.end, response.end, "note", [note], response.seq))
@@ -285,7 +290,7 @@ def _with_filler_placed(beats: list[_Beat]) -> list[_Beat]:
         last = next((earlier for earlier in reversed(placed) if earlier.kind != "note"), None)
         if last and {last.kind, beat.kind} == {"filler", "calls"}:
             filler, calls = (last, beat) if last.kind == "filler" else (beat, last)
-            last.steps = [*calls.steps[:-1], _step("preface", *filler.steps[0].arguments), calls.steps[-1]]
+            last.steps = [*calls.steps[:-1], filler.steps[0]._replace(name="preface"), calls.steps[-1]]
             last.kind, last.end = "calls", max(last.end, beat.end)
         else:
             placed.append(beat)

@@ -30,10 +30,10 @@ def pass_on(call, send, *content, owed=1):
         call.do(send, *content)
 ''',
     "preface": '''
-def preface(call, text):
+def preface(call, text, seconds=None):
     """Words that lead to a tool call. The simulated GPT-Live must call first."""
     if "gpt-live:" not in call.session.model:
-        call.model_starts_saying(text)
+        call.model_starts_saying(text, seconds=seconds)
 ''',
     "answer_aside": '''
 def answer_aside(call, text):
@@ -109,7 +109,7 @@ def _lines(steps: list[Step]) -> Iterator[str]:
 
 
 def _code(step: Step) -> str:
-    values = list(map(repr, step.arguments))
+    values = [*map(repr, step.arguments), *[f"seconds={step.seconds}"] * bool(step.seconds)]
     match step.name, step.arguments:
         case "start", _:
             return "call.start(handler(call.microphone()))"

@@ -1,6 +1,7 @@
 """The story of a call, in words that mean the same on every protocol."""
 
 import asyncio
+import math
 import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -18,6 +19,7 @@ from turnlog.simulation.servers.truth import Item, Json
 
 WORD_MS = 200
 _WINDING_DOWN_SECONDS = 10
+_LONGEST_GAP = 1  # seconds between two words; a longer one would end the turn on GPT-Live
 _SPEAKERS = {"text": "user", "speech": "user", "tool_call": "call", "tool_result": "result"}
 
 
@@ -50,11 +52,11 @@ class ScriptedCall(Stage):
 
         return chunks()
 
-    def user_says(self, text: str) -> None:
-        """A whole spoken turn. Without turn detection, it waits for the app to commit it."""
+    def user_says(self, text: str, *, seconds: float = 0) -> None:
+        """A whole spoken turn that takes so long. Without turn detection, it waits for the app to commit it."""
         __tracebackhide__ = True
         step = f"user_says({text!r})"
-        if not text.strip():
+        if not (words := text.split()):
             raise self.impossible(step, "it has no words")
         self.await_connection(step)
         if not self.detects_turns:
@@ -62,14 +64,21 @@ class ScriptedCall(Stage):
             if self._script:
                 self._script.speech.append(text)
             self.user_makes_sound()
+            self._keep_talking(seconds)
             return
         self._try("user_stops")
         self._voice_arrived = False
         self.user_makes_sound()
         if not self._pass_time_until(lambda: self._voice_arrived and self._try("user_starts", text)):
             raise self.impossible(step, "no audio reached the provider")
+        now = self.world.loop.time
+        end = now() + seconds
         if self._try("give_way"):
             self._await_end_of_reply()
+        for left in range(len(words) - 1, 0, -1):  # on some providers, only the transcript shows that speech goes on
+            self._keep_talking(min((end - now()) / left, _LONGEST_GAP))
+            self._try("transcribe")
+        self._keep_talking(end - now())
         while self._try("transcribe"):
             pass
         self._try("user_stops")
@@ -102,28 +111,33 @@ class ScriptedCall(Stage):
     def detects_turns(self) -> bool:
         return self.session._engine.setup.turn_detection is not None
 
+    def _keep_talking(self, seconds: float) -> None:
+        for _ in range(chunks := math.ceil(round(seconds * 1000) / WORD_MS)):
+            self.advance(seconds / chunks)
+            self.user_makes_sound()
+
     async def _send_audio(self, audio: bytes) -> None:
         with suppress(*CALL_ENDING):  # a user can talk into a dead line
             await self.session.send_audio(audio)
 
     # The model
 
-    def model_says(self, text: str) -> None:
+    def model_says(self, text: str, *, seconds: float | None = None) -> None:
         """A whole reply, or the rest of one. Time passes until it has been heard. An open aside is answered first."""
         __tracebackhide__ = True
         if asides := self.world.open_asides:
             asides[0].answer_with(OneAnswer(text))
             self._pass_time_until(lambda: not asides[0].pipe)
             return
-        self._say(f"model_says({text!r})", text)
+        self._say(f"model_says({text!r})", text, seconds)
         self._try("finish")
         self._try("complete_turn")
         self._await_end_of_reply()
 
-    def model_starts_saying(self, text: str) -> None:
+    def model_starts_saying(self, text: str, *, seconds: float | None = None) -> None:
         """These words are said and heard, and the reply stays open for whatever cuts into it."""
         __tracebackhide__ = True
-        self._say(f"model_starts_saying({text!r})", text)
+        self._say(f"model_starts_saying({text!r})", text, seconds)
 
     def model_calls(self, tool: str, /, **arguments: Any) -> None:
         __tracebackhide__ = True
@@ -152,7 +166,7 @@ class ScriptedCall(Stage):
             self._pilots[self.server].step()
         super().settle()
 
-    def _say(self, step: str, text: str) -> None:
+    def _say(self, step: str, text: str, seconds: float | None) -> None:
         __tracebackhide__ = True
         if not (words := re.findall(r"\s*\S+", text)):
             raise self.impossible(step, "it has no words")
@@ -160,12 +174,13 @@ class ScriptedCall(Stage):
         reply = self.server.generating
         if reply and reply.words and not words[0][0].isspace():
             words[0] = f" {words[0]}"
+        ms = WORD_MS if seconds is None else max(1, round(seconds * 1000 / len(words)))
         for word in words:
             # If the app cuts the reply off, the rest is never said. `talk_on` leaves new input for its own reply.
             if self._try("give_way") or not self.connected or self.server.generating is not reply:
                 return
-            if self._try("talk_on", word, WORD_MS) or self._try("say", word, WORD_MS):
-                self.advance(WORD_MS / 1000)
+            if self._try("talk_on", word, ms) or self._try("say", word, ms):
+                self.advance(ms / 1000)
 
     def _call(self, step: str, calls: Sequence[tuple[str, Json]]) -> None:
         __tracebackhide__ = True

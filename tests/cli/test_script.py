@@ -15,6 +15,7 @@ from written_call import WrittenCall, book_a_table, tone
 import turnlog
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
+from turnlog.projections import timeline as tl
 from turnlog.simulation import ScriptedCall
 
 FIVE = ["openai", "azure", "xai", "gemini", "gpt-live"]
@@ -115,6 +116,28 @@ def test_a_call_keeps_its_timing(provider, tmp_path, play):
     for after_reply in (4, 6, 11) if provider == "gpt-live" else ():
         wanted[after_reply] += 2  # it is over only after that much quiet
     assert pauses(play(script(log), provider, forecaster).session.log) == pytest.approx(wanted, abs=0.15)
+
+
+@pytest.mark.parametrize("provider", FIVE)
+def test_speech_keeps_its_length_so_a_barge_in_keeps_its_place(provider, tmp_path, play):
+    call = WrittenCall()
+    asked = call.user_says("Please tell me a story that is not too long")
+    story = call.model_begins(asked, "Once upon a time there was")
+    call.ledger.audio_ms[story] = 5000
+    call.model_ends(story, asked)
+    call.add(1.4)
+    call.model_says(
+        call.user_says("Not that one please", cutting=ev.PlaybackCut(story, 2000, 5000)), "Then goodbye now."
+    )
+    call.add(3)
+    played = turnlog.replay(play(script(call.end().save(tmp_path / "call.jsonl")), provider, forecaster).session.log)
+    timeline = tl.Timeline()
+    for record in played.records():
+        timeline.add(record)
+    voices = [span for span in timeline.finish() if isinstance(span, tl.Speech | tl.Playback)]
+    question, reply, barge_in, goodbye = sorted(voices, key=lambda span: span.start)
+    assert [question.seconds, reply.seconds, goodbye.seconds] == pytest.approx([3, 2, 0.9], abs=0.05)
+    assert (reply.start, barge_in.start, barge_in.seconds) == pytest.approx((3.5, 5.5, 1.2), abs=0.05)
 
 
 @pytest.mark.parametrize("provider", FIVE)
@@ -361,7 +384,7 @@ async def answer(microphone):
 
 def test_a_bad_call_fails_under_pytest_until_the_app_is_fixed(pytester):
     def story(call):
-        call.user_says("Where is order B7?")
+        call.user_says("Where is order B7?", seconds=1.4)
         call.advance(0.4)
         call.model_calls("find_order", number="B7")
         call.advance(23.5)
@@ -388,7 +411,7 @@ def test_a_tool_that_raises_fails_the_test(tmp_path, play):
         return "confirmed"
 
     source = script(book_a_table(WrittenCall()).end().save(tmp_path / "call.jsonl"))
-    assert "call.model_starts_saying('Yes, at half past six or a quarter past eight. The')" in source
+    assert "call.model_starts_saying('Yes, at half past six or a quarter past eight. The', seconds=3.1)" in source
     with pytest.raises(AssertionError):
         play(source, "openai", functools.partial(forecaster, tools=[find_tables, book]))
     fixed = turnlog.Tool(lambda guests, day: "18:30", name="find_tables")
