@@ -67,6 +67,9 @@ class ScriptedCall(Stage):
             self._keep_talking(seconds)
             return
         self._try("user_stops")
+        if "give_way" in self.server.MOVES:  # GPT-Live shows only words, so too few of them must not end the turn early
+            self.advance(lead := max(0, seconds - len(words) * _LONGEST_GAP))
+            seconds -= lead
         self._voice_arrived = False
         self.user_makes_sound()
         if not self._pass_time_until(lambda: self._voice_arrived and self._try("user_starts", text)):

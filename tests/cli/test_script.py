@@ -140,6 +140,16 @@ def test_speech_keeps_its_length_so_a_barge_in_keeps_its_place(provider, tmp_pat
     assert (reply.start, barge_in.start, barge_in.seconds) == pytest.approx((3.5, 5.5, 1.2), abs=0.05)
 
 
+@pytest.mark.parametrize("provider", THREE)
+def test_a_long_turn_with_no_transcript_is_no_silence(provider, tmp_path, play):
+    call = WrittenCall()
+    call.add(ev.SpeechStarted("s", expects_reply=True), 12, ev.SpeechStopped("s"), ev.SpeechJoined("s"))
+    call.model_says("s", "I see.")
+    played = play(script(call.end().save(tmp_path / "call.jsonl")), provider, forecaster)
+    (silence,) = turnlog.replay(played.session.log).silences
+    assert silence.start + silence.seconds == pytest.approx(12.5) and silence.seconds < 2
+
+
 @pytest.mark.parametrize("provider", FIVE)
 def test_a_reply_that_a_long_outage_cut_is_said_again(provider, tmp_path, play):
     def story(call):
