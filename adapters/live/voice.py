@@ -180,6 +180,7 @@ class Voice:
         if (speech := self.speech) is None or speech.id != response_id:
             return False
         speech.silenced = True
+        self._count_silence()
         return speech.quiet_ms < _PAUSE_MS
 
     def end_speech(self, error: Problem | None = None) -> None:

@@ -22,7 +22,8 @@ def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[st
             yield "interrupted"
         if read_since(tick, *(made.voided for made in response.calls)):
             yield from ("interrupted", "failed")
-        speech = [item for item in response.answers if item.kind == "speech"]
+        asked_again = (i for r in call.truth.responses if r.status == "failed" for i in r.answers if i in response.saw)
+        speech = [item for item in (*response.answers, *asked_again) if item.kind == "speech"]
         if any(at > tick for at in call.objections_to(response)) or call.objections_to(*speech):
             yield "blocked"
         # To block one response is to interrupt whichever is being spoken.

@@ -169,7 +169,8 @@ def _filler_was_cut(call: Observed, input: Input, reply: turnlog.Reply) -> bool:
     """What was being said while the work was under way may have been about it."""
     speech = (r for r in call.truth.responses if call.is_live_speech(r))
     spoke = any(read_since(input.tick, frame) for response in speech for frame, _ in response.words)
-    return reply.status in ("interrupted", "failed") and spoke and call.excuse("unmarked_speech")
+    was_cut = reply.status in ("interrupted", "failed") or (reply.status == "blocked" and call.app.speech_was_blocked)
+    return was_cut and spoke and call.excuse("unmarked_speech")
 
 
 def _backend_done(call: Observed, response: Response) -> float:

@@ -161,3 +161,26 @@ def test_a_bill_among_the_last_frames_goes_to_the_response_that_waited_for_resul
         do.play(call, "begin call_several")
     [caller] = [entry for entry in call.session.history if getattr(entry, "tool_calls", ())]
     assert call.session.usage.by_response[caller.id].input_tokens == 142
+
+
+def test_speech_that_is_interrupted_in_a_long_pause_does_not_take_the_next_utterances_audio():
+    with Call("gpt-live", variants={"gpt-live": {"sentences": True, "audio_leads": True, "idle_frames": False}}) as call:
+        call.request_reply()
+        call.send_audio()
+        do.play(call, "backend_begin begin say")
+        call.advance(2.5)
+        call.interrupt()
+    assert len({chunk.response_id for chunk in call.app.chunks if chunk.data}) == 2
+
+
+def test_a_message_that_is_asked_for_together_with_blocked_speech_is_blocked_with_it():
+    with Call("openai", guardrail={"timeout": 600}) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops")
+        typed = call.send()
+        do.play(call, "begin hit_rate_limit")
+        call.check_passes()
+        call.provider.transcribe()
+        call.advance(2.5)
+        call.check_flags()
+    assert typed.reply.status == "blocked"
