@@ -34,6 +34,7 @@ class Recovery:
         self._resent: dict[str, int] = {}  # by turn, the connection that it began on
         self._connections = (0, 0)
         self._reachable_since = self._due_since = 0.0
+        self._dials_hung = False
         self._sounds = self._written = 0
         self._untouched: tuple[int, float] | None = None  # the connection and time of a sound that nothing has come of
         self._to_resend: int | None = None  # the latest connection that broke just after one
@@ -52,6 +53,7 @@ class Recovery:
             elif isinstance(event, ev.SpeechAbandoned) and event.continued_as and event.turn_id in self._resent:
                 self._was_heard_again(event.turn_id, self._resent.pop(event.turn_id))
         self._records = len(call.app.records)
+        self._dials_hung |= any(world.down.values())
         has_fallback = len(call.models) > 1 and not (world.unavailable or call.app.process) and len(world.down) == 1
         has_fallback &= bool(call.app.session._engine.setup.fallbacks)  # one that refused for good is gone
         in_trouble = (
@@ -84,7 +86,8 @@ class Recovery:
         is_busy = any(not job.outcome.done() for job in (*call.app.runs, *call.app.checks)) or call.tool.approval
         self._due_since = self._due_since if asked and not is_busy else now
         if not pipe:
-            is_untried = call.app.process and len(call.models) > 1  # a dial to it has longer in each round
+            # A dial to a model that this process has not reached has longer in each round.
+            is_untried = self._dials_hung and len(call.models) > 1 and (call.app.process or call.world.unavailable)
             demand(
                 waited < REDIAL_SECONDS + 0.5 + 6 * bool(is_untried),
                 "silence.outage",
