@@ -119,6 +119,7 @@ class Speech:
             self.commits.remove(id)
             self._port.emit(ev.InputJoined(id, turn_id=self._last_committed))
         else:
+            self._items.speech_is_last |= id in self.commits  # or it is only late, and a request would cross it
             self.commit_refused(_EMPTY, id)
 
     def clear(self) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 
 import turnlog
+from turnlog.core.engine.director import REPORT_SECONDS
 from turnlog.projections.entries import UserEntry
 from turnlog.simulation.invariants import answers, endings, exemptions
 from turnlog.simulation.invariants.evidence import Observed, demand, read, read_tick, received_words, words
@@ -20,17 +21,25 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
     if reply.status == "refused":
         failed_over = len(call.models) > 1 and reply.error is not None and reply.error.code == "unsupported"
         calls = {made.id for response in work for made in response.calls}
-        refused = (i for i in call.truth.refused if (input.text and input.text in i.text) or i.call_id in calls)
+        signs = {*calls, input.text} - {None}  # a hosted call's result can go as text
+        refused = (
+            i for i in call.truth.refused if i.call_id in calls or any(sign in i.text for sign in map(str, signs))
+        )
         return input.may_be_empty or audio_was_lost or failed_over or any(read(item.refused) for item in refused)
     if reply.status == "interrupted" and input.guarded:
         return True  # `steer.heard` judges that
-    may_be_unreported = call.app.played and any(sent.given or sent.guarded for sent in call.app.inputs)
-    cuts = (record for record in call.app.records if isinstance(record.event, turnlog.events.PlaybackCut))
-    if reply.status == "interrupted" and may_be_unreported and any(cuts):
+    if reply.status == "interrupted" and _reports_stopped(call):
         return True  # the app's reports stopped, which ends all playback
     if reply.status == "blocked" and (endings.seed_had_blocked_speech(call) or call.objections_to(input.text or "")):
         return True
     return reply.status in endings.statuses(call, input.tick, work)
+
+
+def _reports_stopped(call: Observed) -> bool:
+    """Playback was cut when something that must be heard had waited its time for the app's report."""
+    since = [sent.wait.at for sent in call.app.inputs if sent.wait and (sent.given or sent.guarded)]
+    cuts = [record.at for record in call.app.records if isinstance(record.event, turnlog.events.PlaybackCut)]
+    return bool(call.app.played and since and cuts) and cuts[-1] >= min(since) + REPORT_SECONDS
 
 
 def in_order(call: Observed, reply: turnlog.Reply) -> None:

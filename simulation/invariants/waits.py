@@ -39,8 +39,8 @@ def late(call: Observed, idle_seconds: float) -> None:
         # These are owed until they are heard, or until an app that has stopped reporting is given up on.
         playback = 10 * bool(call.app.played) + 5 * bool(call.app.process) + 0.5 * len(call.app.chunks)
         after_answer, after_silence = after_answer + playback, after_silence + playback
-    if call.provider == "xai" and call.truth.refusals:
-        after_silence = 8  # it says nothing of a frame that crossed its own, so that is found as a stall
+    if any("kills it" in refusal.reason for refusal in call.truth.refusals):
+        after_silence = 8  # xAI says nothing of a reply that audio crossed, so that is found as a stall
     if idle_seconds > after_silence and call.provider in ACKNOWLEDGING and _a_move_awaits_a_transcript(call):
         after_silence = max(after_silence, 10)
     for wait in (wait for wait in call.app.waits if not wait.done and idle_seconds > after_answer):

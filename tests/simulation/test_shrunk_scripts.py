@@ -164,7 +164,9 @@ def test_a_bill_among_the_last_frames_goes_to_the_response_that_waited_for_resul
 
 
 def test_speech_that_is_interrupted_in_a_long_pause_does_not_take_the_next_utterances_audio():
-    with Call("gpt-live", variants={"gpt-live": {"sentences": True, "audio_leads": True, "idle_frames": False}}) as call:
+    with Call(
+        "gpt-live", variants={"gpt-live": {"sentences": True, "audio_leads": True, "idle_frames": False}}
+    ) as call:
         call.request_reply()
         call.send_audio()
         do.play(call, "backend_begin begin say")
@@ -184,3 +186,14 @@ def test_a_message_that_is_asked_for_together_with_blocked_speech_is_blocked_wit
         call.advance(2.5)
         call.check_flags()
     assert typed.reply.status == "blocked"
+
+
+def test_a_request_that_crosses_a_commit_which_xai_takes_late_is_answered():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        call.commit_audio()
+        call.advance(12)
+        call.hold_frames()
+        do.play(call, "begin say finish")
+        asked = call.request_reply()
+    assert asked.reply.status == "answered"
