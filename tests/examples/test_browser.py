@@ -3,14 +3,13 @@
 import json
 import os
 import re
-import subprocess
-import sys
 import wave
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
+from browser_support import LISTEN, PATIENCE_MS, SIZES, example, running
 from cli_support import COMMAND
 from loopback import greet, in_background, scripted, stall, until_asked
 from playwright.sync_api import expect, sync_playwright
@@ -23,45 +22,7 @@ from turnlog import events
 from turnlog.simulation.autopilot import PIECE_MS, STAND_IN, Script
 from turnlog.simulation.serve import serve
 
-# Notes what the page gives to the sound card, what it takes back, and the microphones that it opens.
-LISTEN = """
-window.sounds = { peak: 0, seconds: 0, ended: 0, stopped: 0 };
-const { start, stop } = AudioBufferSourceNode.prototype;
-AudioBufferSourceNode.prototype.start = function (when) {
-  sounds.peak = Math.max(sounds.peak, ...this.buffer.getChannelData(0));
-  sounds.seconds += this.buffer.duration;
-  this.addEventListener("ended", () => sounds.ended++);
-  start.call(this, when);
-};
-AudioBufferSourceNode.prototype.stop = function () { sounds.stopped++; stop.call(this); };
-window.microphones = [];
-const open = navigator.mediaDevices.getUserMedia.bind(navigator.mediaDevices);
-navigator.mediaDevices.getUserMedia = async (wanted) => {
-  await window.permission;
-  const stream = await open(wanted);
-  microphones.push(...stream.getTracks());
-  return stream;
-};
-"""
 MARKUP = "<img src=x onerror=alert(1)> <b>hi</b>"
-PATIENCE_MS = 20_000
-SIZES = {"laptop": {"width": 1366, "height": 768}, "phone": {"width": 360, "height": 640}}
-
-
-@contextmanager
-def running(command, announcement, **options):
-    """Gives the address that a server announces. A traceback in its output fails the test."""
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options) as process:
-        try:
-            yield next(filter(None, (re.search(announcement, line) for line in process.stdout)))[0]
-        finally:
-            process.kill()
-        assert "Traceback" not in (output := process.stdout.read()), output
-
-
-def example(folder, url, name="browser", **settings):
-    command = [sys.executable, "-m", "uvicorn", f"examples.{name}.app:app", "--app-dir", ROOT, "--port", "0"]
-    return running(command, r"http://127\S+", cwd=folder, env=os.environ | {"VOICE_URL": url} | settings)
 
 
 @pytest.fixture(scope="module")
@@ -221,6 +182,24 @@ def test_an_outage_shows_and_what_is_typed_in_it_waits(page, tmp_path):
             has_note(line, "Not sent")
 
 
+@pytest.mark.parametrize("rates", [(48000, 24000), (44100, 24000), (16000, 24000), (24000, 44100), (24000, 48000)])
+def test_resampling_keeps_a_tone_across_chunks_and_drops_what_would_alias(page, address, rates):
+    source, target = rates
+    time = np.arange(source // 5) / source
+    sound = np.sin(2 * np.pi * 3000 * time) + (source > target) * np.sin(2 * np.pi * 15000 * time)
+    page.goto(address)
+    output = page.evaluate(
+        """async ([rates, chunks]) => {
+            const resampler = new (await import("./resampler.js")).Resampler(...rates);
+            return chunks.flatMap((chunk) => resampler.convert(chunk));
+        }""",
+        [list(rates), [chunk.tolist() for chunk in np.split(sound, [1, 8, 500, 1501, 2999])]],
+    )
+    assert len(output) == target // 5
+    levels = abs(np.fft.rfft(output[target // 10 :])) / (target / 20)  # 10 Hz apart
+    assert levels[300] == pytest.approx(1, abs=0.01) and np.delete(levels, 300).max() < 0.001
+
+
 def test_a_reply_that_fails_shows(page, tmp_path):
     async def failing(socket):
         await greet(socket)
@@ -331,7 +310,7 @@ def test_the_clinic_speaks_first_and_takes_typed_keys(page, provider, tmp_path):
         shows(page.locator(".assistant").nth(1), "How can I help?")
         with wave.open(str(ROOT / "examples/clinic/disclosure.wav")) as disclosure:
             seconds = disclosure.getnframes() / 24000 + 4 * PIECE_MS / 1000
-        assert page.evaluate("sounds.seconds") == pytest.approx(seconds)
+        assert page.evaluate("sounds.seconds") == pytest.approx(seconds, abs=0.001)
 
         write(page, "An appointment in Oslo")
         shows(page.locator(".assistant").last, re.compile("Tuesday at ten in Oslo$"))

@@ -1,7 +1,7 @@
 import { Captions } from "./captions.js";
+import { RATE, Resampler } from "./resampler.js";
 import { Speaker } from "./speaker.js";
 
-const RATE = 24000;
 const DOUBLE_CLICK_MS = 500;
 const ENDED = "The call has ended.";
 const $ = (id) => document.getElementById(id);
@@ -21,12 +21,16 @@ class Call {
     this.track.enabled = !$("mute").checked;
     this.track.onended = () => this.showState();
 
-    this.context = new AudioContext({ sampleRate: RATE });
+    // At the device's own rate. At any other, Firefox cancels no echo, and Firefox 140 refuses the microphone.
+    this.context = new AudioContext();
     await this.context.audioWorklet.addModule("microphone.js");
     if (this.over) return;
     const mono = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" };
     this.microphone = new AudioWorkletNode(this.context, "microphone", mono);
-    this.microphone.port.onmessage = ({ data }) => this.send(data);
+    const resampler = new Resampler(this.context.sampleRate, RATE);
+    this.microphone.port.onmessage = ({ data }) => {
+      this.send(Int16Array.from(resampler.convert(data), (sample) => Math.max(-1, Math.min(1, sample)) * 32767));
+    };
     this.context.createMediaStreamSource(stream).connect(this.microphone);
     this.speaker = new Speaker(this.context, (number) => this.send(JSON.stringify({ type: "played", number })));
 

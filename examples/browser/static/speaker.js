@@ -1,3 +1,5 @@
+import { RATE, Resampler } from "./resampler.js";
+
 const HEAD_START = 0.08; // seconds of slack, so that an uneven network leaves no gaps in speech
 
 // Plays chunks back to back, and reports each one that was heard to its end.
@@ -8,11 +10,13 @@ export class Speaker {
 
   constructor(context, onPlayed) {
     Object.assign(this, { context, onPlayed });
+    this.clear();
   }
 
   play(bytes) {
-    const { context } = this, number = this.count++, samples = new Int16Array(bytes);
-    const buffer = context.createBuffer(1, samples.length, context.sampleRate);
+    const { context } = this, number = this.count++;
+    const samples = this.resampler.convert(new Int16Array(bytes));
+    const buffer = context.createBuffer(1, samples.length || 1, context.sampleRate);
     buffer.copyToChannel(Float32Array.from(samples, (sample) => sample / 32768), 0);
     const source = new AudioBufferSourceNode(context, { buffer });
     source.onended = () => this.queued.delete(source) && this.onPlayed(number);
@@ -27,5 +31,6 @@ export class Speaker {
     for (const source of this.queued) source.stop();
     this.queued.clear();
     this.endsAt = 0;
+    this.resampler = new Resampler(RATE, this.context.sampleRate);
   }
 }
