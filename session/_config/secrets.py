@@ -21,6 +21,7 @@ _IN_TEXT = re.compile(
     rf"""(\b{_NAME}["']?\s*[=:]\s*(?:(?:bearer|basic) )?|\bbearer (?=\S{{16}}))(?:"[^"]*"|'[^']*'|[^\s&,;]+)""", re.I
 )
 _URL = re.compile(r"://\S+")
+_URL_FIELD = re.compile(r'(?<=url"):\s*"[^"\\]*')
 _IN_URL = re.compile(
     r"://([^/?#]+)@"  # the user and password
     rf"|[?&;#](?i:{_NAME}|[\w.-]*(?:key|auth|sig|signature|code|sid|session|pass))=([^&#]+)"
@@ -74,7 +75,8 @@ class Redactor:
 
     def frame(self, data: bytes) -> str:
         """Also takes out what only its name gives away: a resumption handle, or a token that the provider made."""
-        return _IN_FRAME.sub(rb'\1\2"[hidden]"', self._replaced(data)).decode(errors="replace")
+        frame = _IN_FRAME.sub(rb'\1\2"[hidden]"', self._replaced(data)).decode(errors="replace")
+        return _URL_FIELD.sub(lambda field: _IN_URL.sub(_marked, field[0]), frame)
 
     def text(self, text: str) -> str:
         """It may have been cut to a length, so the start of a secret at its end goes too."""

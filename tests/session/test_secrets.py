@@ -180,3 +180,12 @@ def test_headers_reach_the_server_and_nothing_else(run, tmp_path, assert_hidden)
         error = run(lambda: failure(server.connect(log=tmp_path / "call.jsonl", **settings)))
     assert [request.headers["X-Team"] for request in server.requests] == [HEADER] * 2
     assert_hidden(error, turnlog.Model(MODEL, headers=headers))
+
+
+def test_a_short_token_in_a_tools_url_is_not_recorded():
+    tool = {"type": "mcp", "server_label": "docs", "server_url": "https://tools.test/mcp?token=zzz999&page=2"}
+    with Call("openai", options={"tools": [tool]}, record="frames") as call:
+        pass
+    stored = b"".join(call.session.log.read())
+    assert b"zzz999" not in stored
+    assert stored.count(b"token=[key]&page=2") >= 3  # the settings, the frame and its echo
