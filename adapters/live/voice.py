@@ -193,7 +193,7 @@ class Voice:
             self._port.emit(ev.ResponseEnded(speech.id, status, answers, inferred=True, error=error))
 
     def end_if_paused(self) -> None:
-        """We are leaving a call that goes on, and will not see the rest of this silence."""
+        """We are leaving, and will not see the rest of this silence."""
         if self.speech and self.speech.quiet_ms >= _PAUSE_MS and not self.speech.mid_sentence:
             self.end_speech()
 

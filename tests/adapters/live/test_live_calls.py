@@ -257,3 +257,15 @@ def test_texts_that_overlap_each_get_their_own_words():
         second = do.ask(call)
         replies = [do.answer(call), do.answer(call)]
         assert [do.outcome(first), do.outcome(second)] == [("answered", reply) for reply in replies]
+
+
+def test_a_reply_that_was_over_is_whole_though_the_call_ends_before_its_silence_does():
+    with Call("gpt-live") as call:
+        call.advance(1)
+        asked = call.send()
+        do.start_reply(call)
+        speak(call, "We open at nine.")
+        call.provider.finish()
+        call.advance(1.3)
+        call.close()
+    assert asked.reply.status == "answered"
