@@ -137,6 +137,10 @@ class Scene:
             if not call.started and call.response_id in self.outbox.held:
                 return "guardrail", f"a guardrail's verdict on {call.response_id}"
             return "tool", f"the tool {call.name}"
+        if cause in self.projections.directions and any(
+            owed.id == cause and owed.needs_audio for owed in self.projections.obligations.owed
+        ):
+            return "outbox", "the app to give its audio again"
         return ("guardrail", f"a guardrail's verdict on {cause}") if cause in self.outbox.held else None
 
 

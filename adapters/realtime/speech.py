@@ -33,6 +33,7 @@ _OWN_REPLY_SECONDS = 3  # from a commit to the reply that the provider starts by
 _TRANSCRIPT_SECONDS = 10
 _MIC_IDLE_SECONDS = 1
 _EMPTY = Problem("input_audio_buffer_commit_empty", "there was no speech to commit")
+_UNANSWERED = Problem("commit_unanswered", "the provider never acknowledged the commit")
 
 
 @dataclass(slots=True, eq=False)
@@ -114,13 +115,13 @@ class Speech:
             port.after(id, _COMMIT_SECONDS, lambda: self._commit_overdue(id))
 
     def _commit_overdue(self, id: str) -> None:
-        """Either its acknowledgement was taken for the provider's own commit, or it held only silence."""
+        """Either its acknowledgement was taken for the provider's own commit, or none will come: xAI's way with silence."""
         if id in self.commits and self._last_committed and self.detecting:
             self.commits.remove(id)
             self._port.emit(ev.InputJoined(id, turn_id=self._last_committed))
         else:
             self._items.speech_is_last |= id in self.commits  # or it is only late, and a request would cross it
-            self.commit_refused(_EMPTY, id)
+            self.commit_refused(_EMPTY if self._port.profile.commit_replies else _UNANSWERED, id)
 
     def clear(self) -> None:
         self.buffered_ms, self._items.speech_is_last = 0, False
@@ -287,7 +288,7 @@ class Speech:
     def abandon(self) -> None:
         self._expected = None
         while self.commits:
-            self.commit_refused(Problem("commit_unanswered", "the provider never acknowledged the commit"))
+            self.commit_refused(_UNANSWERED)
 
     def _new_turn(self, item_id: str | None, expects_reply: bool) -> _Turn:
         id = self._port.new_id("turn")

@@ -1,6 +1,7 @@
 """Races of the controls and of recovery, as exploration shrank them. `Call` checks every invariant at each step."""
 
 import turnlog
+from turnlog.projections.explain import explain
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
 
@@ -197,3 +198,19 @@ def test_a_request_that_crosses_a_commit_which_xai_takes_late_is_answered():
         do.play(call, "begin say finish")
         asked = call.request_reply()
     assert asked.reply.status == "answered"
+
+
+def test_a_commit_on_a_frozen_link_is_not_said_to_be_empty():
+    with Call("openai", turn_detection=None, reconnect=False) as call:
+        call.send_audio()
+        call.freeze()
+        commit = call.commit_audio()
+    assert commit.reply.error.code == "commit_unanswered"
+
+
+def test_a_wait_for_audio_that_a_crash_lost_is_explained_as_that():
+    with Call("openai", steers=True) as call:
+        call.steer.play(interruptible=False)
+        call.crash()
+    [owed] = explain(turnlog.replay(call.session.log).records())
+    assert owed.stages[-1].waited_on == "the app to give its audio again"
