@@ -94,6 +94,7 @@ async def _play(session: turnlog.Session, microphone: Microphone, served: Served
     await _hear(session, 1)
     served.drop()
     await session.wait_for_reply()
+    await session.wait_for_playback()
 
 
 async def _hear(session: turnlog.Session, ms: int) -> None:

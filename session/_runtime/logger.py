@@ -95,7 +95,7 @@ class CallLogger:
                 self._dropped(event)
                 self._down_since = at if self._down_since is None else self._down_since
             case ev.ConnectionOpened() if self._down_since is not None:
-                self.tell(logging.INFO, "Redialled %s, after %.1f s.", self._model, at - self._down_since)
+                self.tell(logging.INFO, "Connected to %s, after %.1f s.", self._model, at - self._down_since)
                 self._down_since = None
             case ev.ToolFinished() if event.status in _FAILED_TOOLS and event.call_id not in self._raised:
                 name = event.name if event.name in self._tools else "of an unknown name"  # a model can make one up

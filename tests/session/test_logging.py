@@ -47,7 +47,7 @@ def test_a_drop_its_failed_dials_and_the_redial(told, caplog, tmp_path):
         assert told(call) == [
             f"WARNING The connection to {OPENAI} dropped (closed, close_1011).",
             f"WARNING Could not dial {OPENAI} (dial_failed).",
-            f"INFO Redialled {OPENAI}, after 0.2 s.",
+            f"INFO Connected to {OPENAI}, after 0.2 s.",
         ]
     assert (caplog.records[-1].call, caplog.records[-1].metadata) == (str(tmp_path / "100%s.jsonl"), {"tenant": "acme"})
 
