@@ -115,7 +115,7 @@ class Speech:
             port.after(id, _COMMIT_SECONDS, lambda: self._commit_overdue(id))
 
     def _commit_overdue(self, id: str) -> None:
-        """Either its acknowledgement was taken for the provider's own commit, or none will come: xAI's way with silence."""
+        """Its acknowledgement was taken for the provider's own commit, or none came, as on xAI after silence."""
         if id in self.commits and self._last_committed and self.detecting:
             self.commits.remove(id)
             self._port.emit(ev.InputJoined(id, turn_id=self._last_committed))

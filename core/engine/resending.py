@@ -186,11 +186,12 @@ class Resending:
         ledger, cause = self._ledger, self._cause_of(id)
         if (turn := ledger.lifecycle.turns.get(id)) is None:
             return False
-        replies = [response for response in ledger.lifecycle.responses.values() if cause in response.answers]
+        replies = {name: reply for name, reply in ledger.lifecycle.responses.items() if cause in reply.answers}
         is_being_spoken = not (ledger.connections.setup.turn_detection or turn.commit_id or self._turns[id].stopped)
-        is_owed = cause in ledger.conversation.causes() and not any(reply.cut for reply in replies)
+        is_owed = cause in ledger.conversation.causes() and not any(reply.cut for reply in replies.values())
         behind = dropwhile(id.__ne__, (entry for entry, _ in ledger.conversation.seed()[0]))
-        is_overtaken = replies or any(entry not in self._turns for entry in behind)
+        is_answered = any(reply.chars or name in ledger.audio_ms for name, reply in replies.items())
+        is_overtaken = is_answered or any(entry not in self._turns for entry in behind)
         has_enough_words = turn.chars and (is_overtaken or self._turns[id].began_at < self._whole_since)
         return (is_owed or is_being_spoken) and not has_enough_words
 

@@ -34,7 +34,7 @@ class Recovery:
         self._resent: dict[str, int] = {}  # by turn, the connection that it began on
         self._connections = (0, 0)
         self._reachable_since = self._due_since = 0.0
-        self._dials_hung = False
+        self._dials_hung = self._hears_again = False
         self._sounds = self._written = 0
         self._untouched: tuple[int, float] | None = None  # the connection and time of a sound that nothing has come of
         self._to_resend: int | None = None  # the latest connection that broke just after one
@@ -68,8 +68,12 @@ class Recovery:
         if isinstance(event, ev.ConnectionDropped) and self._untouched:
             connection, sent_at = self._untouched
             self._to_resend = connection if at - sent_at < 1 and event.reason != "rollover" else self._to_resend
-        if isinstance(event, ev.ConnectionDropped) or (isinstance(event, _COMES_OF_SOUND) and not _is_loss(event)):
+        # A turn that began with audio which was sent again cannot be sent whole a third time.
+        is_touched = isinstance(event, _COMES_OF_SOUND) and (self._hears_again or not _is_loss(event))
+        if isinstance(event, ev.ConnectionDropped) or is_touched:
             self._untouched = None
+        if isinstance(event, ev.SpeechResent | ev.TranscriptEnded):
+            self._hears_again = isinstance(event, ev.SpeechResent)
 
     def nothing_lost(self) -> None:
         """Called at rest. If a link broke just after a sound that nothing had come of, a later one has that sound."""

@@ -214,3 +214,12 @@ def test_a_wait_for_audio_that_a_crash_lost_is_explained_as_that():
         call.crash()
     [owed] = explain(turnlog.replay(call.session.log).records())
     assert owed.stages[-1].waited_on == "the app to give its audio again"
+
+
+def test_a_reply_that_has_said_nothing_does_not_keep_the_rest_of_a_sentence_from_being_sent_again():
+    with Call("xai") as call:
+        call.send_audio()
+        do.play(call, "user_starts transcribe begin_early")
+        call.send_audio()
+        call.drop()
+    assert [record.event.ms for record in call.app.records if record.event.type == "speech.resent"] == [400]
