@@ -294,7 +294,7 @@ class GeminiAdapter(Port):
             self._write_context()
             update = config.changeable(self.profile, self.setup)
             self.write({"contextUpdate": update | {"tools": {"tools": update["tools"]}}})
-        else:
+        elif id not in self._unwritten:
             self.replies.watch_silence()
 
     def _turn(self, said: Said) -> Json:
@@ -339,7 +339,8 @@ class GeminiAdapter(Port):
         self.write({"clientContent": {"turns": turns, "turnComplete": complete}})
         self.receipts.expect(*map(ev.InputJoined, self._unwritten))
         self._unwritten = {}
-        self.replies.watch_silence()
+        if complete or not self.prompts.owed:  # a note gives the model no more time for what it owes
+            self.replies.watch_silence()
 
     def takes_audio(self, ms: float) -> bool:
         return not self._gated

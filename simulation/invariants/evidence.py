@@ -69,6 +69,7 @@ class Observed:
     ignored_barge_ins: set[Frame] = field(default_factory=set)  # a reply that may not be interrupted was under way
     heard_again: set[Item] = field(default_factory=set)  # speech that a later connection got the audio of
     sounds: list[float] = field(default_factory=list)  # when the app sent audio that was not silence
+    pauses: int = 0  # how often it sent silence
     spoke: bool = False  # the app has sent audio
     cleared_at: int = 0  # the tick of the latest `clear_audio`
 

@@ -113,6 +113,7 @@ class Call(WorldSteps):
     def send_audio(self, ms: int = 200, *, loud: bool = True) -> None:
         format, self._uncommitted, self.judge.spoke = self.session.input_format, True, True
         self.judge.sounds += [self.world.loop.time()] * loud * -(-ms // 500)
+        self.judge.pauses += not loud
         is_heard = loud and ms >= 100 and not self.app.steers  # a control may silence it
         self._spoken_on = self.world.pipe if is_heard else self._spoken_on
         with self.judge.watching_microphone():

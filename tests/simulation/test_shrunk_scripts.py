@@ -223,3 +223,15 @@ def test_a_reply_that_has_said_nothing_does_not_keep_the_rest_of_a_sentence_from
         call.send_audio()
         call.drop()
     assert [record.event.ms for record in call.app.records if record.event.type == "speech.resent"] == [400]
+
+
+def test_a_note_does_not_lengthen_the_wait_for_a_model_that_stays_silent():
+    with Call("gemini:gemini-4-live") as call:
+        call.send_audio()
+        call.provider.user_starts()
+        asked = call.send()
+        call.advance(0.7)
+        do.play(call, "user_stops begin wait_for_input")
+        call.send(respond=False)
+        call.advance(10.5)
+        assert asked.reply.status == "silent"
