@@ -109,6 +109,7 @@ class Speech:
                 return None
             last.repeated = None
         if turn is None and last and self._marked:
+            self._join(last)
             last.text += text
             port.emit(ev.TranscriptRevised(last.id, last.text), ev.TranscriptEnded(last.id, "final"))
             return None

@@ -82,12 +82,13 @@ class Sender:
         if id in outbox.resending:
             return None  # it keeps the place that it had
         frees_result = isinstance(content, Update) and self._adapter.waits_for_result()
+        playing = [cause for response in self._ledger.lifecycle.responses.values() for cause in response.answers]
         for earlier, request in conversation.directions.items():
             if _number(earlier) >= _number(id):
                 break
             if earlier not in conversation.causes():
                 holds = request.must_be_heard and bool(conversation.unheard)
-            elif earlier not in outbox.waiting if request.given else earlier in outbox.asked:
+            elif earlier in playing if request.given else earlier in outbox.asked:
                 holds = request.given or not frees_result
             else:
                 awaits_commit = self._microphone.has_marks and not self._adapter.takes_direction()

@@ -56,6 +56,9 @@ class Dialer:
             self._redials.is_healthy()
         elif isinstance(event, ev.Compacted):
             self._needs_seed = True
+        elif isinstance(event, ev.Blocked) and self._standby:  # its seed may have what was blocked
+            self._close_standby()
+            self._wake()
 
     def redact(self, text: str) -> str:
         return self._redactor.text(text)

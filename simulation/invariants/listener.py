@@ -55,8 +55,9 @@ class Listener:
         )
         may_cut |= bool(app.played) and any(sent.given or sent.guarded for sent in app.inputs)  # its reports stopped
         cleared = any(chunk.clear for chunk in chunks)
-        may_cut = may_cut or (cleared and not cuts and exemptions.may_seem_a_barge_in(call, since))
-        if barge_ins and self._playing and not (cleared or interruptions) and exemptions.cut_was_unnamed(call, since):
+        may_cut = may_cut or (cleared and exemptions.may_seem_a_barge_in(call, max([since - 1, *cuts]) + 1))
+        is_audible = self._playing or chunks
+        if barge_ins and is_audible and not (cleared or interruptions) and exemptions.cut_was_unnamed(call, since):
             cuts, may_cut = [], True
         demand(cuts or may_cut or not cleared, "audio.clear", "playback was cleared, and nothing had cut in")
         given = [*zip(app.chunk_times[len(app.chunks) - len(chunks) :], chunks, strict=True)]

@@ -235,3 +235,31 @@ def test_a_note_does_not_lengthen_the_wait_for_a_model_that_stays_silent():
         call.send(respond=False)
         call.advance(10.5)
         assert asked.reply.status == "silent"
+
+
+def test_a_transcript_that_comes_after_its_turn_was_given_up_is_kept_whole():
+    variants = {"gemini": {"answer_per_result": True, "every_turn_completes": True, "barge_in_spares_calls": True}}
+    model = "gemini:gemini-2.5-flash-native-audio-latest"
+    with Call(model, variants=variants, turn_detection=None, tool={"background": True}) as call:
+        call.send_audio()
+        call.send()
+        do.play(call, "begin call call")
+        call.tool_returns()
+        call.provider.begin()
+        call.commit_audio()
+        call.advance(12)
+        do.play(call, "transcribe say")
+    [speech] = [item for item in call.truth.items if item.kind == "speech"]
+    assert [entry.text for entry in call.session.history if entry.kind == "transcript"][-1].strip() == speech.text
+
+
+def test_given_audio_that_a_resumed_call_still_owes_does_not_hold_up_a_commit():
+    with Call("gemini:gemini-3.8-live", turn_detection=None, steers=True) as call:
+        call.send()
+        directed = call.steer.instruct()
+        call.fail_next_send()
+        call.steer.play(interruptible=False)
+        call.send_audio(40, loud=False)
+        call.suspend()
+        call.send_audio()
+    assert directed.reply.status == "answered"
