@@ -79,9 +79,7 @@ def true_answer(call: Observed, prompt: list[Subject]) -> dict[Response, Share]:
 def _ahead_of_given_words(response: Response) -> list[Item]:
     """The server takes the app's own words for an answer, which the request that follows them shows they were not."""
     given = [number for number, item in enumerate(response.saw) if any(word[0] == "g" for word in words(item.text))]
-    return response.saw[: max(given, default=0)] * (
-        response.requested and all(item.kind != "text" for item in response.answers)
-    )
+    return response.saw[: max(given, default=0)] * response.requested
 
 
 def results_of(call: Observed, response: Response) -> list[Subject]:
