@@ -1,9 +1,12 @@
 """The tools of an MCP server, through a client of the official SDK (the extra `mcp`)."""
 
 import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any, Unpack
 
 import anyio
+from anyio.abc import TaskStatus
 
 from turnlog._config.secrets import without_credentials
 from turnlog._tools.declaring import Settings, Tool
@@ -12,9 +15,42 @@ from turnlog.core.errors import ConfigError, ToolError
 if TYPE_CHECKING:
     from mcp import Client, ClientSession
 
-__all__ = ["tools"]
+__all__ = ["opened", "tools"]
 
 _MOST_PAGES = 100
+
+
+@asynccontextmanager
+async def opened(client: "Client") -> AsyncIterator["Client"]:
+    """Hold the client open in a task of its own. The SDK cancels that task if a server at a URL goes away."""
+    is_over, is_open = anyio.Event(), False
+    failure: Exception | None = None
+
+    async def hold(task_status: TaskStatus[None]) -> None:
+        nonlocal is_open, failure
+        try:
+            async with client:
+                is_open = True
+                task_status.started()
+                await is_over.wait()
+        except Exception as error:  # once it has been open, each tool call reports that it is no longer
+            if not is_open:
+                while isinstance(error, ExceptionGroup):
+                    error = error.exceptions[0]
+                failure = ConfigError(f"The MCP server cannot be reached: {without_credentials(repr(error))}")
+                task_status.started()
+
+    async with anyio.create_task_group() as group:
+        await group.start(hold)
+        try:
+            if is_open:
+                yield client
+        except Exception as error:  # raised below, or the task group would wrap it
+            failure = error
+        finally:
+            is_over.set()
+    if failure:
+        raise failure
 
 
 async def tools(client: "Client | ClientSession", **settings: Unpack[Settings]) -> list[Tool]:

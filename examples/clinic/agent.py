@@ -84,7 +84,7 @@ async def clinic(model: str, **settings: Any) -> AsyncIterator[turnlog.Session]:
         await session.update(instructions=TRIAGE, tools=reception)
         return "You are reception again."
 
-    async with mcp.Client(directory.server) as client:  # or a URL, or `mcp.StdioServerParameters`
+    async with turnlog.mcp.opened(mcp.Client(directory.server)) as client:  # or a URL, or `mcp.StdioServerParameters`
         looked_up = await turnlog.mcp.tools(client, timeout=5)
         reception: list[Callable[..., Any]] = [find_appointment, *looked_up, transfer_to_billing, end_call]
         async with (

@@ -247,3 +247,49 @@ async def test_a_server_that_dies_or_hangs_is_a_failed_call_and_can_be_replaced(
 
     assert statuses(call) == ["ok", status, status, "ok"]
     assert logged(call, ev.SessionEnded) == [ev.SessionEnded("closed")]
+
+
+OVER_HTTP = (
+    FRAIL.rpartition("server.run(")[0]
+    + """
+import socket, uvicorn
+listener = socket.create_server(("127.0.0.1", 0))
+print(listener.getsockname()[1], flush=True)
+uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="critical")).run([listener])
+"""
+)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("in_mid_call", [False, True])
+async def test_a_server_at_a_url_that_dies_is_a_failed_call(in_mid_call):
+    async def work(how):
+        await call.session.send("Work, please.")
+        await call.respond(calls=[("work", {"how": how})])
+        await call.respond("That is how it went.")
+        assert (await call.reply()).status == "answered"
+
+    async with await anyio.open_process([sys.executable, "-c", OVER_HTTP]) as server:
+        url = f"http://127.0.0.1:{int(await server.stdout.receive())}/mcp"
+        async with (
+            turnlog.mcp.opened(mcp.Client(url)) as client,
+            on_real_loop(tools=await turnlog.mcp.tools(client)) as call,
+        ):
+            await work("well")
+            if not in_mid_call:
+                server.kill()
+                await server.wait()
+            await work("die")
+            await work("well")
+
+    assert statuses(call) == ["ok", "error", "error"]
+    with pytest.raises(turnlog.ConfigError, match="cannot be reached: ConnectError"):
+        async with turnlog.mcp.opened(mcp.Client(url)):
+            pass
+
+
+@pytest.mark.anyio
+async def test_an_error_leaves_an_opened_client_as_it_is():
+    with pytest.raises(KeyError):
+        async with turnlog.mcp.opened(mcp.Client(Shop())):
+            raise KeyError
