@@ -134,11 +134,15 @@ def _growing(store: Store, until: Callable[[], bool]) -> Iterator[bytes]:
     start = 0
     while True:
         last = None
-        for line in store.read(start):
-            if last is not None:
-                start += 1
-                yield last
-            last = line
+        try:
+            for line in store.read(start):
+                if last is not None:
+                    start += 1
+                    yield last
+                last = line
+        except OSError:
+            if not (start and store.remote):  # the call outlasts a restart of its server, and so does this
+                raise
         if last is not None and is_whole(last):
             start += 1
             yield last

@@ -11,6 +11,7 @@ from cli_support import capture_lines, conversation, finish, run, start, write_l
 
 from turnlog import Usage, cli
 from turnlog.cli.commands import replay
+from turnlog.stores import MemoryStore
 
 
 @pytest.fixture
@@ -174,6 +175,23 @@ def test_follow_prints_a_log_that_grows_in_arbitrary_pieces(log, monkeypatch):
     monkeypatch.setattr(replay.time, "sleep", lambda _: log.write_bytes(whole[: next(sizes)]))
     result = run("replay", log, "--follow")
     assert (result.status, result.out.splitlines(), result.err) == (0, expected, "")
+
+
+def test_follow_outlasts_an_outage_of_a_remote_store(log, monkeypatch):
+    class Flaky(MemoryStore):
+        remote, reads = True, 0
+
+        def read(self, start=0):
+            self.reads += 1
+            if self.reads in (2, 3):
+                raise OSError("connection refused")
+            return iter(lines[start : 5 if self.reads == 1 else None])
+
+    lines, expected = log.read_bytes().splitlines(), run("replay", log).out.splitlines()[2:]
+    monkeypatch.setattr(replay.time, "sleep", lambda _: None)
+    monkeypatch.setattr(replay, "open_store", lambda _: Flaky())
+    result = run("replay", log, "--follow")
+    assert (result.status, result.out.splitlines()) == (0, expected)
 
 
 def test_follow_prints_before_the_call_ends_and_ctrl_c_is_quiet(log):
