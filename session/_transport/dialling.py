@@ -82,7 +82,8 @@ async def _open(wire: Wire, endpoint: Endpoint, listener: Listener) -> WebSocket
     except InvalidURI as error:  # its message repeats the address, which may hold a key
         raise DialFailed(Problem("dial_failed", f"the address is not valid: {error.msg}")) from None
     except (OSError, ValueError, WebSocketException) as error:
-        code = "bad_certificate" if isinstance(error, ssl.SSLCertVerificationError) else "dial_failed"
+        is_untrusted = any(isinstance(each, ssl.SSLCertVerificationError) for each in (error, error.__cause__))
+        code = "bad_certificate" if is_untrusted else "dial_failed"
         cause = f"{urlsplit(endpoint.url).hostname}: {str(error) or type(error).__name__}"
         raise DialFailed(Problem(code, cause)) from None
 
@@ -98,7 +99,7 @@ def _proxy_for(uri: WebSocketURI) -> str | None:
 
 
 async def _tunnel(wire: Wire, url: str, uri: WebSocketURI) -> None:
-    """No message repeats the proxy's address, which may hold a password."""
+    """No message repeats the proxy's URL, which may hold a password."""
     try:
         proxy = urlsplit(url)
         host, port = proxy.hostname, proxy.port or (443 if proxy.scheme == "https" else 80)
@@ -109,9 +110,12 @@ async def _tunnel(wire: Wire, url: str, uri: WebSocketURI) -> None:
     if proxy.scheme.startswith("socks"):
         await wire.connect(uri.host, uri.port, await _through_socks(wire.library, proxy, port, uri))
         return
-    await wire.connect(host, port)
-    if proxy.scheme == "https":
-        await wire.start_tls(_tls_context(), host)
+    try:
+        await wire.connect(host, port)
+        if proxy.scheme == "https":
+            await wire.start_tls(_tls_context(), host)
+    except OSError as error:
+        raise ProxyError(f"the proxy {host}:{port} failed: {error}") from error
     target = f"[{uri.host}]:{uri.port}" if ":" in uri.host else f"{uri.host}:{uri.port}"
     request = f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n"
     if proxy.username:
@@ -123,7 +127,7 @@ async def _tunnel(wire: Wire, url: str, uri: WebSocketURI) -> None:
     if not (status := re.match(rb"HTTP/1\.[01] (\d{3}).*\r\n\r\n", answer, re.DOTALL)):
         raise ProxyError("did not receive a valid HTTP response from the proxy")
     if not status[1].startswith(b"2"):
-        raise ProxyError(f"the proxy refused: HTTP {status[1].decode()}")
+        raise ProxyError(f"the proxy {host}:{port} refused: HTTP {status[1].decode()}")
 
 
 async def _through_socks(library: str, proxy: SplitResult, port: int, uri: WebSocketURI) -> Any:

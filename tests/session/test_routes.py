@@ -177,6 +177,14 @@ def test_a_proxy_that_refuses_is_named_and_redialled(run, world, monkeypatch, an
     assert cause in str(error) and "proxy" in str(error) and "hunter22" not in str(error)
 
 
+def test_a_proxy_that_is_down_is_named(run, world, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as gone:
+        address = f"127.0.0.1:{gone.getsockname()[1]}"
+    monkeypatch.setenv("HTTPS_PROXY", f"http://{address}")
+    error = run(lambda: failure(world.provider().connect(reconnect=False)))
+    assert f"the proxy {address} failed" in str(error)
+
+
 def test_a_proxy_of_an_unknown_kind_is_named_without_its_password(run, world, monkeypatch):
     provider = world.provider()
     monkeypatch.setenv("HTTPS_PROXY", f"ftp://ann:hunter22@{world.proxy(provider).address}")
