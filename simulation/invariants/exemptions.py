@@ -41,7 +41,7 @@ def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | 
     stalls = (r for r in call.app.records if getattr(getattr(r.event, "error", None), "code", "") == "stalled")
     if any(_silence_before(call, record.at, at) >= _STALL_SECONDS for record in stalls):
         return call.excuse("long_silence")
-    return _turn_was_ambiguous(call, tick) or _speech_followed_hosted_call(call, tick)
+    return _turn_was_ambiguous(call, tick) or _prompt_followed_hosted_call(call, tick)
 
 
 def _silence_before(call: Observed, end: float, owed_at: float) -> float:
@@ -64,13 +64,13 @@ def _request_crossed_own_reply(call: Observed, input: Input, taken_for_it: tuple
     return crossed and call.provider != "gpt-live" and call.excuse("unnamed_delegation")
 
 
-def _speech_followed_hosted_call(call: Observed, tick: int) -> bool:
-    """xAI answers both by itself."""
+def _prompt_followed_hosted_call(call: Observed, tick: int) -> bool:
+    """xAI answers a hosted call by itself, unless its reply to speech or to a request takes that up too."""
     hosted = {id for id, made in call.made.items() if made.hosted}
-    later = (r for r in call.truth.responses if read_since(tick, r.shown))
-    unasked = (r for r in later if call.provider_of(r) == "xai" and not r.requested)
-    to_speech = (r for r in unasked if any(item.kind == "speech" for item in r.answers))
-    return any(item.call_id in hosted for r in to_speech for item in r.saw) and call.excuse("merged_prompts")
+    later = [r for r in call.truth.responses if read_since(tick, r.shown) and call.provider_of(r) == "xai"]
+    to_speech = (r.saw for r in later if not r.requested and any(item.kind == "speech" for item in r.answers))
+    taken_up = itertools.chain(*to_speech, *(r.answers for r in later if r.requested))
+    return any(item.call_id in hosted for item in taken_up) and call.excuse("merged_prompts")
 
 
 # Gemini
