@@ -49,7 +49,6 @@ _TABLES = {
     "tools": "SELECT log, unnest(tools, recursive := true) FROM summaries",
 }
 _PAGE_ROWS = 1000
-_GROUP_ROWS = 10_000  # a group is held in memory until it is full
 
 
 class Tables:
@@ -72,8 +71,7 @@ class Tables:
         """Each file is its owner's alone, as a log is, and takes an earlier one's place only when it is whole."""
         with _explained(f"Cannot write to {folder}"), tempfile.TemporaryDirectory(dir=folder, prefix=".") as drafts:
             for name in _TABLES:
-                draft = os.path.abspath(Path(drafts, name))
-                self._connected().table(name).write_parquet(draft, row_group_size=_GROUP_ROWS)
+                self._connected().table(name).write_parquet(draft := os.path.abspath(Path(drafts, name)))
                 os.chmod(draft, 0o600)
             for name in _TABLES:
                 os.replace(Path(drafts, name), folder / f"{name}.parquet")
