@@ -112,6 +112,8 @@ class Backend:
         barrier = error.code.endswith("outputs_required")
         request = next((r for r in self._requests if r.name == name or (barrier and not name)), None)
         crossed = barrier and request is not None and request.crossed
+        if request and barrier and not name and self._came_back and not (crossed or self._working):
+            self.suspect(error)  # or about calls that were made while we were away, too long ago to be sent again
         if request is None or (barrier and not name and not crossed):
             return barrier  # it is about an earlier request, which a further response was taken to answer
         if self._came_back and not (barrier or self._ids):

@@ -74,13 +74,13 @@ class Connection:
             return min(
                 self._overdue_at, self.adapter.deadline, self.liveness.deadline, self.rollover.deadline(self._clock.now)
             )
-        return min(self._overdue_at, self.adapter.deadline) if self.phase is HANDSHAKING else self._overdue_at
+        return self._overdue_at if self.phase is OVER else min(self._overdue_at, self.adapter.deadline)
 
     def tick(self) -> None:
         if self._clock.now >= self._overdue_at:
             what = "stopped reading" if self.adapter.ready else "did not finish the handshake"
             self.end(Ending("read_failed", Problem("stalled", f"the provider {what}")))
-        elif self._clock.now >= self.adapter.deadline and self.phase in (OPEN, HANDSHAKING):
+        elif self._clock.now >= self.adapter.deadline and self.phase is not OVER:
             self.adapter.tick()
 
     def take_frames(self) -> list[bytes]:

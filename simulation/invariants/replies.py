@@ -22,6 +22,8 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
         failed_over = len(call.models) > 1 and reply.error is not None and reply.error.code == "unsupported"
         if input.text is None and call.world.pipe and call.world.pipe.frozen and reply.error:
             return reply.error.code == "commit_unanswered" or input.may_be_empty or audio_was_lost
+        if call.goes_on_without_us and reply.error and reply.error.code.endswith("outputs_required"):
+            return any(made.completed and not made.completed.read for made in call.made.values())  # we were away
         calls = {made.id for response in work for made in response.calls}
         signs = {*calls, input.text} - {None}  # a hosted call's result can go as text
         refused = (

@@ -263,3 +263,37 @@ def test_given_audio_that_a_resumed_call_still_owes_does_not_hold_up_a_commit():
         call.suspend()
         call.send_audio()
     assert directed.reply.status == "answered"
+
+
+def test_a_call_that_fails_among_the_last_frames_is_not_run_after_a_resume():
+    with Call("gpt-live", guardrail={"timeout": 600}) as call:
+        call.send()
+        call.check_passes()
+        do.play(call, "backend_begin call")
+        call.hold_frames()
+        call.provider.backend_fail_without_terminal()
+        call.suspend()
+    assert call.app.runs == []
+
+
+def test_speech_ends_by_its_pause_also_while_the_call_is_closing():
+    with Call("gpt-live") as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops begin say finish")
+        call.freeze()
+        call.close()
+        call.provider.speak_unprompted()
+        call.advance(2.5)
+        call.drop(1001, after_frames=True)
+    assert len([entry for entry in call.session.history if entry.kind == "assistant"]) == 2
+
+
+def test_a_request_that_waits_for_calls_which_were_missed_in_an_outage_is_refused():
+    with Call("azure-gpt-live:gpt-live-1", variants={"gpt-live": {"azure": True}}, call_id="rtc_1") as call:
+        call.send()
+        call.provider.backend_begin()
+        call.hold_frames()
+        call.provider.call()
+        asked = call.send()
+        call.outage(9, hanging=True)
+    assert asked.reply.status == "refused"
