@@ -38,7 +38,6 @@ class Sender:
         directions = self._ledger.conversation.directions
         blocked = behind_direction = handing_off = False
         behind_resent, keeps_order = self._resending.has_words, False
-        commit_is_due = adapter.setup.turn_detection is None and Commit() in self._outbox.waiting.values()
         self._send_queued_audio()
         for id, content in sorted(self._outbox.waiting.items(), key=lambda waiting: not is_retold(waiting[1])):
             if id in self._outbox.held:
@@ -54,7 +53,7 @@ class Sender:
                     behind_resent |= id in self._outbox.resending
             elif blocked or (isinstance(content, Request) and content.given and id in directions):
                 continue  # given audio is played, not sent
-            elif isinstance(content, Message) and behind_resent and not commit_is_due:
+            elif isinstance(content, Message) and behind_resent and not self._commit_is_due():
                 blocked, keeps_order = True, id in self._outbox.resending and self._resending.has_words
             elif (earlier := self._direction_ahead_of(id, content)) or behind_direction:
                 behind_direction = True
@@ -70,6 +69,12 @@ class Sender:
 
     def _is_hosted(self, call_id: str) -> bool:
         return call_id in self._ledger.rounds.calls and self._ledger.rounds.calls[call_id].hosted
+
+    def _commit_is_due(self) -> bool:
+        """Then a message that is ahead of it cannot wait for anything that waits for the turn's end."""
+        has_turn = self._ledger.lifecycle.turn_for_commit() or self._resending.awaited
+        is_pushed = self._adapter.setup.turn_detection is None
+        return bool(has_turn) and is_pushed and Commit() in self._outbox.waiting.values()
 
     def _awaits_commit(self) -> bool:
         """With push-to-talk, a turn has to end on the connection that it began on."""

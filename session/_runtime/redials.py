@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from turnlog._config.reconnect import Reconnect
@@ -30,6 +31,7 @@ class Redials:
         self._rounds = 0  # failures, counting one for all the models that were tried in turn
         self._moves = 0  # rollovers in quick succession: they back off too, but use up no attempts
         self._turns = 0
+        self._hung = Counter[str]()  # dials that were given up, by model
         self._gives_up_at = math.inf
 
     def opened(self, model: str, seconds: float) -> None:
@@ -41,8 +43,8 @@ class Redials:
         is_awaited = self._took and now < self._gives_up_at - LAST_CHANCE_SECONDS
         if not (self._policy.patience and (is_awaited or has_fallback)):
             return math.inf
-        took = self._took.get(self.targets[0].model.name)
-        return HURRIED_SECONDS * (1 + self._rounds) if took is None else max(HURRIED_SECONDS, 3 * took)
+        took = self._took.get(model := self.targets[0].model.name)
+        return HURRIED_SECONDS * (1 + self._hung[model]) if took is None else max(HURRIED_SECONDS, 3 * took)
 
     def plan(self, ending: Ending, now: float, tried_for: float | None) -> float | TurnlogError:
         """Puts the next model first, and returns how long to wait. `tried_for` is `None` if the connection opened."""
@@ -50,6 +52,7 @@ class Redials:
         if ending.reason == "rollover":
             self._moves += 1
             return self._backoff(self._moves - 1, policy.max_delay)
+        self._hung[self.targets[0].model.name] += ending.error is not None and ending.error.code == "stalled"
         self._gives_up_at = min(self._gives_up_at, now + (policy.patience or 0))
         is_patient = bool(self._took) and now < self._gives_up_at
         if (is_patient or rounds < policy.attempts) and (ending.next == "redial" or self._renews_key(ending)):

@@ -20,6 +20,8 @@ from turnlog.simulation.invariants.evidence import (
 from turnlog.simulation.invariants.exemptions import runs_on_from_interrupted_speech
 from turnlog.simulation.servers.truth import Item, Response
 
+_PLACE_SECONDS = 10  # of silence, after which Gemini is taken to have nothing more to say
+
 
 def _user_turns(call: Observed) -> list[en.UserEntry]:
     history = call.state.history
@@ -74,7 +76,8 @@ def order(call: Observed) -> None:
 def _could_keep_a_place(call: Observed, speech: Item | Response, reply: Response) -> bool:
     """For a transcript that trails: until the reply's turn ends, and beyond if nothing else explains the reply."""
     overtaken = any(read(bill.frame, read_tick(speech.shown)) for bill in reply.bills)
-    return reply.answers == [speech] and not (overtaken and call.app.inputs)
+    is_overdue = speech.shown and reply.shown and speech.shown.read_at - reply.shown.read_at >= _PLACE_SECONDS
+    return reply.answers == [speech] and not is_overdue and not (overtaken and call.app.inputs)
 
 
 def _transcript_may_have_shifted(call: Observed, conversation: list[Item | Response], fact: Item | Response) -> bool:

@@ -90,7 +90,7 @@ class Recovery:
         is_busy = any(not job.outcome.done() for job in (*call.app.runs, *call.app.checks)) or call.tool.approval
         self._due_since = self._due_since if asked and not is_busy else now
         if not pipe:
-            # A dial to a model that this process has not reached has longer in each round.
+            # A dial to a model that this process has not reached has longer each time.
             is_untried = self._dials_hung and len(call.models) > 1 and (call.app.process or call.world.unavailable)
             demand(
                 waited < REDIAL_SECONDS + 0.5 + 6 * bool(is_untried),

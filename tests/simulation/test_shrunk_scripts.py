@@ -297,3 +297,21 @@ def test_a_request_that_waits_for_calls_which_were_missed_in_an_outage_is_refuse
         asked = call.send()
         call.outage(9, hanging=True)
     assert asked.reply.status == "refused"
+
+
+def test_an_empty_commit_lets_no_note_overtake_a_result_that_is_sent_again():
+    variants = {"gemini": {"every_turn_completes": True, "context_interrupts": True, "barge_in_spares_calls": True}}
+    with Call("gemini:gemini-3.1-flash-live-preview", variants=variants, turn_detection=None) as call:
+        call.send_audio()
+        call.send()
+        do.play(call, "begin call")
+        call.tool_returns()
+        call.hold_frames()
+        call.send("A note", respond=False)
+        call.provider.expire()
+        call.deliver_frame()
+        call.commit_audio()
+        for _ in range(3):
+            call.deliver_frame()
+        call.commit_audio()
+    assert [item.text for item in call.truth.items if item.kind == "text"][-1] == "A note"
