@@ -170,6 +170,7 @@ class RealtimeAdapter(Port):
             self.emit(Failed(ending))
         elif errors.is_busy(problem):
             retract, oldest = self.responses.retract_guess, next(iter(requests.outstanding), None)
+            oldest = None if (error.event_id or "").startswith("ask") else oldest  # it names an earlier one of ours
             if request := requests.named(error.event_id) or oldest or retract(error.event_id) or retract(None):
                 requests.busy(request, problem, explained=bool(self.speech.open or self.responses.overdue))
         elif problem.code == "input_audio_buffer_commit_empty":

@@ -27,7 +27,7 @@ def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[st
         if any(at > tick for at in call.objections_to(response)) or call.objections_to(*speech):
             yield "blocked"
         # To block one response is to interrupt whichever is being spoken.
-        stops = (*call.cuts, *(at for at, _ in call.app.flagged))
+        stops = (*call.cuts, *map(read_tick, call.ignored_barge_ins), *(at for at, _ in call.app.flagged))
         its_end_says = call.provider_of(response) in ACKNOWLEDGING and read(response.ended)
         if not its_end_says and any(at > tick and _under_way(call, response, at) for at in stops):
             yield "interrupted"

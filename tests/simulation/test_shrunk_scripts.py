@@ -315,3 +315,15 @@ def test_an_empty_commit_lets_no_note_overtake_a_result_that_is_sent_again():
             call.deliver_frame()
         call.commit_audio()
     assert [item.text for item in call.truth.items if item.kind == "text"][-1] == "A note"
+
+
+def test_a_late_refusal_that_names_an_earlier_request_is_not_the_next_ones():
+    with Call("azure") as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops delay_next_refusal")
+        call.advance(4)
+        do.play(call, "begin say finish")
+        call.send()
+        call.provider.release_refusal()
+        call.advance(0.7)
+    assert len(call.truth.responses) == 2
