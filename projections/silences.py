@@ -6,6 +6,7 @@ that whenever nothing is owed.
 """
 
 import bisect
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -71,6 +72,7 @@ class Silences:
         self._changes: list[tuple[float, int, Wait]] = []
         self._owed: list[tuple[float, list[str]]] = []
         self._over: list[_Owing] = []
+        self._still_owed: dict[str, float] = {}  # by response, since when something has been owed that outlasts it
         self._awaits_output = False
         self._unnoted: Record | None = None  # the records of one step share a time, so only the last needs a look
 
@@ -84,6 +86,8 @@ class Silences:
         if isinstance(event, ev.ConnectionDropped):
             for changes in (self._changes, *(owing.changes for owing in self._over[-1:])):
                 self._scene.reblame(record, changes)
+        elif isinstance(event, ev.ResponseEnded) and (causes := self._obligations.causes()):
+            self._still_owed[event.response_id] = min(causes.values())
         self._unnoted = record if self._obligations.open_ids else None
         if self._changes and not self._unnoted:
             self._stop_owing(self._outcome())
@@ -135,7 +139,8 @@ class Silences:
 
     def _cut_out(self) -> None:
         voices = self.timeline.voices
-        sounds = sorted(sound for voice in voices if isinstance(voice, tl.Response) for sound in _sounds(voice))
+        responses = tl.only(tl.Response, voices)
+        sounds = sorted(sound for each in responses for sound in _sounds(each, self._still_owed.get(each.id, math.inf)))
         speech = [(voice.start, voice.end) for voice in voices if isinstance(voice, tl.Speech)]
         for owing in self._over:
             for quiet in _without_sound(owing.changes[0][0], owing.end, owing.ended, sounds):
@@ -148,7 +153,7 @@ class Silences:
                     ):
                         owed = owing.owed[bisect.bisect(owing.owed, start, key=lambda each: each[0]) - 1][1]
                         self.done.append(Silence(start, seconds, stages, ended, tuple(owed)))
-        self._over = []
+        self._over, self._still_owed = [], {}
         now = self.timeline.at
         voices[:] = [v for v in voices if isinstance(v, tl.Response) and v.playback and v.playback.end > now]
 
@@ -163,7 +168,7 @@ def _is_over(voice: tl.Speech | tl.Response) -> bool:
     return voice.over or voice.transcribed if isinstance(voice, tl.Speech) else bool(voice.ended and not voice.withheld)
 
 
-def _sounds(response: tl.Response) -> Iterator[Stretch]:
+def _sounds(response: tl.Response, still_owed_since: float) -> Iterator[Stretch]:
     """Text counts as sound while it comes, if it is the output or all that is seen of an attached call."""
     played, text, ended = response.playback, response.text, response.ended
     if played:
@@ -180,9 +185,9 @@ def _sounds(response: tl.Response) -> Iterator[Stretch]:
     else:
         return
     if ended and ended.final and ended.status == "completed" and not (response.calls or ended.given):
-        # All had been said, however long the provider took to say so.
+        # All had been said, however long the provider took to say so. After filler it has not.
         stalled = text and text.end > end + _TRAILING_TEXT_SECONDS
-        if (said_at := text.end if text and stalled else end) <= response.end:
+        if (said_at := text.end if text and stalled else end) <= min(response.end, still_owed_since):
             yield said_at, response.end
 
 

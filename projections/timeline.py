@@ -12,7 +12,7 @@ from typing import TypeVar
 from turnlog.core import limits
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, Record, on
-from turnlog.core.log.values import Content, Json, Problem, Setup
+from turnlog.core.log.values import Content, Json, Problem, Request, Setup
 
 _QUEUED_REPLIES = 4  # how far back to look for audio that a new reply has to wait behind
 _RECOVERY_SECONDS = 5  # from a resuming process's first record to its word of the crash, with a slow store
@@ -139,6 +139,7 @@ class Timeline(Fold):
         self._waiting: dict[str, Wait] = {}  # prompts that are not yet answered aloud
         self._unstopped: set[str] = set()  # turns whose wait starts anew with each piece of transcript
         self._behind: dict[str, ev.Causes] = {}  # the prompts that a silent response or its call goes back to
+        self._fills: dict[str, str] = {}  # by direction, the call during which it was given
 
     def add(self, record: Record) -> None:
         self._seq, self._previous_at, self.at = record.seq, self.at, record.at
@@ -179,6 +180,8 @@ class Timeline(Fold):
         self.done.append(Input(*self._here(event.id), content=event.content, respond=event.respond))
         if event.respond:
             self._waiting[event.id] = Wait(*self._here(event.id))
+        if isinstance(event.content, Request) and event.content.during:
+            self._fills[event.id] = event.content.during
 
     @on(ev.InputJoined)
     def _committed(self, event: ev.InputJoined) -> None:
@@ -329,6 +332,7 @@ class Timeline(Fold):
     def _end_waits(self, response: Response) -> None:
         """A wait is known only now, since the end has the last word on what was answered. A filler ends one too."""
         answers = (response.ended and response.ended.answers) or response.started.answers
+        answers += tuple(self._fills[cause] for cause in answers if cause in self._fills)
         prompts = tuple(dict.fromkeys(prompt for cause in answers for prompt in self._behind.get(cause, (cause,))))
         if response.waits is None:
             self._behind.update(dict.fromkeys([response.id, *response.calls], prompts))

@@ -10,6 +10,7 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 from turnlog.projections.explain import explain
 from turnlog.projections.silences import Silences
+from turnlog.simulation import ScriptedCall
 
 TESTS = Path(__file__).parent.parent
 
@@ -258,3 +259,24 @@ def test_a_replay_has_the_calls_labels_settings_and_replies():
     replayed = turnlog.replay(call.end().log)
     assert (replayed.metadata, replayed.settings.voice) == ({"tenant": 7}, "marin")
     assert [reply.status for reply in replayed.replies] == ["answered"] * 3 + ["closed"]
+
+
+@pytest.mark.parametrize("audio", [None, b"\1\1" * 9600], ids=["spoken", "given"])
+@pytest.mark.parametrize("provider", ["openai", "gemini", "gpt-live"])
+def test_filler_from_say_ends_the_wait_and_a_silence_begins_where_it_ends(provider, audio):
+    @turnlog.tool(background=True)
+    async def weather(city: str):
+        await turnlog.current_call().session.say("One moment", audio=audio)
+        await anyio.sleep(20)
+
+    async def handler():
+        async with turnlog.connect("openai:gpt-realtime-2.1", tools=[weather]) as session:
+            await session.wait_for_reply(await session.send("weather Oslo"))
+
+    with ScriptedCall(provider) as call:
+        call.autopilot()
+        call.start(handler())
+        call.result()
+    played = turnlog.replay(call.session.log)
+    assert played.silences[-1].seconds == pytest.approx(19.6, abs=0.3)
+    assert max(wait.seconds for wait in played.latency.replies) < 0.4
