@@ -332,7 +332,9 @@ class Timeline(Fold):
     def _end_waits(self, response: Response) -> None:
         """A wait is known only now, since the end has the last word on what was answered. A filler ends one too."""
         answers = (response.ended and response.ended.answers) or response.started.answers
-        answers += tuple(self._fills[cause] for cause in answers if cause in self._fills)
+        filled = [self._fills[cause] for cause in answers if cause in self._fills]
+        callers = (other for other in self.responses.values() if any(call in other.calls for call in filled))
+        answers += (*filled, *(cause for caller in callers for cause in caller.started.answers))  # it may still be open
         prompts = tuple(dict.fromkeys(prompt for cause in answers for prompt in self._behind.get(cause, (cause,))))
         if response.waits is None:
             self._behind.update(dict.fromkeys([response.id, *response.calls], prompts))

@@ -261,12 +261,12 @@ def test_a_replay_has_the_calls_labels_settings_and_replies():
     assert [reply.status for reply in replayed.replies] == ["answered"] * 3 + ["closed"]
 
 
-@pytest.mark.parametrize("audio", [None, b"\1\1" * 9600], ids=["spoken", "given"])
+@pytest.mark.parametrize(("given", "background"), [(False, True), (True, True), (True, False)])
 @pytest.mark.parametrize("provider", ["openai", "gemini", "gpt-live"])
-def test_filler_from_say_ends_the_wait_and_a_silence_begins_where_it_ends(provider, audio):
-    @turnlog.tool(background=True)
+def test_filler_from_say_ends_the_wait_and_a_silence_begins_where_it_ends(provider, given, background):
+    @turnlog.tool(background=background)
     async def weather(city: str):
-        await turnlog.current_call().session.say("One moment", audio=audio)
+        await turnlog.current_call().session.say("One moment", audio=b"\1\1" * 9600 if given else None)
         await anyio.sleep(20)
 
     async def handler():
