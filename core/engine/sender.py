@@ -87,13 +87,12 @@ class Sender:
         if id in outbox.resending:
             return None  # it keeps the place that it had
         frees_result = isinstance(content, Update) and self._adapter.waits_for_result()
-        playing = [cause for response in self._ledger.lifecycle.responses.values() for cause in response.answers]
         for earlier, request in conversation.directions.items():
             if _number(earlier) >= _number(id):
                 break
             if earlier not in conversation.causes():
                 holds = request.must_be_heard and bool(conversation.unheard)
-            elif earlier in playing if request.given else earlier in outbox.asked:
+            elif self._is_being_answered(earlier) if request.given else earlier in outbox.asked:
                 holds = request.given or not frees_result
             else:
                 awaits_commit = self._microphone.has_marks and not self._adapter.takes_direction()
@@ -101,6 +100,9 @@ class Sender:
             if holds:
                 return earlier
         return None
+
+    def _is_being_answered(self, cause: str) -> bool:
+        return any(cause in response.answers for response in self._ledger.lifecycle.responses.values())
 
     def send_audio(self, audio: bytes) -> bool:
         """Send it if it can go now. False leaves it with the caller."""

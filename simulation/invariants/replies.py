@@ -3,13 +3,13 @@
 from collections import Counter
 
 import turnlog
-from turnlog.core.engine.director import REPORT_SECONDS
 from turnlog.projections.entries import UserEntry
 from turnlog.simulation.invariants import answers, endings, exemptions
 from turnlog.simulation.invariants.evidence import Observed, demand, read, read_tick, received_words, words
 from turnlog.simulation.world.app import Input
 
 _ANSWERS = ("answered", "silent")
+_REPORT_SECONDS = 10  # not imported, or the check would follow a defect in the product's
 
 
 def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool:
@@ -25,10 +25,8 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
         if call.goes_on_without_us and reply.error and reply.error.code.endswith("outputs_required"):
             return any(made.completed and not made.completed.read for made in call.made.values())  # we were away
         calls = {made.id for response in work for made in response.calls}
-        signs = {*calls, input.text} - {None}  # a hosted call's result can go as text
-        refused = (
-            i for i in call.truth.refused if i.call_id in calls or any(sign in i.text for sign in map(str, signs))
-        )
+        signs = [*calls, input.text] if input.text else calls  # a hosted call's result can go as text
+        refused = (i for i in call.truth.refused if i.call_id in calls or any(sign in i.text for sign in signs))
         return input.may_be_empty or audio_was_lost or failed_over or any(read(item.refused) for item in refused)
     if reply.status == "interrupted" and input.guarded:
         return True  # `steer.heard` judges that
@@ -43,7 +41,7 @@ def _reports_stopped(call: Observed) -> bool:
     """Playback was cut when something that must be heard had waited its time for the app's report."""
     since = [sent.wait.at for sent in call.app.inputs if sent.wait and (sent.given or sent.guarded)]
     cuts = [record.at for record in call.app.records if isinstance(record.event, turnlog.events.PlaybackCut)]
-    return bool(call.app.played and since and cuts) and cuts[-1] >= min(since) + REPORT_SECONDS
+    return bool(call.app.played and since and cuts) and cuts[-1] >= min(since) + _REPORT_SECONDS
 
 
 def in_order(call: Observed, reply: turnlog.Reply) -> None:

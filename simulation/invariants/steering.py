@@ -164,8 +164,8 @@ def summary(call: Observed) -> None:
 def idles(call: Observed) -> None:
     speech = [item.shown for item in call.truth.items if isinstance(item, Item) and item.kind == "speech"]
     signs = [frame.read_at for frame in speech if frame and frame.read]
+    said = [(r, frame.read_at) for r in call.truth.responses for frame, text in r.words if text.strip(". ")]
     for start, end in call.app.idles:
-        said = ((r, frame.read_at) for r in call.truth.responses for frame, text in r.words if text.strip(". "))
         speakers = [r for r, at in said if start + 1e-3 < at < end - 1e-3]
         is_quiet = not any(start + 1e-3 < at < end - 1e-3 for at in signs)
         is_quiet &= all(exemptions.runs_on_from_interrupted_speech(call, r) for r in speakers)  # so it is not played
