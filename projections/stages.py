@@ -65,9 +65,10 @@ class Scene:
 
     def add(self, record: Record) -> None:
         """As `apply`, but it visits only the folds that want the event."""
-        for fold, handler in self._handlers.get(type(record.event), ()):
+        event = record.event
+        for fold, handler in self._handlers.get(type(event), ()):
             fold.at = record.at
-            handler(fold, record.event)
+            handler(fold, event)
         self.timeline.add(record)
 
     def reblame(self, drop: Record, changes: list[tuple[float, int, Wait]]) -> None:

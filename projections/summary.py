@@ -11,6 +11,7 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.records import Record
 from turnlog.projections import timeline as tl
 from turnlog.projections.silences import Silence, Silences
+from turnlog.projections.steering import kind_of
 
 _TEXT_OF = {  # which text a piece belongs to
     ev.TextGenerated: attrgetter("event.response_id", "event.part", "event.channel"),
@@ -24,7 +25,7 @@ class Turn(Struct, frozen=True, omit_defaults=True, gc=False):
     """Something of the caller's or the app's that wanted a reply."""
 
     id: str
-    kind: str  # speech or input
+    kind: str  # speech, say or input
     start: float
     status: str  # that of its reply, or `open`
     silence: float  # the longest that began while it was owed
@@ -117,7 +118,7 @@ def _turns(call: Silences, silences: list[Silence]) -> list[Turn]:
         if not isinstance(span, tl.Speech | tl.Input) or span.id in turns:
             continue
         if (reply := obligations.settled.get(span.id)) or span.id in still_owed:
-            kind = "speech" if isinstance(span, tl.Speech) else "input"
+            kind = "speech" if isinstance(span, tl.Speech) else "say" if kind_of(span.content) == "say" else "input"
             status, error = (reply.status, reply.error.code if reply.error else None) if reply else ("open", None)
             turns[span.id] = Turn(
                 span.id, kind, span.start, status, longest.get(span.id, 0.0), waits.get(span.id), error

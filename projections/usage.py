@@ -24,11 +24,14 @@ class TotalUsage(Usage, frozen=True, gc=True):
 
 class Bills(Fold):
     def __init__(self) -> None:
-        self.total = NOTHING
         self.by_response: dict[str, Usage] = {}
         self._by_model: dict[str, Usage] = {}
         self._model = ""
         self._snapshot: TotalUsage | None = None
+
+    @property
+    def total(self) -> Usage:
+        return sum(self._by_model.values(), NOTHING)
 
     @property
     def snapshot(self) -> TotalUsage:
@@ -48,7 +51,6 @@ class Bills(Fold):
     def _reported(self, event: ev.UsageReported) -> None:
         usage, model = event.usage, event.model or self._model
         self._snapshot = None
-        self.total += usage
         self._by_model[model] = self._by_model.get(model, NOTHING) + usage
         if id := event.response_id:
             self.by_response[id] = self.by_response[id] + usage if id in self.by_response else usage

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from turnlog._api.replay import Replay
 from turnlog._api.session import Session
-from turnlog._runtime.prices import Cost, Tally
+from turnlog._runtime.prices import Cost, PriceList, Tally
 from turnlog._runtime.purchases import Purchases
 from turnlog.core.errors import UsageError
 from turnlog.core.log.records import apply
@@ -24,4 +24,4 @@ def cost(call: Session | Replay, *, priced_as: Mapping[str, str] | None = None) 
     purchases = Purchases()
     for record in call.records():
         apply((purchases,), record)
-    return Tally(purchases, call.started_at, priced_as or {}).cost()
+    return Tally(purchases, PriceList(priced_as or {}, call.started_at)).cost()

@@ -1,7 +1,6 @@
 """Prices a call in a few look-ups. One for each bill would take longer than all the rest of reading its log."""
 
 import functools
-from datetime import UTC, datetime
 
 from msgspec import structs
 
@@ -14,26 +13,31 @@ from turnlog.core.log.values import Usage
 def price(purchases: Purchases, started_at: float | None) -> tuple[float | None, bool]:
     """What could be priced, and whether that is all. The bills of `purchases` are added up in place."""
     try:
-        day = datetime.fromtimestamp(started_at, UTC).replace(minute=0, second=0, microsecond=0) if started_at else None
+        prices = _prices_at(started_at and started_at - started_at % 3600)
         alike: dict[object, list[Bill]] = {}
         for number, bill in enumerate(purchases.bills):
-            adds_up = _is_proportional(bill.model, day) and _is_consistent(bill.usage)
+            adds_up = _is_proportional(bill.model, prices) and _is_consistent(bill.usage)
             kind = (bill.model, has_unsorted_cache(bill.usage), *map(bool, structs.astuple(bill.usage)))
             alike.setdefault(kind if adds_up else number, []).append(bill)
         purchases.bills = [
             Bill(bills[0].model, None, Usage(*map(sum, zip(*(structs.astuple(b.usage) for b in bills), strict=True))))
             for bills in alike.values()
         ]
-        cost = Tally(purchases, started_at, {}).cost()
+        cost = Tally(purchases, prices).cost()
     except (TurnlogError, OverflowError, ValueError, OSError):  # a date or a profile that this release cannot use
         return None, False
     return float(cost.known), not cost.unknown
 
 
 @functools.lru_cache(256)
-def _is_proportional(model: str, day: datetime | None) -> bool:
+def _prices_at(hour: float | None) -> PriceList:
+    return PriceList({}, hour)
+
+
+@functools.lru_cache(256)
+def _is_proportional(model: str, prices: PriceList) -> bool:
     """No rate depends on the size of a request, or is charged for each."""
-    rates = PriceList({}, day).rates(model)
+    rates = prices.rates(model)
     return rates is None or not (rates.requests_kcount or any(hasattr(rate, "tiers") for rate in vars(rates).values()))
 
 

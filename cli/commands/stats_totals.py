@@ -96,7 +96,7 @@ class Totals:
         self.warnings += [f"warning: {reading.problem}"] if reading.problem else []
         self._read += reading.is_fresh
         silence = _rounded([call.longest_silence])
-        latencies = _rounded(turn.latency for turn in call.turns if turn.latency is not None)
+        latencies = _rounded(turn.latency for turn in call.turns if turn.latency is not None and turn.kind != "say")
         day = self._days[(started(call) or UNKNOWN)[:10]]
         for group in (self.all, day, self._models[call.model or UNKNOWN], *self._labelled(call.metadata)):
             group.add(call, silence, latencies)

@@ -91,7 +91,7 @@ class Usage(Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True, gc
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*map(operator.add, _counts(self), _counts(other)))
+        return Usage(*map(operator.add, _counts(self), structs.astuple(other)))
 
 
 _counts = operator.attrgetter(*Usage.__struct_fields__)

@@ -46,9 +46,8 @@ _FREE = Cost()
 
 
 class Tally:
-    def __init__(self, purchases: Purchases, started_at: float | None, priced_as: Mapping[str, str]) -> None:
-        self._purchases = purchases
-        self._prices = PriceList(dict(priced_as), datetime.fromtimestamp(started_at, UTC) if started_at else None)
+    def __init__(self, purchases: Purchases, prices: "PriceList") -> None:
+        self._purchases, self._prices = purchases, prices
         self._timed: set[str] = set()
         self._priced = 0  # how many of the bills
         self._by_model: dict[str, Cost] = {}
@@ -116,8 +115,8 @@ def _charge(shares: dict[str, Cost], key: str, model: str, amount: Decimal | str
 
 
 class PriceList:
-    def __init__(self, aliases: Mapping[str, str], day: datetime | None) -> None:
-        self._aliases, self._day = aliases, day
+    def __init__(self, aliases: Mapping[str, str], at: float | None) -> None:
+        self._aliases, self._day = dict(aliases), datetime.fromtimestamp(at, UTC) if at else None
         self._rates: dict[str, ModelPrice | None] = {}
 
     def rates(self, model: str) -> ModelPrice | None:

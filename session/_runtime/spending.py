@@ -37,9 +37,9 @@ class Spending:
     def tally(self, priced_as: Mapping[str, str]) -> "Tally":
         """From the first look on, it keeps up with the bills as they come."""
         if (key := frozenset(priced_as.items())) not in self._tallies:
-            from turnlog._runtime.prices import Tally
+            from turnlog._runtime.prices import PriceList, Tally
 
-            self._tallies[key] = Tally(self._purchases, self._started_at, priced_as)
+            self._tallies[key] = Tally(self._purchases, PriceList(priced_as, self._started_at))
         return self._tallies[key]
 
     def read(self, records: Sequence[Record]) -> None:

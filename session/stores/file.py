@@ -3,6 +3,7 @@
 import codecs
 import copy
 import errno
+import functools
 import itertools
 import os
 import re
@@ -15,6 +16,7 @@ from turnlog.core.errors import ConfigError, LogConflictError, LogError
 from turnlog.core.log.records import is_whole
 
 _HEADER_BYTES = 4096
+_BUFFER_BYTES = 65536
 _OTHER_FORMS = {  # by their first bytes
     rb"\x1f\x8b": "compressed with gzip; unpack it, or pipe it in from zcat",
     rb"PK\x03\x04|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed; unpack it first",
@@ -131,13 +133,12 @@ class FileStore:
         yield from map(bytes.rstrip, lines)
 
     def _raw_lines(self) -> Iterator[bytes]:
+        most = limits.LINE_BYTES
         try:
-            with open(self.path, "rb") as file:
-                for number in itertools.count(1):
-                    if not (line := file.readline(limits.LINE_BYTES + 1)):
-                        return
-                    if len(line) > limits.LINE_BYTES:
-                        raise LogError(f"{self}, line {number} is longer than {limits.LINE_BYTES} bytes.")
+            with open(self.path, "rb", _BUFFER_BYTES) as file:
+                for number, line in enumerate(iter(functools.partial(file.readline, most + 1), b""), 1):
+                    if len(line) > most:
+                        raise LogError(f"{self}, line {number} is longer than {most} bytes.")
                     yield line
         except OSError as error:
             raise LogError(f"Cannot read {self}: {error.strerror}.") from None

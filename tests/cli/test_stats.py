@@ -20,7 +20,7 @@ from written_call import STARTED_AT, WrittenCall, book_a_table, spoken_bill
 
 import turnlog
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import Problem, Usage
+from turnlog.core.log.values import Problem, Request, Usage
 from turnlog.cost import cost
 from turnlog.stores import open_store
 
@@ -50,6 +50,17 @@ def waits(seconds, **setup):
     call.model_says(call.user_says("Hello"), "Hi.", after=seconds, usage=spoken_bill(10, 20))
     call.add(1)
     return call.end()
+
+
+def test_what_the_app_says_for_itself_is_no_reply_latency(logs):
+    call = WrittenCall()
+    call.add(ev.InputQueued("in_1", Request(words="Welcome."), True))
+    call.model_says("in_1", "Welcome.", after=0.1)
+    call.model_says(call.user_says("Hello"), "Hi.", after=2)
+    call.end().save(logs / "a.jsonl")
+    figures = stats(logs, "--sql", "SELECT kind FROM turns WHERE latency IS NOT NULL ORDER BY start")
+    assert figures["rows"] == [{"kind": "say"}, {"kind": "speech"}]
+    assert (figures["latency"]["count"], figures["latency"]["p50"]) == (1, 2)
 
 
 # A fleet with five bad calls, of which only the first has a long wait for its reply's first sound
