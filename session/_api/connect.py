@@ -256,7 +256,9 @@ def resume(
         specs = {spec.name: spec for spec in given.specs}
         if tools is None or past.tools_were_updated:
             if missing := [tool.name for tool in setup.tools if tool.name not in specs]:
-                raise ConfigError(f"The call has tools ({', '.join(missing)}). Pass them as tools=.")
+                raise ConfigError(
+                    f"The call has tools that were not given ({', '.join(missing)}). Pass them as tools=."
+                )
             specs = {tool.name: specs[tool.name] for tool in setup.tools}
         shared = Model("", api_key=api_key, url=url, headers=headers, options=options)
         models = NETWORK.get().models_for(listed_models(model or [setup.model, *setup.fallbacks], shared))

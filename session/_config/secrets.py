@@ -18,7 +18,9 @@ _IN_FRAME = re.compile(
     rf'("{_NAME}"\s*:\s*)(?!""){_STRING}|("headers"\s*:\s*)\{{(?:{_STRING}\s*:\s*{_STRING}|[\s,])+\}}'.encode(), re.I
 )
 _IN_TEXT = re.compile(
-    rf"""(\b{_NAME}["']?\s*[=:]\s*(?:(?:bearer|basic) )?|\bbearer (?=\S{{16}}))(?:"[^"]*"|'[^']*'|[^\s&,;]+)""", re.I
+    rf"""(\b{_NAME}["']?\s*[=:]\s*(?:(?:bearer|basic) )?|\bbearer (?=\S{{16}}|\S{{0,15}}[\d_]))"""
+    r"""(?:"[^"]*"|'[^']*'|[^\s&,;]+)""",
+    re.I,
 )
 _URL = re.compile(r"://\S+")
 _URL_FIELD = re.compile(r'(?<=url"):\s*"[^"\\]*')

@@ -1,5 +1,6 @@
 """What a guardrail is, what it is shown, and what it answers."""
 
+import inspect
 import math
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -90,7 +91,9 @@ class Guardrail:
         """If the check itself fails, the verdict is what `fail` says, and the problem says why."""
         try:
             with anyio.move_on_after(self.timeout):
-                return _as_verdict(await self.check(self._own_copy(check))), None
+                if not inspect.isawaitable(answer := self.check(self._own_copy(check))):
+                    raise TypeError("a guardrail is an async function, and this one is plain")
+                return _as_verdict(await answer), None
             cause = f"no verdict within {self.timeout:g} s"
         except Exception as error:
             cause = without_credentials(f"{type(error).__name__}: {error}"[: 2 * limits.DIAGNOSTIC_CHARS])

@@ -39,7 +39,8 @@ class CallLogger:
     def __init__(self, call: str, setup: Setup, tools: Container[str], keeps_errors: bool) -> None:
         """With `keeps_errors`, a tool's exception is logged whole."""
         self.call = call if call.isprintable() else ascii(call)
-        self._metadata, self._tools, self._keeps_errors = setup.metadata, tools, keeps_errors
+        self._extra: dict[str, object] = {"call": self.call, "metadata": setup.metadata}
+        self._tools, self._keeps_errors = tools, keeps_errors
         self._model = setup.model
         self._down_since: float | None = None
         self._update_follows = False
@@ -47,7 +48,7 @@ class CallLogger:
 
     def raised(self, who: str, error: BaseException, *, tool_call: str | None = None) -> None:
         self._raised.add(tool_call)
-        extra = {"call": self.call, "metadata": self._metadata, "keeps_exception": tool_call and self._keeps_errors}
+        extra = self._extra | {"keeps_exception": tool_call and self._keeps_errors}
         logger.warning("[%s] %s raised %s.", self.call, who, type(error).__name__, exc_info=error, extra=extra)
 
     def redactor_failed(self, failure: Exception | str) -> None:
@@ -55,14 +56,11 @@ class CallLogger:
         if isinstance(failure, Exception):
             self.raised("redact=, whose text was withheld,", failure)
         else:
-            extra = {"call": self.call, "metadata": self._metadata}
-            logger.warning("[%s] redact=, whose text was withheld, returned %s.", self.call, failure, extra=extra)
+            logger.warning("[%s] redact=, whose text was withheld, returned %s.", self.call, failure, extra=self._extra)
 
     def tell(self, level: int, message: str, *values: object) -> None:
         if logger.hasHandlers():  # or Python would print each drop on the stderr of an app that asked for no logging
-            logger.log(
-                level, f"[%s] {message}", self.call, *values, extra={"call": self.call, "metadata": self._metadata}
-            )
+            logger.log(level, f"[%s] {message}", self.call, *values, extra=self._extra)
 
     def read(self, records: Sequence[Record]) -> None:
         for record in records:

@@ -53,7 +53,7 @@ def parse(url: str) -> Address:
     name = unquote(parts.fragment)
     # Braces would change which part of a key chooses its cluster slot.
     if not name or not name.isprintable() or re.search(r"[{}]", name) or re.search(r"[?#]", parts.fragment):
-        raise _invalid("it must end in # and the call's name, which cannot contain {, }, ? or #")
+        raise _invalid("it must end in # and the call's name, which cannot contain { or }; write ? as %3F and # as %23")
     options = dict(parse_qsl(parts.query, keep_blank_values=True))
     if options.keys() - _OPTIONS:
         raise _invalid(f"its options can only be {', '.join(_OPTIONS)}")

@@ -224,6 +224,7 @@ def test_a_broken_checker_fails_as_configured(check, fail, status):
         [verdict] = logged(call, ev.VerdictGiven)
         assert (call.app.replies[0].status, verdict.error.code) == (status, "guardrail_failed")
         assert len(call.truth.items) == (fail == "open")
+        assert ("async function" in verdict.error.message) == (check is is_not_async)
 
 
 def test_one_objection_is_enough_and_every_pass_is_needed():

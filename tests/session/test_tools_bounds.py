@@ -234,6 +234,8 @@ def test_a_model_that_is_past_its_rounds_is_told_to_answer_and_can():
         ("dsn was host=db password=hunter2 port=5432", "dsn was host=db password=[key] port=5432"),
         ("403 for https://crm.test/v1?id=7&api_key=hunter2", "403 for https://crm.test/v1?id=7&api_key=[key]"),
         ("sent {'Authorization': 'Bearer hunter2'}", "sent {'Authorization': [key]}"),
+        ("refused Bearer hunter2 twice", "refused Bearer [key] twice"),
+        ("no bearer token was sent", "no bearer token was sent"),
         ("the key simulated-key is wrong", "the key [key] is wrong"),
         ("the password is too short, and no token was found", "the password is too short, and no token was found"),
     ],
