@@ -65,6 +65,7 @@ class Served:
     def _driving(self, call: _Call) -> Iterator[Server]:
         # All servers count on from one number: a client that dials again must not be given an id for a second time.
         server = call.autopilot.server
+        server.truth.serial_before += self._serial - server.truth.serial
         server.truth.serial = self._serial
         server.advance(self._epoch + time.monotonic())
         try:

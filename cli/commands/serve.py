@@ -23,5 +23,6 @@ def command(provider: str, port: int, host: str) -> None:
 async def _serve(provider: str, host: str, port: int) -> None:
     async with serve(provider, host=host, port=port) as served:
         click.echo(served.url)
-        click.echo(f"This is a simulation. Connect as {served.model} with any key. Ctrl-C stops it.", err=True)
+        click.echo("This is a simulation, whose token counts are made up.", err=True)
+        click.echo(f"Connect as {served.model} with any key. Ctrl-C stops it.", err=True)
         await asyncio.Event().wait()

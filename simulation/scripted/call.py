@@ -21,6 +21,7 @@ WORD_MS = 200
 _WINDING_DOWN_SECONDS = 10
 _LONGEST_GAP = 1  # seconds between two words; a longer one would end the turn on GPT-Live
 _SPEAKERS = {"text": "user", "speech": "user", "tool_call": "call", "tool_result": "result"}
+_MUST_SPEAK = "this reply has to be in words, as one for say() or after too many rounds of calls has"
 
 
 class ScriptedCall(Stage):
@@ -219,7 +220,7 @@ class ScriptedCall(Stage):
         if not self.connected:
             raise self.impossible(step, "the connection is gone")
         if self.can("say"):
-            why = "this reply cannot make a call" if self.server.tools else "the app has declared no tools"
+            why = _MUST_SPEAK if self.server.tools else "the app has declared no tools"
             raise self.impossible(step, why)
         raise self.impossible(step, f"nothing asked the model for a reply within {PATIENCE_SECONDS} s")
 

@@ -167,6 +167,9 @@ class Server(ABC):
         self.disconnect()
         return frame
 
+    def _tokens(self) -> int:
+        return self._serial() - self.truth.serial_before
+
     def _serial(self) -> int:
         self.truth.serial += 1
         return self.truth.serial

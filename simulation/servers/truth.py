@@ -112,3 +112,4 @@ class Truth:
     seconds: list[tuple[Frame, float]] = field(default_factory=list)  # billed audio time that each frame adds
     triggers: list[str] = field(default_factory=list)  # named situations, each time one came up
     serial: int = 0  # for ids, words and token counts that are unique in the call
+    serial_before: int = 0  # the share of it that other calls of the same server have used

@@ -185,6 +185,17 @@ async def test_calls_at_the_same_time_have_a_server_each():
         assert await asyncio.gather(ask("one"), ask("two")) == ["You said: one", "You said: two"]
 
 
+@pytest.mark.parametrize("provider", ["openai", "gemini"])
+async def test_a_calls_token_counts_do_not_depend_on_earlier_calls(provider):
+    async def billed():
+        async with turnlog.connect(served.model, url=served.url, api_key="any") as session:
+            await session.send("Hi")
+            return (await session.wait_for_reply()).usage.total_tokens
+
+    async with serve(provider) as served:
+        assert await billed() == await billed() > 0
+
+
 async def test_a_gemini_handle_resumes_its_own_call_and_frames_are_binary():
     async def set_up(socket, resumption):
         await socket.send(json.dumps({"setup": {"model": "models/gemini-3.8-live", "sessionResumption": resumption}}))

@@ -53,7 +53,7 @@ class Session:
 
 class Line(Server):
     new_item, join, respond = Server._item, Server._join, Server._respond
-    word, serial, refusal = Server._word, Server._serial, Server._refusal
+    word, serial, tokens, refusal = Server._word, Server._serial, Server._tokens, Server._refusal
 
     def __init__(self, truth: Truth | None = None, **variant: Any) -> None:
         super().__init__(truth)

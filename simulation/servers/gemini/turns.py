@@ -99,7 +99,7 @@ class Turns:
     @move(lambda turns: turns.line.setup.thinks_aloud and turns.is_blank())
     def think(self) -> None:
         thought = {"text": f"**Planning**\n\n{self.line.word('t')}", "thought": True}
-        self.require("generating").thought_tokens += self.line.serial()
+        self.require("generating").thought_tokens += self.line.tokens()
         self.output(frames.content(modelTurn=frames.model_turn(self.line.setup, thought)))
 
     @move(lambda turns: turns.generating, weight=8)
@@ -227,8 +227,8 @@ class Turns:
         return self._send_turn_complete(turn, reason, in_progress=False)
 
     def _send_turn_complete(self, turn: Turn, reason: str | None, *, in_progress: bool) -> Frame:
-        setup, serial = self.line.setup, self.line.serial()
-        input_tokens, output_tokens = 100 + 3 * serial, 10 + serial
+        setup, scale = self.line.setup, self.line.tokens()
+        input_tokens, output_tokens = 100 + 3 * scale, 10 + scale
         bill = frames.usage(setup, input_tokens, output_tokens, turn.thought_tokens)
         frame = self.line.send(frames.turn_complete(setup, reason, in_progress=in_progress) | bill)
         turn.response.bills.append(Bill(frame, input_tokens, output_tokens))

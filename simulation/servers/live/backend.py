@@ -235,7 +235,7 @@ class Backend:
             self._voice.across_call = not speech.final
 
     def _end_with_bill(self, status: str, **fields: object) -> Frame:
-        input_tokens, output_tokens = 700 + self._line.serial(), self._line.serial()
+        input_tokens, output_tokens = 700 + self._line.tokens(), self._line.tokens()
         frame = self._run.stream.end(status, usage=usage(input_tokens, output_tokens), **fields)
         self._run.response.bills.append(Bill(frame, input_tokens, output_tokens))
         return frame

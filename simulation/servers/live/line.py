@@ -30,6 +30,7 @@ class Variant:
 
 class Line(Server):
     new_item, join, respond, word, serial = Server._item, Server._join, Server._respond, Server._word, Server._serial
+    tokens = Server._tokens
 
     def __init__(self, truth: Truth | None = None, **variant: Any) -> None:
         super().__init__(truth)

@@ -63,6 +63,7 @@ class Line(Server):
     DEFAULTS: ClassVar[Json] = {}  # for its `Variant`
 
     new_item, join, word, serial, refusal = Server._item, Server._join, Server._word, Server._serial, Server._refusal
+    tokens = Server._tokens
 
     def __init__(self, truth: Truth | None = None, **variant: Any) -> None:
         super().__init__(truth)

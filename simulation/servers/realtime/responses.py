@@ -365,7 +365,7 @@ class Responses:
             self._line.emit("rate_limits.updated", rate_limits=[limit])
 
     def _usage(self, reply: Reply) -> Json:
-        scale = 0 if reply.record.status == "failed" else self._line.serial()
+        scale = 0 if reply.record.status == "failed" else self._line.tokens()
         return reply.usage or self._line.SHAPES.usage(scale, reply.settings.speaks, reasons(reply.session["model"]))
 
     def _describe(self, reply: Reply, status: str, output: list[Json]) -> Json:
