@@ -243,6 +243,9 @@ class Adapter(ABC, Generic[P]):
     def decide(self, call_id: str, approved: bool, reason: str | None) -> None:
         """Answer the provider's request to approve a call that it hosts."""
 
+    def withhold(self, words: str) -> None:
+        """The caller's words were retold, and have since been blocked. Send no copy of them that is still to go."""
+
     def cancel(self, response_id: str) -> None:
         """Stop generating, if the protocol can."""
 

@@ -29,6 +29,7 @@ class Prompt:
     batch: str | None = None  # for background results, the response that made the calls
     after_filler: bool = False  # the results of a response that had spoken
     overlapped: bool = False  # it was due when a generation began, so the server may have merged it in
+    follows_others: bool = False  # speech during which one was sent, which only its start would have cut
     seen_by: str | None = None  # a finished reply that may have answered it
     at: float = 0
     holds_until: float = math.inf
@@ -40,6 +41,7 @@ class Prompts:
         self.due: list[Prompt] = []  # in the order in which answers are expected; overdue ones too
         self.carried: list[str] = []
         self.guessing = False
+        self.added = 0
 
     @property
     def owed(self) -> list[Prompt]:
@@ -50,7 +52,7 @@ class Prompts:
         return any(call.caller in (prompt.batch, prompt.seen_by) for call in self._calls.open.values())
 
     def add(self, prompt: Prompt, *, first: bool = False) -> None:
-        prompt.at = self._port.clock.now
+        prompt.at, self.added = self._port.clock.now, self.added + 1
         if prompt.kind in ("speech", "continuation") or self._awaits_results(prompt):
             self.hold_briefly(prompt)
         elif prompt.cuts:  # no silence would end it, if the server let the turn under way wait for a held result

@@ -263,7 +263,8 @@ class Replies:
 
     def _end(self, generation: Generation, status: str, *, final: bool = True, error: Problem | None = None) -> None:
         self.current, prompts, prompt = None, self._prompts, generation.prompt
-        alone = prompt and prompt.cuts and not (prompt.batch or generation.may_have_seen or generation.inferred)
+        cuts_all = prompt and prompt.cuts and not (prompt.batch or prompt.follows_others)
+        alone = cuts_all and not (generation.may_have_seen or generation.inferred)
         if alone and prompt and self._port.clock.now - prompt.at > ROUND_TRIP_SECONDS:
             prompts.guessing = False  # had it been to anything earlier, its own prompt would have cut it by now
         inferred = generation.inferred or prompts.guessing

@@ -27,6 +27,7 @@ class _Turn:
     id: str
     cause: str  # with push-to-talk, its commit
     text: str = ""
+    prompts_before: int = 0
     joined: bool = False
     followed: bool = False  # it had text when the next turn ended, so further text is more likely that one's
     presumed: bool = False
@@ -145,7 +146,7 @@ class Speech:
     def _new_turn(self) -> _Turn:
         id, self._last = self._port.new_id("turn"), None
         self._port.emit(ev.SpeechStarted(id, expects_reply=self._port.detects_voice))
-        return _Turn(id, id)
+        return _Turn(id, id, prompts_before=self._prompts.added)
 
     def _stop(self, turn: _Turn) -> Prompt:
         port, self.speaking = self._port, None
@@ -153,13 +154,16 @@ class Speech:
             earlier.followed = bool(earlier.text)
         self._transcribing.append(turn)
         port.emit(ev.SpeechStopped(turn.id))
-        self._prompts.add(prompt := Prompt("speech", [turn.cause], port.speech_interrupts), first=port.detects_voice)
+        prompt = Prompt("speech", [turn.cause], port.speech_interrupts)
+        prompt.follows_others = self._prompts.added > turn.prompts_before
+        self._prompts.add(prompt, first=port.detects_voice)
         return prompt
 
     def _join(self, turn: _Turn) -> None:
         if not turn.joined:
             turn.joined = True
-            self._receipts.release_in_doubt(proven=ev.SpeechJoined(turn.id))
+            may_be_anothers = turn in self._transcribing[1:]  # the text that shows it
+            self._receipts.release_in_doubt(proven=None if may_be_anothers else ev.SpeechJoined(turn.id))
             if turn.cause == turn.id:  # a commit has awaited a receipt itself
                 self._port.emit(ev.SpeechJoined(turn.id))
 

@@ -29,8 +29,16 @@ from turnlog.core.log.values import (
 )
 
 _ITEM_ROOM = 16_384  # half of the reported cap on a session's items, which counts their JSON
-_NOT_THE_BACKEND = ("input_audio", "unknown_parameter", "immutable_field", "invalid_value", "call_output")
+_NOT_THE_BACKEND = (
+    "input_audio",
+    "unknown_parameter",
+    "immutable_field",
+    "invalid_value",
+    "call_output",
+    "session_closed",
+)
 _TASK_FAILED = "That could not be completed."  # it is said aloud, so the error itself stays in the log
+_TYPED = "The user typed: "
 _ANSWER_NOW = "Reply to the user's latest message now."
 _GO_ON = "Carry the conversation on."
 _STOP = "What you were just saying was cut off. Leave the rest unsaid, without remark, and carry on at the next turn."
@@ -306,7 +314,7 @@ class LiveAdapter(Port):
         if message.role != "user":
             message = Message("context", wording.as_note(message))
         if message.text:
-            self._for_voice[id] = f"The user typed: {message.text}" if message.role == "user" else message.text
+            self._for_voice[id] = _TYPED + message.text if message.role == "user" else message.text
         self._backend.has_message |= message.role == "user"
         if self._takes_prompt or message.role != "user":
             self._tell_voice()
@@ -319,6 +327,9 @@ class LiveAdapter(Port):
             content: list[Json] = [{"type": "input_text", "text": text}] if text else []
             content += [{"type": "input_image", "image_url": url} for url in urls]
             self._create_item("item", id, {"type": "message", "role": "user", "content": content})
+
+    def withhold(self, words: str) -> None:
+        self._for_voice = {id: text for id, text in self._for_voice.items() if text != _TYPED + words}
 
     def _tell_voice(self) -> None:
         for id in list(self._for_voice):

@@ -169,10 +169,11 @@ class RealtimeAdapter(Port):
             self._last_error = ending
             self.emit(Failed(ending))
         elif errors.is_busy(problem):
-            retract, oldest = self.responses.retract_guess, next(iter(requests.outstanding), None)
-            oldest = None if (error.event_id or "").startswith("ask") else oldest  # it names an earlier one of ours
-            if request := requests.named(error.event_id) or oldest or retract(error.event_id) or retract(None):
-                requests.busy(request, problem, explained=bool(self.speech.open or self.responses.overdue))
+            if not requests.named(error.event_id) and self.responses.explains_late_refusal(problem):
+                return
+            retract = self.responses.retract_guess
+            if request := requests.blamed_by(error.event_id) or retract(error.event_id) or retract(None):
+                requests.busy(request, problem, explained=self._speech_is_unanswered)
         elif problem.code == "input_audio_buffer_commit_empty":
             self.speech.commit_refused(problem)
         elif error.event_id in self.speech.commits:
@@ -190,6 +191,10 @@ class RealtimeAdapter(Port):
             self.requests.note_unnamed_error(error.problem)
 
     # Sending
+
+    @property
+    def _speech_is_unanswered(self) -> bool:
+        return bool(self.speech.open or self.responses.overdue)
 
     def _replying(self) -> bool:
         expected = self.speech.reply_expected or (self.profile.answers_hosted_calls and self.hosted.running)
@@ -243,7 +248,7 @@ class RealtimeAdapter(Port):
 
     def request(self, causes: ev.Causes) -> None:
         self.speech.before_request()
-        self.requests.send(causes)
+        self.requests.send(causes, amid_speech=self._speech_is_unanswered)
 
     def direct(self, id: str, direction: Request) -> None:
         """A response's instructions replace the standing ones, so they have to repeat them."""

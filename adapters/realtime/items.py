@@ -30,6 +30,7 @@ class Sent:
     names: tuple[str | None, ...]  # its item id and event id
     content_key: tuple[str, str]  # to know it by where a gateway, or another client, uses no ids
     seed: bool = False
+    doubted: bool = False
 
 
 class Items:
@@ -90,6 +91,14 @@ class Items:
         for sent in earlier:
             if sent in self.unacknowledged:
                 self._settle(sent, self._unnamed_errors.pop(0) if self._unnamed_errors else None)
+
+    def put_off(self, earlier: list[Sent]) -> list[Sent]:
+        """The messages that a response may have overtaken. Each is doubted once, since it may never be acknowledged."""
+        late = [sent for sent in earlier if sent in self.unacknowledged and sent.content_key[0] == "user"]
+        late = [sent for sent in late if not (sent.doubted or self._unnamed_errors)]
+        for sent in late:
+            sent.doubted = True
+        return late
 
     def refused(self, error: common.WireError) -> bool:
         """Whether the error names one of ours."""

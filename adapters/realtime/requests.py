@@ -21,6 +21,7 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import Json, Problem
 
 METADATA_KEY = "turnlog_request"
+_NAME_PREFIX = "ask"
 _MOST_REFUSALS = 5  # in a row, with no response in sight that would explain them
 
 
@@ -29,6 +30,7 @@ class Request:
     name: str | None
     causes: ev.Causes
     follows: list[Sent]  # unacknowledged when it was sent; its response shows that the server got past them
+    amid_speech: bool = False  # then speech-to-speech puts items off until after its next response (its source)
     raced: bool = False  # another response began after it was sent
 
 
@@ -45,11 +47,11 @@ class Requests:
     def paused(self) -> bool:
         return self._port.clock.now < max(self._busy_until, self._overloaded_until)
 
-    def send(self, causes: ev.Causes, settings: Json | None = None) -> None:
+    def send(self, causes: ev.Causes, settings: Json | None = None, *, amid_speech: bool = False) -> None:
         port = self._port
-        name = port.new_id(f"ask{port.link.tag}")
+        name = port.new_id(f"{_NAME_PREFIX}{port.link.tag}")
         known_as = port.followed_names[0] if port.followed_names else name
-        self.outstanding.append(Request(known_as, causes, self._items.unacknowledged.copy()))
+        self.outstanding.append(Request(known_as, causes, self._items.unacknowledged.copy(), amid_speech))
         response = {
             "metadata": {METADATA_KEY: name},
             **({"tool_choice": "none"} if port.link.rounds.must_answer() else {}),
@@ -59,6 +61,11 @@ class Requests:
 
     def named(self, name: object) -> Request | None:
         return next((request for request in self.outstanding if name and request.name == name), None)
+
+    def blamed_by(self, name: str | None) -> Request | None:
+        """A refusal that names no request of ours, past or present, is taken for the oldest one's."""
+        is_ours = (name or "").startswith(_NAME_PREFIX)
+        return self.named(name) or (None if is_ours else next(iter(self.outstanding), None))
 
     def claim_by_name(self, metadata: Json | None) -> Request | None:
         if request := self.named((metadata or {}).get(METADATA_KEY)):
@@ -114,7 +121,11 @@ class Requests:
     def _claim(self, request: Request) -> Request:
         self._forget(request)
         self._refusals = 0
-        self._items.passed(request.follows)
+        put_off = self._items.put_off(request.follows) if request.amid_speech else []
+        self._items.passed([sent for sent in request.follows if sent not in put_off])
+        if unseen := tuple(sent.id for sent in put_off if sent.id in request.causes):
+            request.causes = tuple(cause for cause in request.causes if cause not in unseen)
+            self._port.emit(ev.RequestLapsed(unseen, "the provider put the message off"))
         return request
 
     def _forget(self, request: Request) -> None:

@@ -46,6 +46,7 @@ class _Response:
     heard_ms: int | None = None
     truncated: dict[str | None, int] = field(default_factory=dict)  # by item, the bytes that it had by then
     cancelled: bool = False
+    barged_in: bool = False
 
 
 class SpeechHooks(NamedTuple):
@@ -123,8 +124,9 @@ class Responses:
             status = "interrupted"  # how xAI reports a barge-in
         elif status == "completed" and response.texts and not response.audio and self._port.expects_audio:
             error = _NO_AUDIO  # reported of OpenAI's older models, after a seed that has the assistant's text
-        if details.reason == "turn_detected" and response is self.active and response.heard_ms is None:
-            self._port.emit(BargedIn())  # speech-to-speech sends this first; by `speech_started` nothing is open to cut
+        is_news = response is self.active and response.heard_ms is None and not response.barged_in
+        if details.reason == "turn_detected" and is_news:
+            self.barge_in()  # speech-to-speech sends this first; by `speech_started` nothing is open to cut
         untried = not (response.texts or response.audio or response.items or response.cancelled)
         again = error and untried and self._requests.ask_again((response.id, *response.answers), error)
         self._end(response, status, error, final=not again)
@@ -155,7 +157,8 @@ class Responses:
 
     def drop_premature(self, turn_id: str) -> list[str]:
         """The user went on after a reply to them had begun. It will never end; its causes pass to the next."""
-        if (response := self.active) and turn_id in (response.answers or (turn_id,)):
+        response = self.active  # one that answers nothing, or only a reply like itself, is to this turn too
+        if response and (turn_id in response.answers or all(cause in self._recent for cause in response.answers)):
             self._end(response, "interrupted", inferred=True, final=False)
             return [*response.answers] or [response.id]
         return []
@@ -168,12 +171,23 @@ class Responses:
                 return request
         return None
 
+    def explains_late_refusal(self, error: Problem) -> bool:
+        """It names a response that is over, and was only guessed to be ours. So it is not the next request's."""
+        for response in self._recent.values():
+            is_named = response.wire_id and response.wire_id not in self._open and response.wire_id in error.message
+            if is_named and response.guessed and response.inferred:
+                response.guessed = None
+                return True
+        return False
+
     def abandon(self, error: Problem) -> None:
         for response in list(self._open.values()):
             self.cancel(response.id)
             self._end(response, "failed", error, inferred=True)
 
     def close(self) -> None:
+        for earlier in [response for response in self._open.values() if response is not self.active]:
+            self._end(earlier, "interrupted", inferred=True)  # a later one has shown that it was over
         for response in self._open.values():
             self._port.emit(*response.calls.finish("the connection ended"))
 
@@ -268,6 +282,11 @@ class Responses:
             response.calls.note_gap()
 
     # Stopping
+
+    def barge_in(self) -> None:
+        if self.active:
+            self.active.barged_in = True
+        self._port.emit(BargedIn())
 
     def cancel(self, id: str) -> None:
         if (response := self.active) and response.id == id and not response.cancelled:

@@ -23,7 +23,6 @@ from turnlog.adapters.realtime.items import Items
 from turnlog.adapters.realtime.port import Port
 from turnlog.adapters.realtime.requests import Requests
 from turnlog.adapters.realtime.responses import Responses
-from turnlog.core.adapter import BargedIn
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 
@@ -42,6 +41,7 @@ class _Turn:
     causes: list[str] = field(default_factory=list)  # what a reply to it would answer, until one begins
     stopped: bool = False
     joined: bool = False
+    commit_sent: bool = False
     committed: bool = False
     transcribed: bool = False
     text: str | None = None  # the final transcript, unless that failed
@@ -107,6 +107,8 @@ class Speech:
         else:
             self.buffered_ms = 0
             self.commits.append(id)
+            if self.open:
+                self.open.commit_sent = True
             port.write({"type": "input_audio_buffer.commit", "event_id": id})
             if self.commit_starts_reply:
                 self._expected = [id]
@@ -129,7 +131,8 @@ class Speech:
 
     def before_request(self) -> None:
         """xAI silently drops a request that follows answered speech, unless the buffer is cleared first."""
-        if self.commit_starts_reply and self._items.speech_is_last and not self.open:
+        would_lose_speech = self.open and (self.buffered_ms or not self.open.commit_sent)
+        if self.commit_starts_reply and self._items.speech_is_last and not would_lose_speech:
             if self.buffered_ms:
                 self._port.emit(ev.AudioDiscarded(round(self.buffered_ms), "cleared, so that a request is heard"))
             self.clear()
@@ -147,7 +150,7 @@ class Speech:
         else:
             self._supersede(self._new_turn(frame.item_id, self._replies_itself))
         if self._detection_does("interrupt_response"):
-            port.emit(BargedIn())
+            self._responses.barge_in()
 
     def stopped(self, frame: wire.Frame) -> None:
         if (known := self._turns.get(frame.item_id)) and known.stopped and self._reopens(known):

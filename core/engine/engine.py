@@ -18,12 +18,12 @@ from turnlog.core.audio.speaker import Speaker
 from turnlog.core.engine.connection import HANDSHAKING, OPEN, Connection
 from turnlog.core.engine.director import Director
 from turnlog.core.engine.keypad import Keypad
-from turnlog.core.engine.liveness import SUSPECTED
+from turnlog.core.engine.lookout import Lookout
 from turnlog.core.engine.recovery import Recovery
 from turnlog.core.engine.resending import Resending
 from turnlog.core.engine.seed import seed_for
 from turnlog.core.engine.sender import Sender, is_retold
-from turnlog.core.engine.watchdog import Watchdog, is_progress
+from turnlog.core.engine.watchdog import Watchdog
 from turnlog.core.errors import LimitError
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import (
@@ -33,6 +33,7 @@ from turnlog.core.log.values import (
     Commit,
     Content,
     ImageRef,
+    Message,
     Problem,
     Request,
     Setup,
@@ -81,6 +82,9 @@ class Engine:
         self._most_responses = most_responses
         self._rolls_over = rolls_over
         self._watchdog = Watchdog(ledger, reply_timeout)
+        self._lookout = Lookout(
+            ledger, self.speaker, self.director, self._resending, self._watchdog, recovery.stall, self._record
+        )
         for id, content in ledger.outbox.waiting.items():  # from before a crash, so ahead of any audio to come
             if isinstance(content, Commit | Clear):
                 self.microphone.mark(id)
@@ -125,49 +129,10 @@ class Engine:
             sender.ask(self._most_responses)
             connection.adapter.flush()
             self._take()
-            self._watch(connection, now)
+            self._lookout.watch(connection, now)
         self.deaf = director.silences_microphone
         if self.ledger.controls.hanging_up and director.is_active:
             self.hangs_up = director.hangs_up()
-
-    def _watch(self, connection: Connection, now: float) -> None:
-        """Decide whether to leave a connection, and whether to have another ready."""
-        ledger, liveness, adapter, step = self.ledger, connection.liveness, connection.adapter, None
-        if now >= liveness.deadline and liveness.is_dead(now, adapter.probe, self._output_is_due):
-            connection.end(Ending("read_failed", Problem("link_frozen", "the link is open, and nothing gets through")))
-        elif (seconds := self.recovery.stall) and self._watchdog.is_stalled(
-            now, seconds, self.speaker.playback.ends_at()
-        ):
-            self._end_stall(connection, Problem("stalled", f"a question waited behind {seconds:g} s with no progress"))
-        elif now >= connection.rollover.earliest:
-            step = connection.rollover.next_step(now, ledger, adapter, self._resending.is_quiet)
-        if step == "switch":
-            self._resending.forget()
-        if step in ("switch", "leave"):
-            connection.leave(Ending("rollover", None))
-        elif liveness.stage is SUSPECTED and adapter.profile.two_connections:
-            connection.wanted_standby = connection.wanted_standby or "socket"
-        else:
-            connection.wanted_standby = step
-
-    def _output_is_due(self) -> bool:
-        is_owed = bool(self.ledger.conversation.causes()) and not self.ledger.rounds.unfinished
-        return is_owed or bool(self.setup.turn_detection and self._resending.has_sound())
-
-    def _end_stall(self, connection: Connection, error: Problem) -> None:
-        """The provider would refuse or queue another request, so the call moves. What was said is not said again."""
-        for id, response in list(self.ledger.lifecycle.responses.items()):
-            if self.setup.call_id:
-                connection.adapter.cancel(id)  # it would go on without this connection
-            has_spoken = id in self.ledger.audio_ms or (
-                response.chars and (self.setup.call_id or self.setup.output == "text")
-            )
-            if has_spoken and not (response.backend or self.director.is_guarding):
-                self._record(
-                    ev.ResponseEnded(id, "incomplete", response.answers, inferred=True, error=error), connection
-                )
-        self._watchdog.progress_at = self.clock.now
-        connection.leave(Ending("read_failed", error))
 
     def take_audio(self) -> list[AudioChunk]:
         chunks, self.speaker.chunks = self.speaker.chunks, []
@@ -236,7 +201,7 @@ class Engine:
     # The end: `stop`, and once the socket is closed, `end` or `suspend`
 
     def stop(self) -> None:
-        self._watchdog = Watchdog(self.ledger, math.inf)
+        self._watchdog.stop()
         self.speaker.playback.stop()
         self.director.stop()
         if self.connection:
@@ -351,6 +316,7 @@ class Engine:
             case ev.Released():
                 self.speaker.release()
             case ev.Blocked(subject_id=id):
+                self._withhold_retelling(id)
                 response = self.ledger.lifecycle.responses.get(id)
                 if (response and not response.backend) or self.speaker.has_audio_of(id):
                     self.interrupt()
@@ -362,6 +328,14 @@ class Engine:
             case ev.ApprovalDecided() if self.connection and self.ledger.rounds.calls[event.call_id].hosted:
                 self.connection.adapter.decide(event.call_id, event.approved, event.reason)
                 self._take()
+
+    def _withhold_retelling(self, blocked_id: str) -> None:
+        """Speech that a new connection did not hear is told as text, which may not have gone yet."""
+        words = self.ledger.conversation.transcript(blocked_id).strip()
+        for id in [id for id, said in self.ledger.outbox.waiting.items() if said == Message("transcribed", words)]:
+            self.ledger.record(ev.InputDiscarded(id, "a guardrail blocked its turn"))
+        if self.connection and words:
+            self.connection.adapter.withhold(words)
 
     def finish_call(self, call_id: str, status: str, output: Any) -> None:
         """A model that is past its rounds is told so once. Then it is not asked again, and then it gets no result."""
@@ -401,8 +375,7 @@ class Engine:
                 self._ask_again([item.response_id for item in taken if isinstance(item, ev.ResponseEnded)])
 
     def _record(self, event: ev.Event, connection: Connection) -> None:
-        if is_progress(event):
-            self._watchdog.progress_at = self.clock.now
+        self._watchdog.note(event)
         if error := getattr(event, "error", None):  # providers echo keys in their errors
             event = structs.replace(event, error=connection.redacted(error))
         if isinstance(event, ev.ResponseEnded):

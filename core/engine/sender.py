@@ -74,7 +74,9 @@ class Sender:
         """Then a message that is ahead of it cannot wait for anything that waits for the turn's end."""
         has_turn = self._ledger.lifecycle.turn_for_commit() or self._resending.awaited
         is_pushed = self._adapter.setup.turn_detection is None
-        return bool(has_turn) and is_pushed and Commit() in self._outbox.waiting.values()
+        marks = [content for content in self._outbox.waiting.values() if isinstance(content, Commit | Clear)]
+        will_be_cleared = self._resending.awaited and marks[:1] == [Clear()]
+        return bool(has_turn) and is_pushed and Commit() in marks and not will_be_cleared
 
     def _awaits_commit(self) -> bool:
         """With push-to-talk, a turn has to end on the connection that it began on."""

@@ -20,11 +20,6 @@ NO_PROGRESS = (
 )
 
 
-def is_progress(event: ev.Event) -> bool:
-    gave_up = isinstance(event, ev.TranscriptEnded) and event.status == "given_up"  # which a timer of ours decides
-    return not (gave_up or isinstance(event, NO_PROGRESS))
-
-
 class Watchdog:
     __slots__ = ("_ledger", "_timeout", "deadline", "progress_at", "stall_deadline")
 
@@ -33,6 +28,20 @@ class Watchdog:
         self._timeout = timeout
         self.progress_at = ledger.log.clock.now
         self.deadline = self.stall_deadline = math.inf
+
+    def note(self, event: ev.Event) -> None:
+        """Call this before the event is in the log. What a timer of ours decides is no progress."""
+        match event:
+            case ev.TranscriptEnded(status="given_up") | ev.SpeechAbandoned(continued_as=None):
+                return
+            case ev.ResponseEnded(id, "interrupted", inferred=True) if id in [*self._ledger.lifecycle.responses][:-1]:
+                return  # a later response has shown that it was over
+        if not isinstance(event, NO_PROGRESS):
+            self.progress_at = self._ledger.log.clock.now
+
+    def stop(self) -> None:
+        self._timeout = self.deadline = self.stall_deadline = math.inf
+        self.progress_at = self._ledger.log.clock.now
 
     def is_stalled(self, now: float, seconds: float, heard_until: float) -> bool:
         ledger, owed = self._ledger, self._ledger.conversation.causes()

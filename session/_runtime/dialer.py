@@ -107,6 +107,8 @@ class Dialer:
         return ending
 
     async def _let_close(self, line: Line) -> None:
+        if self._runtime.stopping:
+            self._close_standby()  # a frozen link is slow to close
         line.close()
         await self._until(lambda: line.is_closed, math.inf if self._runtime.stopping else LAST_FRAMES_SECONDS)
 

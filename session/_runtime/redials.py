@@ -14,6 +14,7 @@ from turnlog.core.errors import ConnectionLostError, ProviderError, TurnlogError
 LONGEST_RETRY_AFTER = 30
 OUTAGE_DELAY_SECONDS = 1.5  # at the most, while a caller is holding the line
 HURRIED_SECONDS = 2  # for a dial and its handshake, when another try may well be faster
+ROUND_SECONDS = 3  # for those of all the models, if each has been quick before
 LAST_CHANCE_SECONDS = 15  # at the end of the patience, in which a provider may be as slow as ever
 
 _KEY_REFUSED = re.compile(r"^http_40[13]|invalid_api_key|api key|authentication", re.IGNORECASE)
@@ -44,7 +45,9 @@ class Redials:
         if not (self._policy.patience and (is_awaited or has_fallback)):
             return math.inf
         took = self._took.get(model := self.targets[0].model.name)
-        return HURRIED_SECONDS * (1 + self._hung[model]) if took is None else max(HURRIED_SECONDS, 3 * took)
+        if took is None:
+            return HURRIED_SECONDS * (1 + self._hung[model])
+        return max(min(HURRIED_SECONDS, ROUND_SECONDS / len(self.targets)), 3 * took)
 
     def plan(self, ending: Ending, now: float, tried_for: float | None) -> float | TurnlogError:
         """Puts the next model first, and returns how long to wait. `tried_for` is `None` if the connection opened."""

@@ -186,6 +186,10 @@ def received_words(response: Response) -> list[str]:
     return [word for message in messages.values() for word in message]
 
 
+def stalls(call: Observed) -> Iterator[turnlog.Record]:
+    return (r for r in call.app.records if getattr(getattr(r.event, "error", None), "code", "") == "stalled")
+
+
 def heard_transcript(item: Item) -> list[str]:
     return next((words(text) for frame, text in reversed(item.transcripts) if frame.read), [])
 

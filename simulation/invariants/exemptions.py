@@ -5,7 +5,16 @@ import math
 
 import turnlog
 from turnlog.simulation.invariants.answers import Subject, holding, work_for
-from turnlog.simulation.invariants.evidence import Observed, last_frame, read, read_since, read_tick
+from turnlog.simulation.invariants.evidence import (
+    Observed,
+    last_frame,
+    read,
+    read_since,
+    read_tick,
+    received_words,
+    stalls,
+    words,
+)
 from turnlog.simulation.servers.truth import Frame, Item, Response
 from turnlog.simulation.world.app import Input
 
@@ -16,13 +25,15 @@ _UTTERANCE_GAP_SECONDS = 0.59  # after which GPT-Live's speech is audible again,
 
 
 def had_to_guess(call: Observed, input: Input, since: float, reply: turnlog.Reply) -> bool:
+    work = None if input.direction else work_for(call, input)
     return (
-        could_not_tell(call, input.tick, since, None if input.direction else work_for(call, input))
+        could_not_tell(call, input.tick, since, work)
         or (input.text is not None and answered_out_of_turn(call, holding(input.text)))
         or (reply.inferred and (_another_reply_came_first(call, input) or _dropped_in_doubt(call, input)))
         or _request_crossed_further_work(call, input, reply.response_ids)
         or _delegations_may_be_swapped(call)
         or _filler_was_cut(call, input, reply)
+        or (_holds_live_speech(call, reply) and _speech_was_unmarked(call, input.tick, since, work))
         or _request_crossed_own_reply(call, input, reply.response_ids)
     )
 
@@ -38,8 +49,11 @@ def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | 
     patient = _SILENCE_SECONDS.keys() & {*former, *({provider} - {"gpt-live"})}  # its own silences were judged above
     if any(_silence_since(call, at) >= _SILENCE_SECONDS[name] for name in patient):
         return call.excuse("long_silence")
-    stalls = (r for r in call.app.records if getattr(getattr(r.event, "error", None), "code", "") == "stalled")
-    if any(_silence_before(call, record.at, at) >= _STALL_SECONDS for record in stalls):
+    now = call.world.loop.time()  # a connection that was left after a silence may have sent an end as it closed
+    moved = "gpt-live" in former and any(getattr(r.event, "reason", "") == "rollover" for r in call.app.records)
+    if moved and min(now - at, _silence_before(call, now, at)) >= _SILENCE_SECONDS["gpt-live"]:
+        return call.excuse("long_silence")
+    if any(_silence_before(call, record.at, at) >= _STALL_SECONDS for record in stalls(call)):
         return call.excuse("long_silence")
     return _turn_was_ambiguous(call, tick) or _prompt_followed_hosted_call(call, tick)
 
@@ -163,6 +177,12 @@ def _speech_was_unmarked(call: Observed, tick: int, at: float, work: list[Respon
     if said_at:
         return (paused or user_spoke) and call.excuse("unmarked_speech")
     return paused and call.excuse("long_silence")
+
+
+def _holds_live_speech(call: Observed, reply: turnlog.Reply) -> bool:
+    """What was guessed stays in a reply, though the call has since failed over."""
+    speech = filter(call.is_live_speech, call.truth.responses)
+    return any({*received_words(response)} & {*words(reply.text)} for response in speech)
 
 
 def _filler_was_cut(call: Observed, input: Input, reply: turnlog.Reply) -> bool:

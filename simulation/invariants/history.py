@@ -67,10 +67,21 @@ def order(call: Observed) -> None:
             if position[earlier] > position[later]:
                 unseen = call.world.providers[connection] not in ACKNOWLEDGING and earlier_known > later_known
                 unseen &= not (isinstance(effect, Response) and _could_keep_a_place(call, cause, effect))
-                excused = (unseen and call.excuse("unseen_start")) or (
-                    isinstance(effect, Response) and runs_on_from_interrupted_speech(call, effect)
+                excused = (
+                    (unseen and call.excuse("unseen_start"))
+                    or (isinstance(effect, Response) and runs_on_from_interrupted_speech(call, effect))
+                    or (_were_sent_again(call, cause, effect) and call.excuse("unacknowledged_send"))
                 )
                 demand(excused, "history.order", f"{later} is ahead of {earlier}")
+
+
+def _were_sent_again(call: Observed, earlier: Item | Response, later: Item | Response) -> bool:
+    """Gemini never showed that it had them, so their order is that of the next connection."""
+    if not (isinstance(earlier, Item) and isinstance(later, Item) and call.provider_of(later) == "gemini"):
+        return False
+    replies = (r for r in call.truth.responses if r.connection == later.connection and read(r.shown))
+    was_left = later.connection < len(call.world.providers) - 1 and "speech" not in (earlier.kind, later.kind)
+    return was_left and not any(earlier in reply.saw or earlier in reply.answers for reply in replies)
 
 
 def _could_keep_a_place(call: Observed, speech: Item | Response, reply: Response) -> bool:
@@ -84,6 +95,8 @@ def _transcript_may_have_shifted(call: Observed, conversation: list[Item | Respo
     """Gemini's transcripts name no turn. Once one comes when the next turn has begun, later ones can shift too."""
     if not (isinstance(fact, Item) and fact.transcripts and call.provider_of(fact) == "gemini"):
         return False
+    if _cut_a_second_answer(conversation[: conversation.index(fact)], fact):
+        return True
     turns = [
         item for item in conversation[: conversation.index(fact) + 1] if isinstance(item, Item) and item.transcripts
     ]
@@ -95,6 +108,15 @@ def _transcript_may_have_shifted(call: Observed, conversation: list[Item | Respo
     ends = [read_tick(bill.frame) for r in conversation if isinstance(r, Response) for bill in r.bills]
     pairs = itertools.pairwise(turns if call.push_to_talk else ())  # no `turnComplete` may come to part them
     return any(not any(read_tick(a.transcripts[-1][0]) < end < b.sent_tick for end in ends) for a, b in pairs)
+
+
+def _cut_a_second_answer(before: list[Item | Response], speech: Item) -> bool:
+    """Such a reply seems to be to speech, whose transcript may trail it just as that of the barge-in does."""
+    earlier, cut = [None, None, *(fact for fact in before if isinstance(fact, Response))][-2:]
+    if not (earlier and cut and cut.status == "cancelled" and speech.shown is speech.transcripts[0][0]):
+        return False
+    are_to_results = all(r.answers and all(item.kind == "tool_result" for item in r.answers) for r in (earlier, cut))
+    return are_to_results and any(read(bill.frame, read_tick(speech.shown)) for bill in cut.bills)
 
 
 def _key(fact: Item | Response) -> str:

@@ -55,7 +55,9 @@ class Listener:
         )
         may_cut |= bool(app.played) and any(sent.given or sent.guarded for sent in app.inputs)  # its reports stopped
         cleared = any(chunk.clear for chunk in chunks)
-        may_cut = may_cut or (cleared and exemptions.may_seem_a_barge_in(call, max([since - 1, *cuts]) + 1))
+        holds_audio = call.guardrail and call.guardrail.hold_audio  # then a cut may find nothing to clear
+        was_cut = cleared or bool(holds_audio and any(isinstance(event, ev.PlaybackCut) for event in logged))
+        may_cut = may_cut or (was_cut and exemptions.may_seem_a_barge_in(call, max([since - 1, *cuts]) + 1))
         is_audible = self._playing or chunks
         if barge_ins and is_audible and not (cleared or interruptions) and exemptions.cut_was_unnamed(call, since):
             cuts, may_cut = [], True
@@ -82,7 +84,7 @@ class Listener:
             self._play(at, chunk)
         demand(self._most > -1, "audio.extra", f"the listener got {-self._most:g} ms too much")
         is_streaming = app.streaming or (app.session.state == "closing" and any(sent.given for sent in app.inputs))
-        may_keep_back = self._converted or is_streaming or (call.guardrail and call.guardrail.hold_audio)
+        may_keep_back = self._converted or is_streaming or holds_audio
         if not may_keep_back:
             self.all_was_given()
             self._most = 0
@@ -113,6 +115,8 @@ class Listener:
 
     def _play(self, at: float, chunk: turnlog.AudioChunk) -> None:
         if chunk.clear:
+            if not chunk.data:  # the session's own, which also ends what came earlier in this step
+                self._playing, self._quiet_at = [], 0
             return
         ms, start = len(chunk.data) / self._format.bytes_per_ms, max(at, self._quiet_at)
         self._playing.append((start, chunk))

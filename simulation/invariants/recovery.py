@@ -1,6 +1,7 @@
 """The caller's silence after a fault is bounded, and their words are sent again, once."""
 
 from collections import Counter
+from itertools import dropwhile
 
 import turnlog
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, heard_transcript, read, words
@@ -23,8 +24,14 @@ _COMES_OF_SOUND = (
 )
 
 
-def _is_loss(event: ev.Event) -> bool:
-    return isinstance(event, ev.TranscriptEnded) and event.status == "given_up"
+def _is_loss(call: Observed, record: turnlog.Record) -> bool:
+    """A turn that has words, and a message or a reply behind it, keeps its place and is told by those words."""
+    if not (isinstance(end := record.event, ev.TranscriptEnded) and end.status == "given_up"):
+        return False
+    events = (earlier.event for earlier in call.app.records[: record.seq])
+    since = [*dropwhile(lambda event: getattr(event, "turn_id", None) != end.turn_id, events)]
+    has_words = any(isinstance(e, ev.TranscriptExtended | ev.TranscriptRevised) and e.text for e in since)
+    return not (has_words and any(isinstance(e, ev.InputJoined | ev.TextGenerated | ev.AudioBegan) for e in since))
 
 
 class Recovery:
@@ -34,7 +41,7 @@ class Recovery:
         self._resent: dict[str, int] = {}  # by turn, the connection that it began on
         self._connections = (0, 0)
         self._reachable_since = self._due_since = 0.0
-        self._dials_hung = self._hears_again = False
+        self._dials_hung = self._all_were_down = self._hears_again = False
         self._sounds = self._written = 0
         self._untouched: tuple[int, float] | None = None  # the connection and time of a sound that nothing has come of
         self._to_resend: int | None = None  # the latest connection that broke just after one
@@ -45,15 +52,17 @@ class Recovery:
             self._untouched = (self._connections[0] - 1, call.sounds[-1])
         self._sounds, self._written = len(call.sounds), len(world.sounds)
         for record in call.app.records[self._records :]:
-            self._follow_sound(record.event, record.at)
+            self._follow_sound(record)
             if isinstance(event := record.event, ev.SpeechResent):
                 later = (r.event for r in call.app.records[record.seq :] if isinstance(r.event, ev.ConnectionDropped))
                 losses = len(world.losses) - sum(drop.reason != "dial_failed" for drop in later)
-                self._resent |= dict.fromkeys(event.turn_ids, losses - 1)
+                broken = max((on for on, _ in world.sounds if on < losses), default=losses - 1)  # not an unused standby
+                self._resent |= dict.fromkeys(event.turn_ids, broken)
             elif isinstance(event, ev.SpeechAbandoned) and event.continued_as and event.turn_id in self._resent:
                 self._was_heard_again(event.turn_id, self._resent.pop(event.turn_id))
         self._records = len(call.app.records)
         self._dials_hung |= any(world.down.values())
+        self._all_were_down |= len(world.down) > 1
         has_fallback = len(call.models) > 1 and not (world.unavailable or call.app.process) and len(world.down) == 1
         has_fallback &= bool(call.app.session._engine.setup.fallbacks)  # one that refused for good is gone
         in_trouble = (
@@ -64,12 +73,13 @@ class Recovery:
         if call.settings.get("reconnect", True) is True and call.app.session.state in ("connected", "reconnecting"):
             self._check_silence(now)
 
-    def _follow_sound(self, event: ev.Event, at: float) -> None:
+    def _follow_sound(self, record: turnlog.Record) -> None:
+        event, at = record.event, record.at
         if isinstance(event, ev.ConnectionDropped) and self._untouched:
             connection, sent_at = self._untouched
             self._to_resend = connection if at - sent_at < 1 and event.reason != "rollover" else self._to_resend
         # A turn that began with audio which was sent again cannot be sent whole a third time.
-        is_touched = isinstance(event, _COMES_OF_SOUND) and (self._hears_again or not _is_loss(event))
+        is_touched = isinstance(event, _COMES_OF_SOUND) and (self._hears_again or not _is_loss(self._call, record))
         if isinstance(event, ev.ConnectionDropped) or is_touched:
             self._untouched = None
         if isinstance(event, ev.SpeechResent | ev.TranscriptEnded):
@@ -78,7 +88,7 @@ class Recovery:
     def nothing_lost(self) -> None:
         """Called at rest. If a link broke just after a sound that nothing had come of, a later one has that sound."""
         call = self._call
-        keeps_speech = getattr(call.settings.get("reconnect"), "resend", True)
+        keeps_speech = getattr(reconnect := call.settings.get("reconnect", True), "resend", reconnect)
         if self._to_resend is not None and keeps_speech and not (call.app.process or call.app.ended):
             was_resent = any(on > self._to_resend for on, _ in call.world.sounds)
             broke_again = len(call.world.losses) > self._to_resend + 1  # and it is sent again only once
@@ -91,7 +101,9 @@ class Recovery:
         self._due_since = self._due_since if asked and not is_busy else now
         if not pipe:
             # A dial to a model that this process has not reached has longer each time.
-            is_untried = self._dials_hung and len(call.models) > 1 and (call.app.process or call.world.unavailable)
+            opened = sum(isinstance(record.event, ev.ConnectionOpened) for record in call.app.records)
+            is_new = call.app.process or call.world.unavailable or (self._all_were_down and opened < len(call.models))
+            is_untried = self._dials_hung and len(call.models) > 1 and is_new
             demand(
                 waited < REDIAL_SECONDS + 0.5 + 6 * bool(is_untried),
                 "silence.outage",

@@ -1,13 +1,14 @@
 """Each response is recorded once and whole, and is billed as the provider billed it."""
 
 import itertools
+import math
 from collections import Counter
 
 from msgspec import structs
 
 import turnlog
 from turnlog.projections import entries as en
-from turnlog.simulation.invariants.evidence import Observed, demand, read, read_tick, received_words, words
+from turnlog.simulation.invariants.evidence import Observed, demand, read, read_tick, received_words, stalls, words
 from turnlog.simulation.servers.truth import Json, Response
 
 ev = turnlog.events
@@ -26,7 +27,7 @@ def contents(call: Observed) -> None:
     for response in call.truth.responses:
         said = received_words(response)
         keys = said + [made.id for made in response.calls if read(made.completed)]
-        if not keys:
+        if not keys or _went_on_after_its_stall(call, response):
             continue
         demand(any(key in home for key in keys), "response.missing", f"the response with {keys}")
         demand(all(key in home for key in keys), "response.truncated", f"history lacks some of {keys}")
@@ -41,6 +42,14 @@ def contents(call: Observed) -> None:
                 ran_on = call.provider_of(response) == "gpt-live" and _runs_on(call, authors[id], response)
                 demand(ran_on and call.excuse("short_pause"), "response.mixed", f"{id} holds {keys} and another's")
                 authors[id] = response
+
+
+def _went_on_after_its_stall(call: Observed, response: Response) -> bool:
+    """It was given up, and more of it came while its socket was closing."""
+    ends = (r.at for r in stalls(call) if isinstance(r.event, ev.ResponseEnded) and r.event.response_id == response.id)
+    at = next(ends, math.inf)
+    frames = (*(frame for frame, _ in response.words), *(made.completed for made in response.calls))
+    return any(frame and frame.read and frame.read_at > at - 0.001 for frame in frames)
 
 
 def _read_times(call: Observed, response: Response) -> list[float]:

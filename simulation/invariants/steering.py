@@ -148,6 +148,9 @@ def summary(call: Observed) -> None:
     history = call.state.history
     if not (latest := next((e for e in reversed(history) if isinstance(e, en.SummaryEntry)), None)):
         return
+    marks = [r.event for r in call.app.records if isinstance(r.event, ev.Compacted | ev.ConnectionDropped)]
+    if call.provider in call.world.unavailable and isinstance(marks[-1], ev.Compacted):
+        return  # the provider has refused every connection since, so the call stays on the one that works
     conversation = call.truth.conversations[-1]
     has = {word for fact in conversation for word in contents(fact)}
     trimmed = {id for r in call.app.records if isinstance(r.event, ev.SeedTrimmed) for id in r.event.ids}

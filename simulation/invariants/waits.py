@@ -121,6 +121,15 @@ def _unanswered_speech(call: Observed, tick: int) -> Iterator[tuple[Item, answer
         cleared = item.sent_tick <= call.cleared_at + 1 or read(item.shown, call.cleared_at)
         subject = answers.spoken(item)
         refused = any(subject(seeded) and read(seeded.refused) for seeded in call.truth.refused)
-        owed = known and item.text and not (cleared or refused or call.objections_to(item))
+        owed = (
+            known and item.text and not (cleared or refused or call.objections_to(item) or _commit_lapsed(call, item))
+        )
         if owed and not (answers.answered(call, subject) or exemptions.answered_out_of_turn(call, subject)):
             yield item, subject
+
+
+def _commit_lapsed(call: Observed, speech: Item) -> bool:
+    """It was owed through the app's commit, which went again to a provider that takes none."""
+    events, ev = [record.event for record in call.app.records], turnlog.events
+    resent = {id for event in events if isinstance(event, ev.SpeechResent) for id in event.commit_ids}
+    return call.is_gone(speech) and any(isinstance(e, ev.InputRejected) and e.id in resent for e in events)

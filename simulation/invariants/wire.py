@@ -83,6 +83,8 @@ def confirmations(call: Observed) -> None:
             demand(entry.text not in acknowledged, "history.unconfirmed", f"{entry.text} was acknowledged")
         elif isinstance(entry, UserEntry) and entry.status == "complete" and not entry.spoken:
             there = {*words(entry.text)} <= arrived
+            if not there and call.world.thawed and "gemini" in call.world.providers:  # an old frame passed for a sign
+                there = call.excuse("unacknowledged_send")
             demand(there, "history.unconfirmed", f"{entry.text} is complete, and never arrived")
         elif isinstance(entry, ToolResultEntry) and entry.delivered and entry.call_id in call.made:
             keys = {*call.ids_of(entry.call_id), *words(str(entry.output))}

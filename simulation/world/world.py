@@ -139,6 +139,7 @@ class World(Network):
         self.turn_starts: list[int] = []  # the tick of each push-to-talk turn that was begun on Gemini
         self.losses: list[int] = []  # the tick at which each connection ended
         self.holding_sends = self.holding_frames = self.next_send_fails = self.withholds_pongs = False
+        self.thawed = False  # a frozen link gave up its old frames as it closed
         self.failing_dials = 0
         self.unavailable: set[str] = set()  # providers that refuse the upgrade for good
         self.context = contextvars.copy_context()
@@ -218,6 +219,7 @@ class World(Network):
             if not after_frames:
                 pipe.server.outgoing.clear()
             pipe.up.clear()
+            self.thawed |= pipe.frozen and bool(pipe.server.outgoing)
             pipe.frozen_at = None
             pipe.server.disconnect()
             pipe.server.outgoing.append(Frame(Close(code, reason)))

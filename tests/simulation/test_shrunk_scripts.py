@@ -327,3 +327,85 @@ def test_a_late_refusal_that_names_an_earlier_request_is_not_the_next_ones():
         call.provider.release_refusal()
         call.advance(0.7)
     assert len(call.truth.responses) == 2
+
+
+def test_a_barge_in_that_was_ignored_does_not_cut_what_plays_when_its_cancel_is_confirmed():
+    variants = {"openai": {"slow_cancel": True, "answers_overlap": True}}
+    with Call("openai", variants=variants, steers=True) as call:
+        call.steer.instruct()
+        call.steer.send_keys()
+        call.steer.play(interruptible=False)
+        do.play(call, "begin")
+        call.send_audio()
+        do.play(call, "say finish user_starts")
+        call.advance(0.7)
+        do.play(call, "call")
+        call.steer.play()
+    assert not [e for e in call.session.history if e.kind == "cut" and e.response_id.startswith("given")]
+
+
+def test_a_request_that_crosses_a_late_commit_of_a_noticed_turn_is_answered_on_xai():
+    with Call(["openai:gpt-realtime-2.1", "xai:grok-voice-latest"], turn_detection=None, steers=True) as call:
+        call.steer.instruct()
+        call.send()
+        call.commit_audio()
+        call.outage(9, hanging=True)
+        call.send_audio()
+        call.advance(4)
+        do.play(call, "begin say finish notice_speech")
+    assert b'{"type":"input_audio_buffer.clear"}' in call.world.written
+
+
+def test_a_standby_is_closed_as_soon_as_the_session_leaves():
+    with Call("gpt-live", call_id="rtc_1") as call:
+        call.provider.user_starts()
+        call.freeze()
+        call.provider.transcribe()
+        call.advance(2.5)
+        assert call.world.standby
+        call.suspend()
+    assert len(call.world.providers) == 2  # the first, and that of the next process
+
+
+def test_a_guess_that_was_made_on_gpt_live_is_still_marked_after_a_failover():
+    with Call(["gpt-live:gpt-live-1", "xai:grok-voice-latest"], steers=True) as call:
+        question = call.send()
+        call.advance(0.1)
+        call.steer.say(interruptible=False)
+        do.play(call, "backend_begin backend_finish begin say user_starts")
+        call.advance(2.5)
+        call.fail_over()
+    assert (question.reply.status, question.reply.inferred) == ("answered", True)
+
+
+def test_a_message_stays_behind_resent_words_that_are_about_to_be_cleared():
+    with Call("xai", turn_detection=None, guardrail={"timeout": 600}) as call:
+        call.send("Typed")
+        call.send_audio()
+        call.clear_audio()
+        do.play(call, "notice_speech transcribe")
+        call.outage(9, hanging=True)
+    assert [item.text for item in call.truth.conversations[-1] if getattr(item, "kind", "") == "text"][-1] == "Typed"
+
+
+def test_a_half_transcribed_turn_keeps_its_place_ahead_of_a_message():
+    with Call("xai") as call:
+        call.send_audio()
+        call.provider.user_starts()
+        call.send("Typed")
+        call.provider.transcribe()
+        call.send_audio()
+        call.provider.user_stops()
+        call.drop(1001, after_frames=True)
+    assert [entry.spoken for entry in call.session.history if entry.kind == "user"] == [True, False]
+
+
+def test_speech_that_a_freeze_cut_is_in_history_once_though_the_standby_goes_unused():
+    with Call(["azure:gpt-realtime", "openai:gpt-realtime-2.1"]) as call:
+        call.drop()
+        call.drop(1001, after_frames=True)
+        call.advance(2.5)
+        call.send_audio()
+        call.commit_audio()
+        call.freeze()
+    assert len(spoken(call)) == 1

@@ -79,6 +79,7 @@ class LiveServer(Composed, Line):
     def receive(self, frame: Json) -> None:
         if self._drop_at is not None:
             return
+        self.chain.cut_short.pop(self.connection, None)
         try:
             self._obey(frame, schema.read_event(frame))
         except Refused as refused:

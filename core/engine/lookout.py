@@ -1,0 +1,66 @@
+"""Decides when the call leaves an open connection, and when to have another ready: for a freeze, a stall or a move."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from turnlog.core.adapter import Ending
+from turnlog.core.audio.speaker import Speaker
+from turnlog.core.engine.connection import Connection
+from turnlog.core.engine.director import Director
+from turnlog.core.engine.liveness import SUSPECTED
+from turnlog.core.engine.resending import Resending
+from turnlog.core.engine.watchdog import Watchdog
+from turnlog.core.log import events as ev
+from turnlog.core.log.values import Problem
+from turnlog.core.state.ledger import Ledger
+
+_FROZEN = Problem("link_frozen", "the link is open, and nothing gets through")
+
+
+@dataclass(slots=True)
+class Lookout:
+    ledger: Ledger
+    speaker: Speaker
+    director: Director
+    resending: Resending
+    watchdog: Watchdog
+    stall_seconds: float | None
+    record: Callable[[ev.Event, Connection], None]  # as if the adapter had told it
+
+    def watch(self, connection: Connection, now: float) -> None:
+        liveness, adapter, step = connection.liveness, connection.adapter, None
+        if now >= liveness.deadline and liveness.is_dead(now, adapter.probe, self._output_is_due):
+            connection.end(Ending("read_failed", _FROZEN))
+        elif (seconds := self.stall_seconds) and self.watchdog.is_stalled(
+            now, seconds, self.speaker.playback.ends_at()
+        ):
+            error = Problem("stalled", f"a question waited behind {seconds:g} s with no progress")
+            self._end_stalled_responses(connection, error)
+            self.watchdog.progress_at = now
+            connection.leave(Ending("read_failed", error))  # the provider would refuse or queue another request
+        elif now >= connection.rollover.earliest:
+            step = connection.rollover.next_step(now, self.ledger, adapter, self.resending.is_quiet)
+        if step == "switch":
+            self.resending.forget()
+        if step in ("switch", "leave"):
+            connection.leave(Ending("rollover", None))
+        elif liveness.stage is SUSPECTED and adapter.profile.two_connections:
+            connection.wanted_standby = connection.wanted_standby or "socket"
+        else:
+            connection.wanted_standby = step
+
+    def _output_is_due(self) -> bool:
+        ledger = self.ledger
+        is_owed = bool(ledger.conversation.causes()) and not ledger.rounds.unfinished
+        return is_owed or bool(ledger.connections.setup.turn_detection and self.resending.has_sound())
+
+    def _end_stalled_responses(self, connection: Connection, error: Problem) -> None:
+        """What was said is not said again."""
+        ledger, setup = self.ledger, self.ledger.connections.setup
+        for id, response in list(ledger.lifecycle.responses.items()):
+            if setup.call_id:
+                connection.adapter.cancel(id)  # it would go on without this connection
+            has_spoken = id in ledger.audio_ms or (response.chars and (setup.call_id or setup.output == "text"))
+            if has_spoken and not (response.backend or self.director.is_guarding):
+                status = "interrupted" if response.cut else "incomplete"
+                self.record(ev.ResponseEnded(id, status, response.answers, inferred=True, error=error), connection)
