@@ -194,6 +194,8 @@ class Backend:
         if announced and announced.wire_id in (None, wire_id):
             announced.wire_id, self._ids[wire_id] = wire_id, announced.id
             return
+        if announced and not delegation and announced.wire_id not in self._ids:
+            self._end(announced, None)  # it was adopted, and would be given the items of this one
         delegation = delegation or next(reversed(self._paused), None)
         asked = [] if self.open_calls else [r for r in self._requests if r.continues] or self._requests
         self._start(wire_id, delegation, self._grant(asked[0]) if asked else []).guessed = bool(asked)

@@ -42,7 +42,7 @@ class Sender:
         for id, content in sorted(self._outbox.waiting.items(), key=lambda waiting: not is_retold(waiting[1])):
             if id in self._outbox.held:
                 blocked = True
-            elif isinstance(content, ToolOutput) and handing_off and not self._is_hosted(id):
+            elif isinstance(content, ToolOutput) and handing_off and self._can_be_handed_on(id):
                 rollover.hurry(self._clock.now)
             elif keeps_order and id in self._outbox.resending:
                 continue
@@ -67,8 +67,10 @@ class Sender:
                     self._send(id, content, marked)
         self._send_queued_audio()
 
-    def _is_hosted(self, call_id: str) -> bool:
-        return call_id in self._ledger.rounds.calls and self._ledger.rounds.calls[call_id].hosted
+    def _can_be_handed_on(self, call_id: str) -> bool:
+        """The provider has a hosted call's result already, and the next connection is not told of a broken call."""
+        call = self._ledger.rounds.calls.get(call_id)
+        return call is None or (call.runnable and not call.hosted)
 
     def _commit_is_due(self) -> bool:
         """Then a message that is ahead of it cannot wait for anything that waits for the turn's end."""

@@ -48,7 +48,7 @@ def true_answer(call: Observed, prompt: list[Subject]) -> dict[Response, Share]:
     since_own: list[Response] = []
     for response in sorted(call.truth.responses, key=call.is_live_speech):  # speech can outlast later work
         items = [item for item in _taken_up(call, response) if any(s(item) for each in prompts for s in each)]
-        taken += response.answers
+        taken = [i for i in taken if i.connection == response.connection or i in response.saw] + response.answers
         answered = [each for each in prompts if any(s(item) for s in each for item in response.answers)]
         if call.provider_of(response) in ACKNOWLEDGING:
             # What came between a request and its response is seen, and not answered. Nor is a prompt answered twice.

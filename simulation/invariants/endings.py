@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from turnlog.core.limits import TOOL_ROUNDS
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, read, read_since, read_tick
-from turnlog.simulation.servers.truth import Response
+from turnlog.simulation.servers.truth import Item, Response
 
 
 def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[str]:
@@ -22,9 +22,9 @@ def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[st
             yield "interrupted"
         if read_since(tick, *(made.voided for made in response.calls)):
             yield from ("interrupted", "failed")
-        asked_again = (i for r in call.truth.responses if r.status == "failed" for i in r.answers if i in response.saw)
-        speech = [item for item in (*response.answers, *asked_again) if item.kind == "speech"]
-        if any(at > tick for at in call.objections_to(response)) or call.objections_to(*speech):
+        speech = [item for item in response.answers if item.kind == "speech"]
+        late = (*call.objections_to(response), *call.objections_to(*_speech_asked_for(call, response)))
+        if any(at > tick for at in late) or call.objections_to(*speech):
             yield "blocked"
         # To block one response is to interrupt whichever is being spoken.
         stops = (*call.cuts, *map(read_tick, call.ignored_barge_ins), *(at for at, _ in call.app.flagged))
@@ -36,6 +36,13 @@ def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[st
 def seed_had_blocked_speech(call: Observed) -> bool:
     """It may have: a verdict can follow the seed, and then the one reply to all of that is blocked too."""
     return call.app.speech_was_blocked and len(call.truth.conversations) > 1
+
+
+def _speech_asked_for(call: Observed, response: Response) -> list[Item]:
+    """A request is also for speech to which the provider has given no reply of its own, or one that failed."""
+    own = (r for r in call.truth.responses if not r.requested and r.status == "completed")
+    answered = {item for reply in own for item in reply.answers}
+    return [item for item in response.saw if item.kind == "speech" and response.requested and item not in answered]
 
 
 def _by_its_end(call: Observed, response: Response) -> Iterator[str]:

@@ -58,6 +58,13 @@ def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | 
     return _turn_was_ambiguous(call, tick) or _prompt_followed_hosted_call(call, tick)
 
 
+def went_unanswered(call: Observed, speech: Item, until: float) -> bool:
+    """The silence after it had lasted so long by then that no reply was awaited any more."""
+    at = call.time_of(read_tick(speech.shown))
+    seconds = min(until - at, _silence_before(call, until, at))
+    return seconds >= _SILENCE_SECONDS.get(call.provider_of(speech), math.inf) and call.excuse("long_silence")
+
+
 def _silence_before(call: Observed, end: float, owed_at: float) -> float:
     """Of the model, up to a time since the reply became owed."""
     said = (frame.read_at for r in call.truth.responses for frame in (r.shown, *(f for f, _ in r.words)) if frame)

@@ -30,7 +30,8 @@ def _is_loss(call: Observed, record: turnlog.Record) -> bool:
         return False
     events = (earlier.event for earlier in call.app.records[: record.seq])
     since = [*dropwhile(lambda event: getattr(event, "turn_id", None) != end.turn_id, events)]
-    has_words = any(isinstance(e, ev.TranscriptExtended | ev.TranscriptRevised) and e.text for e in since)
+    pieces = (event for event in since if isinstance(event, ev.TranscriptExtended | ev.TranscriptRevised))
+    has_words = any(piece.text and piece.turn_id == end.turn_id for piece in pieces)
     return not (has_words and any(isinstance(e, ev.InputJoined | ev.TextGenerated | ev.AudioBegan) for e in since))
 
 

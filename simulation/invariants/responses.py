@@ -1,7 +1,6 @@
 """Each response is recorded once and whole, and is billed as the provider billed it."""
 
 import itertools
-import math
 from collections import Counter
 
 from msgspec import structs
@@ -24,10 +23,12 @@ def contents(call: Observed) -> None:
     recorded = Counter(word for entry in entries for word in words(entry.text))
     home = {key: entry for entry in entries for key in (*words(entry.text), *(c.call_id for c in entry.tool_calls))}
     authors: dict[str, Response] = {}
+    given_up_at = {r.event.response_id: r.at for r in stalls(call) if isinstance(r.event, ev.ResponseEnded)}
     for response in call.truth.responses:
-        said = received_words(response)
-        keys = said + [made.id for made in response.calls if read(made.completed)]
-        if not keys or _went_on_after_its_stall(call, response):
+        late = _read_after(response, given_up_at[response.id]) if response.id in given_up_at else ()
+        said = [word for word in received_words(response) if word not in late]
+        keys = said + [made.id for made in response.calls if read(made.completed) and made.id not in late]
+        if not keys:
             continue
         demand(any(key in home for key in keys), "response.missing", f"the response with {keys}")
         demand(all(key in home for key in keys), "response.truncated", f"history lacks some of {keys}")
@@ -44,12 +45,10 @@ def contents(call: Observed) -> None:
                 authors[id] = response
 
 
-def _went_on_after_its_stall(call: Observed, response: Response) -> bool:
-    """It was given up, and more of it came while its socket was closing."""
-    ends = (r.at for r in stalls(call) if isinstance(r.event, ev.ResponseEnded) and r.event.response_id == response.id)
-    at = next(ends, math.inf)
-    frames = (*(frame for frame, _ in response.words), *(made.completed for made in response.calls))
-    return any(frame and frame.read and frame.read_at > at - 0.001 for frame in frames)
+def _read_after(response: Response, at: float) -> set[str]:
+    """The words and calls that came while its socket was closing, after it had been given up."""
+    said = {word for frame, text in response.words if frame.read_at > at - 0.001 for word in words(text)}
+    return said | {made.id for made in response.calls if made.completed and made.completed.read_at > at - 0.001}
 
 
 def _read_times(call: Observed, response: Response) -> list[float]:

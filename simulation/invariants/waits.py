@@ -13,6 +13,7 @@ from turnlog.simulation.invariants.evidence import (
     heard_transcript,
     read,
     read_tick,
+    words,
 )
 from turnlog.simulation.servers.truth import Item, Response
 from turnlog.simulation.world.app import Wait
@@ -92,6 +93,7 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
     for speech, subject in _unanswered_speech(call, wait.tick):
         justified = _need_not_be_awaited(call, read_tick(speech.shown), [*answers.true_answer(call, [subject])], None)
         justified = justified or exemptions.runs_on_from_earlier_turn(call, speech)
+        justified = justified or (call.is_gone(speech) and exemptions.went_unanswered(call, speech, wait.at))
         demand(justified, "wait.early", f"a wait returned before the reply to the speech {speech.text}")
 
 
@@ -131,5 +133,7 @@ def _unanswered_speech(call: Observed, tick: int) -> Iterator[tuple[Item, answer
 def _commit_lapsed(call: Observed, speech: Item) -> bool:
     """It was owed through the app's commit, which went again to a provider that takes none."""
     events, ev = [record.event for record in call.app.records], turnlog.events
-    resent = {id for event in events if isinstance(event, ev.SpeechResent) for id in event.commit_ids}
-    return call.is_gone(speech) and any(isinstance(e, ev.InputRejected) and e.id in resent for e in events)
+    refused = {event.id for event in events if isinstance(event, ev.InputRejected)}
+    turns = {id for e in events if isinstance(e, ev.SpeechResent) and refused & {*e.commit_ids} for id in e.turn_ids}
+    texts = (getattr(event, "text", None) or "" for event in events if getattr(event, "turn_id", None) in turns)
+    return call.is_gone(speech) and not {*words(" ".join(texts))}.isdisjoint(heard_transcript(speech))

@@ -1,0 +1,75 @@
+from turnlog import events as ev
+from turnlog.simulation import Call
+from turnlog.simulation.findings import script as do
+from field_support import logged
+
+
+def test_a_message_is_blocked_with_speech_that_an_earlier_request_may_have_answered():
+    with Call("azure:gpt-realtime", guardrail={"timeout": 600, "fail": "open"}) as call:
+        call.send(image=True)
+        call.check_passes(0)
+        call.send_audio()
+        call.send()
+        call.check_passes(0)
+        call.provider.user_starts()
+        call.advance(12)
+        call.send()
+        call.check_passes(0)
+        do.play(call, "user_stops begin say finish transcribe")
+        call.check_passes(0)
+        call.advance(12)
+        call.check_flags(0)
+    assert call.app.inputs[-1].reply.status == "blocked"
+
+
+def test_a_broken_call_does_not_have_its_round_answered_on_both_sides_of_a_handoff():
+    with Call("azure:gpt-realtime", steers=True) as call:
+        call.send()
+        do.play(call, "begin call")
+        call.steer.send_keys()
+        call.tool_returns(0)
+        call.send_audio()
+        call.steer.change_voice()
+        call.provider.call_ambiguously()
+    assert len(call.truth.responses) == 2
+
+
+def test_speech_that_gemini_left_unanswered_is_not_owed_after_a_handoff():
+    with Call(["gemini:gemini-4-live", "azure:gpt-realtime"], steers=True) as call:
+        call.send_audio()
+        do.play(call, "user_starts transcribe")
+        call.advance(12)
+        call.steer.hand_off()
+        call.steer.instruct()
+        call.wait()
+    assert [event.status for event in logged(call, ev.ReplyGivenUp)] == ["silent"]
+
+
+def test_a_reply_that_was_seeded_with_one_result_of_three_is_not_the_rounds_answer():
+    with Call("vertex:gemini-live-2.5-flash", turn_detection=None, mic_batch_ms=300) as call:
+        call.send()
+        do.play(call, "begin call_several")
+        call.tool_returns(2)
+        call.send()
+        do.play(call, "begin say_last")
+        call.send_audio()
+        call.tool_returns(1)
+        call.provider.expire()
+        call.tool_returns(0)
+        call.send_audio()
+        call.send()
+        call.freeze()
+    assert call.app.inputs[0].reply.text == "w30x"
+
+
+def test_a_call_belongs_to_its_own_response_though_an_outage_hid_the_end_of_the_one_before():
+    with Call("gpt-live", variants={"gpt-live": {"other_fields": True}}, call_id="rtc_1") as call:
+        call.send()
+        call.provider.backend_begin()
+        call.hold_frames()
+        do.play(call, "call backend_finish")
+        call.outage(9)
+        call.crash()
+        call.provider.call_in_further_response()
+    [assembled] = logged(call, ev.CallAssembled)
+    assert assembled.response_id == call.truth.responses[1].id
