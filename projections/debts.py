@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from turnlog.core.log.records import Record
 from turnlog.projections.obligations import Obligation, Obligations, Reply
-from turnlog.projections.timeline import Span
+from turnlog.projections.spans import Span
 
 
 @dataclass(kw_only=True)

@@ -12,7 +12,7 @@ from turnlog.core import jsontext
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Record
 from turnlog.core.log.values import Content, Message, Request
-from turnlog.projections import timeline as tl
+from turnlog.projections import spans as sp
 from turnlog.projections.debts import Debt, Debts
 from turnlog.projections.exports import message_text, words
 from turnlog.projections.obligations import Reply
@@ -48,9 +48,9 @@ def explain(records: Iterable[Record]) -> tuple[Explanation, ...]:
                 noted.append((record.at, record.seq, wait))
     subjects = words([*projections.history.entries, *projections.history.pending])
     for span in scene.timeline.finish():
-        if isinstance(span, tl.Input) and span.respond:
+        if isinstance(span, sp.Input) and span.respond:
             subjects[span.id] = _subject(span.content)
-        elif isinstance(span, tl.Call) and span.arguments is not None:
+        elif isinstance(span, sp.Call) and span.arguments is not None:
             subjects[span.id] = f"{span.name}({jsontext.as_text(span.arguments)})"
     return tuple(_explanation(debt, subjects.get(debt.id, ""), changes[debt.id, debt.seq]) for debt in debts.all)
 

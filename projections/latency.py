@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from turnlog.core.log.records import Record
-from turnlog.projections import timeline as tl
+from turnlog.projections import spans as sp
+from turnlog.projections.timeline import Timeline
 
 
 class Span(Struct, frozen=True):
@@ -22,18 +23,18 @@ class Latency(Struct, frozen=True):
 
 
 def latency(records: Iterable[Record]) -> Latency:
-    timeline = tl.Timeline()
+    timeline = Timeline()
     for record in records:
         timeline.add(record)
     return latency_of(timeline.finish())
 
 
-def latency_of(spans: list[tl.Span]) -> Latency:
-    runs = [(call.id, run) for call in tl.only(tl.Call, spans) if call.result for run in call.runs[-1:]]
+def latency_of(spans: list[sp.Span]) -> Latency:
+    runs = [(call.id, run) for call in sp.only(sp.Call, spans) if call.result for run in call.runs[-1:]]
     return Latency(
-        tuple(Span(wait.id, wait.start, wait.seconds, wait.inferred) for wait in tl.only(tl.Wait, spans)),
+        tuple(Span(wait.id, wait.start, wait.seconds, wait.inferred) for wait in sp.only(sp.Wait, spans)),
         tuple(Span(id, run.start, run.seconds) for id, run in runs),
         tuple(
-            Span(outage.id, outage.start, outage.seconds) for outage in tl.only(tl.Outage, spans) if not outage.status
+            Span(outage.id, outage.start, outage.seconds) for outage in sp.only(sp.Outage, spans) if not outage.status
         ),
     )

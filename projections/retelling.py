@@ -13,8 +13,9 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.records import Record
 from turnlog.core.log.values import Commit, Content, Message, Request
 from turnlog.projections import entries as en
-from turnlog.projections import timeline as tl
+from turnlog.projections import spans as sp
 from turnlog.projections.state import Projections
+from turnlog.projections.timeline import Timeline
 
 NO_WORDS = "(no transcript)"
 _SHORTEST_PAUSE = 0.05
@@ -56,7 +57,7 @@ def retell(records: Iterable[Record]) -> list[Step]:
 
 class _Telling:
     def __init__(self, records: Iterable[Record]) -> None:
-        self._state, timeline = Projections(), tl.Timeline()
+        self._state, timeline = Projections(), Timeline()
         self._beats: list[_Beat] = []
         self._cuts: dict[str, float] = {}  # when each response was cut
         self._commits: dict[str, Record] = {}  # by their own ids and those of their turns
@@ -199,10 +200,10 @@ class _Telling:
     def _speech(self) -> None:
         texts = {entry.id: entry.text for entry in self._entries if isinstance(entry, en.UserEntry)}
         texts |= {entry.turn_id: entry.text for entry in self._entries if isinstance(entry, en.TranscriptEntry)}
-        answered: dict[str, tl.Response] = {}
-        for response in reversed(tl.only(tl.Response, self._spans)):
+        answered: dict[str, sp.Response] = {}
+        for response in reversed(sp.only(sp.Response, self._spans)):
             answered |= dict.fromkeys(_answers(response), response)
-        for turn in tl.only(tl.Speech, self._spans):
+        for turn in sp.only(sp.Speech, self._spans):
             text, answer, commit = texts.get(turn.id, "").strip(), answered.get(turn.id), self._commits.get(turn.id)
             cut_in = any(turn.start <= at <= turn.end for at in self._cuts.values())
             if not (text or cut_in or commit or (answer and answer.first_chunk_at is not None)):
@@ -219,14 +220,15 @@ class _Telling:
 
     def _replies(self) -> None:
         heard = {entry.response_id: entry.heard_text for entry in self._entries if isinstance(entry, en.CutEntry)}
-        called = {call.id: call for call in tl.only(tl.Call, self._spans)}
-        for response in tl.only(tl.Response, self._spans):
+        called = {call.id: call for call in sp.only(sp.Call, self._spans)}
+        for response in sp.only(sp.Response, self._spans):
             if response.started.given or not (entry := self._state.history.response(response.id)):
                 continue
             start = response.start if response.first_chunk_at is None else response.first_chunk_at
             calls = [call for call in entry.tool_calls if call.call_id not in self._hosted]
             words = entry.text.strip() or (NO_WORDS if entry.audio_ms else "")
-            end = start + response.playback.seconds if response.playback else response.end
+            pieces = response.playback.pieces if response.playback else ()
+            end = start + sum(piece.seconds for piece in pieces) if pieces else response.end
             heard_for, seconds = end - start, entry.audio_ms / 1000 or end - start
             # A voice can talk on from before a call into its answer, which no script can say ahead of the result.
             results = [(called[id].end, called[id].seq + 1) for id in _answers(response) if id in called]
@@ -258,24 +260,24 @@ class _Telling:
                 note = _step("note", "Not played: a response failed", *([entry.error.code] if entry.error else []))
                 self._beats.append(_Beat(response.end, response.end, "note", [note], response.seq))
 
-    def _was_cut_into(self, response: tl.Response) -> bool:
+    def _was_cut_into(self, response: sp.Response) -> bool:
         """By the caller or the network. An app that stops a reply will do that again, so it is given all the words."""
         if response.status in ("lost", "open"):
             return True
         if (at := self._cuts.get(response.id, response.end if response.status == "interrupted" else None)) is None:
             return False
-        turns = [turn for turn in tl.only(tl.Speech, self._spans) if turn.seq > response.seq]
+        turns = [turn for turn in sp.only(sp.Speech, self._spans) if turn.seq > response.seq]
         return at >= self._last.at or any(turn.start - 1 <= at <= turn.end + 1 for turn in turns)
 
     def _results(self) -> None:
-        calls = [call for call in tl.only(tl.Call, self._spans) if call.id not in self._hosted]
+        calls = [call for call in sp.only(sp.Call, self._spans) if call.id not in self._hosted]
         for at in {call.end for call in calls if call.result}:
             if not any(call.start <= at < call.end for call in calls):
                 seq = max(call.seq for call in calls if call.end == at)
                 self._beats.append(_Beat(at, at, "results", [_step("await_tools")], seq))
 
 
-def _answers(response: tl.Response) -> ev.Causes:
+def _answers(response: sp.Response) -> ev.Causes:
     return (response.ended and response.ended.answers) or response.started.answers
 
 

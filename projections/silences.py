@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Record
-from turnlog.projections import timeline as tl
+from turnlog.projections import spans as sp
 from turnlog.projections.obligations import Reply
 from turnlog.projections.stages import Scene, Stage, Wait, staged
 
@@ -139,9 +139,9 @@ class Silences:
 
     def _cut_out(self) -> None:
         voices = self.timeline.voices
-        responses = tl.only(tl.Response, voices)
+        responses = sp.only(sp.Response, voices)
         sounds = sorted(sound for each in responses for sound in _sounds(each, self._still_owed.get(each.id, math.inf)))
-        speech = [(voice.start, voice.end) for voice in voices if isinstance(voice, tl.Speech)]
+        speech = [(voice.start, voice.end) for voice in voices if isinstance(voice, sp.Speech)]
         for owing in self._over:
             for quiet in _without_sound(owing.changes[0][0], owing.end, owing.ended, sounds):
                 for start, end, ended in _without_speech(*quiet, speech):
@@ -155,7 +155,7 @@ class Silences:
                         self.done.append(Silence(start, seconds, stages, ended, tuple(owed)))
         self._over, self._still_owed = [], {}
         now = self.timeline.at
-        voices[:] = [v for v in voices if isinstance(v, tl.Response) and v.playback and v.playback.end > now]
+        voices[:] = [v for v in voices if isinstance(v, sp.Response) and v.playback and v.playback.end > now]
 
 
 def _is_aftermath(stages: Iterable[Stage], ended: str, *, follows_sound: bool) -> bool:
@@ -164,22 +164,23 @@ def _is_aftermath(stages: Iterable[Stage], ended: str, *, follows_sound: bool) -
     return kinds == {"playback"} or (ended == "answered" and follows_sound and kinds.isdisjoint(_WORK))
 
 
-def _is_over(voice: tl.Speech | tl.Response) -> bool:
-    return voice.over or voice.transcribed if isinstance(voice, tl.Speech) else bool(voice.ended and not voice.withheld)
+def _is_over(voice: sp.Speech | sp.Response) -> bool:
+    return voice.over or voice.transcribed if isinstance(voice, sp.Speech) else bool(voice.ended and not voice.withheld)
 
 
-def _sounds(response: tl.Response, still_owed_since: float) -> Iterator[Stretch]:
+def _sounds(response: sp.Response, still_owed_since: float) -> Iterator[Stretch]:
     """Text counts as sound while it comes, if it is the output or all that is seen of an attached call."""
     played, text, ended = response.playback, response.text, response.ended
     if played:
-        if ended is None:
-            end = response.end  # the log ends before it says how much audio there was
-        elif played.cut_at is not None and played.unheard and played.end > played.start:
-            end = min(played.cut_at, played.unheard.end)
-        else:
-            end = played.end
-        if end > played.start:
-            yield played.start, end
+        for piece in played.pieces:
+            if ended is None and piece is played:
+                end = response.end  # the log ends before it says how much audio there was
+            elif piece.cut_at is not None and piece.unheard and piece.end > piece.start:
+                end = min(piece.cut_at, piece.unheard.end)
+            else:
+                end = piece.end
+            if end > piece.start:
+                yield piece.start, end
     elif text and (response.setup.output != "audio" or response.setup.call_id):
         yield text.start, (end := text.end)
     else:

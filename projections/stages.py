@@ -11,8 +11,9 @@ from turnlog.core.log.records import Fold, Record, on
 from turnlog.core.log.values import Problem
 from turnlog.core.state.outbox import Outbox
 from turnlog.core.state.rounds import Rounds
-from turnlog.projections import timeline as tl
+from turnlog.projections import spans as sp
 from turnlog.projections.state import Projections
+from turnlog.projections.timeline import Timeline
 
 Wait = tuple[str, str]  # a stage's kind and description
 
@@ -42,7 +43,7 @@ class _SignsOfLife(Fold):
 
     @on(
         ev.ConnectionOpened, ev.SpeechStarted, ev.TranscriptExtended, ev.TranscriptRevised, ev.ResponseStarted,
-        ev.TextGenerated, ev.AudioBegan, ev.ArgumentsStreamed, ev.CallAssembled,
+        ev.TextGenerated, ev.AudioBegan, ev.AudioResumed, ev.ArgumentsStreamed, ev.CallAssembled,
     )  # fmt: skip
     def _heard(self, event: ev.Event) -> None:
         if self.at > self.latest:
@@ -54,7 +55,7 @@ class Scene:
 
     def __init__(self) -> None:
         self.projections = Projections()
-        self.timeline = tl.Timeline()
+        self.timeline = Timeline()
         self.rounds = Rounds()
         self.outbox = Outbox(self.rounds, self.projections.causes)
         self._life = _SignsOfLife()
@@ -87,7 +88,7 @@ class Scene:
 
     def wait_of(self, causes: Iterable[str]) -> Wait:
         match self.timeline.connection:
-            case tl.Connection(cause=ev.ConnectionDropped(reason="suspended")):
+            case sp.Connection(cause=ev.ConnectionDropped(reason="suspended")):
                 return _SUSPENDED
         waits = [self._wait_for(cause) for cause in causes]
         if len(waits) == 1:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, Record, apply, on
 from turnlog.core.log.values import Message, Problem, Request, Setup, Usage
-from turnlog.projections import timeline as tl
+from turnlog.projections import spans as sp
 from turnlog.projections.obligations import Obligations
 from turnlog.projections.stages import Scene
+from turnlog.projections.timeline import Timeline
 
 Facts = dict[str, str | int | bool]
 
@@ -17,7 +18,7 @@ _ROLES = {"context": "system", "keys": "keys"}
 
 
 @dataclass(kw_only=True)
-class Control(tl.Span):
+class Control(sp.Span):
     """Its status is that of its reply, if it has one. Only `text`, `answer` and an error's message hold content."""
 
     kind: str  # say, instructions, request, system, keys, mute, hang_up, handoff, failover, aside or summary
@@ -40,7 +41,7 @@ def kind_of(content: object) -> str | None:
 class Steering(Fold):
     """Give it each record after the obligations and the timeline. A control is in `done` once it is over."""
 
-    def __init__(self, obligations: Obligations, timeline: tl.Timeline) -> None:
+    def __init__(self, obligations: Obligations, timeline: Timeline) -> None:
         self._obligations, self._timeline = obligations, timeline
         self.done: list[Control] = []
         self._open: dict[str, Control] = {}
@@ -84,7 +85,7 @@ class Steering(Fold):
         if not (reply := self._obligations.settled.get(control.id)):
             return
         control.status, control.answer, control.error = reply.status, reply.text, reply.error
-        played = next(filter(None, map(self._timeline.playback.get, reversed(reply.response_ids))), None)
+        played = next(filter(None, map(self._timeline.playout.latest.get, reversed(reply.response_ids))), None)
         if reply.status != "answered" or (played and played.status == "cut"):
             control.heard_in_full = False
         elif played and not played.status:

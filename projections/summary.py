@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Record
-from turnlog.projections import timeline as tl
+from turnlog.projections import spans as sp
 from turnlog.projections.silences import Silence, Silences
 from turnlog.projections.steering import kind_of
 
@@ -84,7 +84,7 @@ def summarise(call: Silences) -> Summary:
     """`call` has been given every record."""
     silences, spans = call.finish(), call.timeline.done
     facts, usage = call.projections.facts, call.projections.bills.total
-    outages = [outage for outage in tl.only(tl.Outage, spans) if not outage.is_planned]
+    outages = [outage for outage in sp.only(sp.Outage, spans) if not outage.is_planned]
     longest = max(silences, key=lambda silence: silence.seconds, default=None)
     summary = Summary(
         model=facts.setup.model if facts.setup else None,
@@ -100,7 +100,7 @@ def summarise(call: Silences) -> Summary:
         output_tokens=usage.output_tokens,
         replies=dict(Counter(reply.status for reply in call.replies)),
         turns=_turns(call, silences),
-        tools=[_run(tool) for tool in tl.only(tl.Call, spans)],
+        tools=[_run(tool) for tool in sp.only(sp.Call, spans)],
     )
     if longest:
         summary.silence_start, summary.silence_ended = longest.start, longest.ended
@@ -111,14 +111,14 @@ def summarise(call: Silences) -> Summary:
 
 def _turns(call: Silences, silences: list[Silence]) -> list[Turn]:
     spans, obligations = call.timeline.done, call.projections.obligations
-    waits = {wait.id: wait.seconds for wait in tl.only(tl.Wait, spans)}
+    waits = {wait.id: wait.seconds for wait in sp.only(sp.Wait, spans)}
     longest = {id: silence.seconds for silence in sorted(silences, key=lambda s: s.seconds) for id in silence.owed}
     still_owed, turns = obligations.open_ids, {}
     for span in spans:
-        if not isinstance(span, tl.Speech | tl.Input) or span.id in turns:
+        if not isinstance(span, sp.Speech | sp.Input) or span.id in turns:
             continue
         if (reply := obligations.settled.get(span.id)) or span.id in still_owed:
-            kind = "speech" if isinstance(span, tl.Speech) else "say" if kind_of(span.content) == "say" else "input"
+            kind = "speech" if isinstance(span, sp.Speech) else "say" if kind_of(span.content) == "say" else "input"
             status, error = (reply.status, reply.error.code if reply.error else None) if reply else ("open", None)
             turns[span.id] = Turn(
                 span.id, kind, span.start, status, longest.get(span.id, 0.0), waits.get(span.id), error
@@ -126,7 +126,7 @@ def _turns(call: Silences, silences: list[Silence]) -> list[Turn]:
     return sorted(turns.values(), key=lambda turn: turn.start)
 
 
-def _run(call: tl.Call) -> ToolRun:
+def _run(call: sp.Call) -> ToolRun:
     return ToolRun(
         call.id, call.name, call.start, call.status, call.runs[-1].seconds if call.result and call.runs else None
     )

@@ -4,115 +4,13 @@
 goes can follow a live call.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from itertools import islice
-from typing import TypeVar
-
-from turnlog.core import limits
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, Record, on
-from turnlog.core.log.values import Content, Json, Problem, Request, Setup
+from turnlog.core.log.values import Request, Setup
+from turnlog.projections.playout import Playout
+from turnlog.projections.spans import Call, Connection, Input, Outage, Response, S, Span, Speech, Wait
 
-_QUEUED_REPLIES = 4  # how far back to look for audio that a new reply has to wait behind
 _RECOVERY_SECONDS = 5  # from a resuming process's first record to its word of the crash, with a slow store
-
-
-@dataclass
-class Span:
-    id: str
-    seq: int  # the record that began it
-    start: float
-    end: float  # while it is open, the latest time at which it is known to have gone on
-    status: str = ""  # `open` if the log ended first
-
-    @property
-    def seconds(self) -> float:
-        return round(self.end - self.start, 4)
-
-
-@dataclass(kw_only=True)
-class Input(Span):
-    content: Content
-    respond: bool
-
-
-@dataclass
-class Speech(Span):
-    """Where the provider gives no end of speech, the last piece of transcript is the nearest thing."""
-
-    over: bool = False
-    transcribed: bool = False
-    stopped_at: float | None = None  # by the provider's own word
-
-
-@dataclass
-class Wait(Span):
-    """From the end of speech, or from a send, to the first audio (or text) that answers it."""
-
-    inferred: bool = False
-
-
-@dataclass
-class Playback(Span):
-    """It is in `done` from its start, since a cut can shorten it at any later time.
-
-    Its status is `cut`, or `stopped` if its process may have gone before it had played.
-    """
-
-    unheard: Span | None = None
-    cut_at: float | None = None  # later than its end if the listener lags behind
-
-
-@dataclass(kw_only=True)
-class Response(Span):
-    started: ev.ResponseStarted
-    setup: Setup
-    asked_at: float
-    first_chunk_at: float | None = None
-    has_output: bool = False  # other than reasoning
-    text: Span | None = None  # from its first piece to its last
-    withheld: bool = False  # its audio waits for a guardrail's verdict, or behind audio that does
-    playback: Playback | None = None
-    calls: list[str] = field(default_factory=list)
-    last_tool: str = ""
-    waits: dict[str, Wait] | None = None  # each prompt's, as they stood when there first was something to give
-    ended: ev.ResponseEnded | None = None
-
-
-@dataclass
-class Call(Span):
-    name: str = "tool"
-    arguments: Json | None = None
-    steps: list[Span] = field(default_factory=list)  # each is an `approval` or a `run`; a crash can repeat a run
-    result: ev.ToolFinished | None = None
-
-    @property
-    def runs(self) -> list[Span]:
-        return [step for step in self.steps if step.id == "run"]
-
-
-@dataclass
-class Connection(Span):
-    """Its id is the model. Its status is `connecting`, `down` or `failed` unless it was up."""
-
-    cause: ev.ConnectionOpened | ev.ConnectionDropped | Problem | None = None
-    works: bool = False
-    over: bool = False
-
-
-class Outage(Span):
-    """From a drop until the next connection was ready, over any failed dials. Its id is the drop's reason.
-
-    Its status is `open` if no connection came. After a crash it starts at the last record of the process that stopped.
-    """
-
-    @property
-    def is_planned(self) -> bool:
-        return self.id in ("rollover", "suspended")
-
-
-S = TypeVar("S", bound=Span)
 
 
 class Timeline(Fold):
@@ -123,7 +21,7 @@ class Timeline(Fold):
         self.speaking: set[str] = set()
         self.responses: dict[str, Response] = {}
         self.calls: dict[str, Call] = {}
-        self.playback: dict[str, Playback] = {}  # the latest
+        self.playout = Playout()
         self.connection: Connection | None = None  # the latest
         self.voices: list[Speech | Response] = []  # each from its start, for a reader to take
         self.stopped_at = 0.0  # at a crash, the time of the last record before it
@@ -271,8 +169,10 @@ class Timeline(Fold):
         id = event.response_id
         if response := self._chunk_of(id):
             response.has_output = True
+            if response.cut:
+                return  # none of it is played
             self._note_waits(response)
-        if id in self.playback or id in self._withheld:
+        if id in self.playout.latest or id in self._withheld:
             return
         if event.held:
             self._unreleased.add(id)
@@ -280,6 +180,11 @@ class Timeline(Fold):
             self._withheld[id], response.withheld = response, True
         else:
             self._begin_playback(id, response)
+
+    @on(ev.AudioResumed)
+    def _audio_resumed(self, event: ev.AudioResumed) -> None:
+        if (id := event.response_id) in self.playout.latest:
+            self._begin_playback(id, self.responses.get(id), event.after_ms)
 
     @on(ev.Released)
     def _released(self, event: ev.Released) -> None:
@@ -318,9 +223,9 @@ class Timeline(Fold):
         self._measure_playback(event)
 
     def _measure_playback(self, ended: ev.ResponseEnded) -> None:
-        if (played := self.playback.get(ended.response_id)) and played.status != "cut":
+        if (played := self.playout.latest.get(ended.response_id)) and played.status != "cut":
             if ended.audio_ms:
-                played.end = _after(played.start, ended.audio_ms)
+                self.playout.measure(played, ended.audio_ms)
             elif played.start < self.at:  # audio that does not pass through us has no known length
                 self._end(played)
 
@@ -344,23 +249,17 @@ class Timeline(Fold):
                 self.done.append(response.waits[prompt])
             self._stop_waiting(prompt)
 
-    def _begin_playback(self, id: str, response: Response | None) -> None:
-        start = max([self.at, *(played.end for played in islice(reversed(self.playback.values()), _QUEUED_REPLIES))])
-        self.playback[id] = Playback(id, self._seq, start, start)
-        self.done.append(self.playback[id])
+    def _begin_playback(self, id: str, response: Response | None, from_ms: int = 0) -> None:
+        self.done.append(piece := self.playout.add(id, self._seq, self.at, from_ms))
         if response:
-            response.playback = self.playback[id]
-        if len(self.playback) > limits.UNPLAYED_RESPONSES:
-            del self.playback[next(iter(self.playback))]
+            response.playback = piece
 
     @on(ev.PlaybackCut)
     def _cut(self, event: ev.PlaybackCut) -> None:
         self._drop_withheld(event.response_id)
-        if (played := self.playback.get(event.response_id)) and played.status != "cut":
-            played.start, played.cut_at = min(played.start, self.at), self.at
-            played.end, played.status = _after(played.start, event.heard_ms), "cut"
-            if event.audio_ms > event.heard_ms:
-                played.unheard = Span(played.id, self._seq, played.end, _after(played.start, event.audio_ms), "unheard")
+        self.playout.cut(event, self._seq, self.at)
+        if response := self.responses.get(event.response_id):
+            response.cut = True
 
     # Tools
 
@@ -439,13 +338,7 @@ class Timeline(Fold):
     def _stop_playing(self, known_until: float) -> None:
         for id in list(self._withheld):
             self._drop_withheld(id)
-        for played in self.playback.values():
-            if played.end > known_until and not played.status:
-                played.start, played.end, played.status = (
-                    min(played.start, self.at),
-                    min(played.end, self.at),
-                    "stopped",
-                )
+        self.playout.stop(known_until, self.at)
 
     @on(ev.SessionEnded)
     def _session_ended(self, event: ev.SessionEnded) -> None:
@@ -464,11 +357,3 @@ class Timeline(Fold):
         if self.connection and not self.connection.over:
             self.connection.over = True
             self.done.append(self._end(self.connection, status))
-
-
-def _after(start: float, ms: int) -> float:
-    return round(start + ms / 1000, 4)
-
-
-def only(kind: type[S], spans: Iterable[Span]) -> list[S]:
-    return [span for span in spans if isinstance(span, kind)]

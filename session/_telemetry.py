@@ -14,7 +14,7 @@ from turnlog.core.log.records import Fold, Record, apply, on
 from turnlog.core.log.values import Content, Json, Message, Problem, Request, Usage
 from turnlog.core.state.ledger import CALLERS_ROLES
 from turnlog.projections import entries as en
-from turnlog.projections import timeline as tl
+from turnlog.projections import spans as sp
 from turnlog.projections.silences import Silence, Silences
 from turnlog.projections.steering import Control, Steering
 
@@ -69,7 +69,7 @@ class Telemetry(Fold):
         self._opened_as: Attributes = {}  # the model may change, and a call must leave the count that it entered
         self._total = Usage()
         self._bills: dict[str, tuple[Usage, Attributes]] = {}  # of responses that are not yet reported
-        self._unbilled: tl.Response | None = None  # it has ended, and its bill may follow
+        self._unbilled: sp.Response | None = None  # it has ended, and its bill may follow
         self._said: dict[str, Json] = {}  # with content: the message that each cause stands for
 
     def catch_up(self, records: Iterable[Record]) -> None:
@@ -104,7 +104,7 @@ class Telemetry(Fold):
     def _ns(self, at: float | None = None) -> int:
         return self._epoch_ns + round((self.at if at is None else at) * 1e6) * 1000
 
-    def _labels(self, operation: str | None = None, response: tl.Response | None = None) -> Attributes:
+    def _labels(self, operation: str | None = None, response: sp.Response | None = None) -> Attributes:
         setup = (response or self._timeline).setup
         provider = setup.model.partition(":")[0]
         labels: Attributes = {
@@ -131,22 +131,22 @@ class Telemetry(Fold):
     def _report(self) -> None:
         for span in _taken(self._timeline.done):
             match span:
-                case tl.Input(respond=True) if self._content and (message := _input_message(span.content)):
+                case sp.Input(respond=True) if self._content and (message := _input_message(span.content)):
                     self._said[span.id] = message
-                case tl.Speech():
+                case sp.Speech():
                     self._report_speech(span)
-                case tl.Response() if not span.started.given:
+                case sp.Response() if not span.started.given:
                     self._report_unbilled()  # a bill that has not come by now is counted for the call only
                     self._unbilled = span
                     if self._measure_response(span) or self._bills.get(span.id, _NO_BILL)[0].responses:
                         self._report_unbilled()
-                case tl.Call() if span.result or span.runs:
+                case sp.Call() if span.result or span.runs:
                     self._report_call(span)
-                case tl.Wait():
+                case sp.Wait():
                     self._waits.record(span.seconds, self._labels())
                     attributes: Attributes = {"turnlog.prompt.id": span.id, "turnlog.inferred": span.inferred}
                     self._start("turnlog.wait", attributes, span.start).end(self._ns(span.end))
-                case tl.Outage(status=""):
+                case sp.Outage(status=""):
                     reason: Attributes = {"turnlog.drop.reason": span.id}
                     self._outages.record(span.seconds, self._labels() | reason)
                     self._start("turnlog.reconnect", reason, span.start).end(self._ns(span.end))
@@ -227,7 +227,7 @@ class Telemetry(Fold):
             self._fail(span, control.error)
         span.end(self._ns(control.end))
 
-    def _report_speech(self, speech: tl.Speech) -> None:
+    def _report_speech(self, speech: sp.Speech) -> None:
         """The transcript goes on this span, since it can come after the response that answers it."""
         span = self._start("turnlog.speech", {"turnlog.prompt.id": speech.id}, speech.start)
         entries = reversed([*self._history.entries, *self._history.pending] if self._content else [])
@@ -236,7 +236,7 @@ class Telemetry(Fold):
             span.set_attribute("gen_ai.input.messages", jsontext.as_text([_user_message(turn.text)]))
         span.end(self._ns(speech.stopped_at))
 
-    def _measure_response(self, response: tl.Response) -> Problem | None:
+    def _measure_response(self, response: sp.Response) -> Problem | None:
         """Returns its failure."""
         labels, failure = self._labels("chat", response), _failure(response)
         if response.first_chunk_at is not None:
@@ -288,7 +288,7 @@ class Telemetry(Fold):
                 span.set_attribute("gen_ai.output.messages", jsontext.as_text([_output_message(entry)]))
         span.end(self._ns(response.end))
 
-    def _report_call(self, call: tl.Call) -> None:
+    def _report_call(self, call: sp.Call) -> None:
         named: Attributes = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": call.name}
         began = call.runs[0].start if call.runs else call.end
         attributes = named | {"gen_ai.tool.call.id": call.id, "gen_ai.tool.type": "function"}
@@ -315,7 +315,7 @@ def _usage_attributes(usage: Usage) -> Attributes:
     return {_USAGE_NAMES.get(name, f"turnlog.usage.{name}"): n for name, n in _counts(usage).items()}
 
 
-def _failure(response: tl.Response) -> Problem | None:
+def _failure(response: sp.Response) -> Problem | None:
     ended = response.ended
     return ended.error or Problem(ended.status) if ended and ended.status in ("failed", "lost") else None
 

@@ -19,8 +19,8 @@ from turnlog.core.errors import ConfigError
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Record, apply
 from turnlog.core.log.values import Json, Message, Request, Usage
+from turnlog.projections import spans as sp
 from turnlog.projections import steering
-from turnlog.projections import timeline as tl
 from turnlog.projections.debts import Debt, Debts
 from turnlog.projections.exports import words
 from turnlog.projections.obligations import Obligations
@@ -104,12 +104,12 @@ def gather(call: Replay, name: str, *, audio: bool) -> tuple[Json, list[Clip]]:
         models[timeline.setup.model] = None
     silences, spans, controls = fold.finish(), timeline.done, steered.finish()
     if not timed:
-        silences, spans = [], [span for span in spans if not isinstance(span, tl.Playback | tl.Wait)]
+        silences, spans = [], [span for span in spans if not isinstance(span, sp.Playback | sp.Wait)]
     said, by_id = words([*call.history, *call.pending]), {control.id: control for control in controls}
     debts = {debt.id: debt for debt in turns.debts.all if debt.obligation.kind != "tool"}.values()
 
     price, clips, ended = _price(call), soundtrack.clips, projections.facts.ended
-    waits = _waits(turns, tl.only(tl.Wait, spans), silences)
+    waits = _waits(turns, sp.only(sp.Wait, spans), silences)
     rows = [
         _turn_row(debt)
         | turns.prompt(debt.id, said, by_id)
@@ -130,7 +130,7 @@ def gather(call: Replay, name: str, *, audio: bool) -> tuple[Json, list[Clip]]:
         "medianWait": statistics.median(wait_seconds) if wait_seconds else None,
         "longestSilence": longest
         and msgspec.to_builtins(longest) | {"ending": ending(longest), "turns": turns.waiting_in(longest)},
-        "outages": [outage.seconds for outage in tl.only(tl.Outage, spans) if outage.id != "rollover"],
+        "outages": [outage.seconds for outage in sp.only(sp.Outage, spans) if outage.id != "rollover"],
         "troubles": troubles([*spans, *debts]),
         "usage": _usage(projections.bills.total),
         "cost": price if isinstance(price, str) else _money([price]),
@@ -149,7 +149,7 @@ def _in_order(records: Iterable[Record]) -> Iterator[Record]:
     return (Record(record.seq, record.seq, record.event) for record in records)
 
 
-def _waits(turns: _Turns, waits: list[tl.Wait], silences: list[Silence]) -> dict[str, Json]:
+def _waits(turns: _Turns, waits: list[sp.Wait], silences: list[Silence]) -> dict[str, Json]:
     """For each turn, its wait for the first sound and its longest silence."""
     found: dict[str, Json] = defaultdict(dict)
     for wait in waits:

@@ -7,8 +7,8 @@ from msgspec import Struct
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Commit, Json, Message
 from turnlog.core.state.ledger import CALLERS_ROLES
+from turnlog.projections import spans as sp
 from turnlog.projections import steering
-from turnlog.projections import timeline as tl
 from turnlog.projections.debts import Debt
 from turnlog.projections.silences import Silence
 
@@ -29,13 +29,13 @@ class Bar(Struct, omit_defaults=True):
     detail: str = ""  # shown once the bar is chosen
 
 
-def lanes(spans: list[tl.Span], silences: Sequence[Silence], words: Mapping[str, str]) -> list[Json]:
+def lanes(spans: list[sp.Span], silences: Sequence[Silence], words: Mapping[str, str]) -> list[Json]:
     """`words` has what was said in each turn and response."""
-    played = tl.only(tl.Playback, spans)
+    played = sp.only(sp.Playback, spans)
     spoken = {span.id for span in played}
     bars: dict[str, list[Bar]] = {lane: [] for lane in LANES}
 
-    def draw(lane: str, span: tl.Span, label: str, id: str | None = None, detail: object = None) -> None:
+    def draw(lane: str, span: sp.Span, label: str, id: str | None = None, detail: object = None) -> None:
         id = span.id if id is None else id
         bars[lane].append(
             Bar(span.seq, span.start, span.end, label[:_LABEL_CHARS], id, span.status, detail=str(detail or ""))
@@ -44,16 +44,16 @@ def lanes(spans: list[tl.Span], silences: Sequence[Silence], words: Mapping[str,
     for span in spans:
         said = words.get(span.id)
         match span:
-            case tl.Input(content=Message(role=role, text=text)) if role in CALLERS_ROLES:
+            case sp.Input(content=Message(role=role, text=text)) if role in CALLERS_ROLES:
                 draw("User", span, f"keys {text}" if role == "keys" else said or text or "image")
             case steering.Control(kind=kind) if kind != "keys":
                 label = ": ".join(filter(None, [kind.replace("_", " "), span.text]))
                 draw("App", span, label, detail=" · ".join([*steering.particulars(span), *steering.outcome(span)]))
-            case tl.Input(content=Commit()):
+            case sp.Input(content=Commit()):
                 draw("User", span, "commit")
-            case tl.Speech():
+            case sp.Speech():
                 draw("User", span, said or "speech")
-            case tl.Response(last_tool=tool) if not span.started.given:
+            case sp.Response(last_tool=tool) if not span.started.given:
                 doing = f"calls {tool}" if tool else "backend" if span.started.backend else "generating"
                 draw(
                     "Model",
@@ -61,18 +61,18 @@ def lanes(spans: list[tl.Span], silences: Sequence[Silence], words: Mapping[str,
                     said if said and span.id not in spoken else doing,
                     detail=span.ended and span.ended.error,
                 )
-            case tl.Playback() if span.end > span.start or not span.unheard:
+            case sp.Playback() if span.end > span.start or not span.unheard:
                 draw("Playback", span, said or "audio")
-            case tl.Call():
+            case sp.Call():
                 for step in span.steps:
                     draw("Tools", step, f"approval of {span.name}" if step.id == "approval" else span.name, span.id)
             case Debt(obligation=owed):
                 draw("Obligations", span, _DEBTS.get(owed.kind, owed.kind))
-            case tl.Connection():
+            case sp.Connection():
                 draw("Connection", span, _connection_label(span), "", getattr(span.cause, "error", None))
     for silence in silences:
         for stage in silence.stages:
-            stretch = tl.Span("", stage.seq, stage.start, round(stage.start + stage.seconds, 4), stage.kind)
+            stretch = sp.Span("", stage.seq, stage.start, round(stage.start + stage.seconds, 4), stage.kind)
             draw("Silence", stretch, stage.waited_on)
     for drawn in bars.values():
         drawn.sort(key=lambda bar: bar.start)
@@ -84,7 +84,7 @@ def lanes(spans: list[tl.Span], silences: Sequence[Silence], words: Mapping[str,
     return [{"name": lane, "rows": rows[lane], "bars": drawn} for lane, drawn in bars.items()]
 
 
-def _connection_label(span: tl.Connection) -> str:
+def _connection_label(span: sp.Connection) -> str:
     match span.cause:
         case ev.ConnectionOpened(resumed=resumed):
             return span.id + (", resumed" if resumed else "")

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Json
-from turnlog.projections import timeline as tl
+from turnlog.projections import spans as sp
 from turnlog.projections.debts import Debt
 
 _BAD_REPLIES = ("failed", "refused", "blocked", "lost", "timed_out")
 
 
-def troubles(spans: Iterable[tl.Span]) -> list[Json]:
+def troubles(spans: Iterable[sp.Span]) -> list[Json]:
     """Each kind once, with its first occurrence and how many there were."""
     found: dict[str, Json] = {}
     for span in sorted(spans, key=lambda span: span.seq):
@@ -19,16 +19,16 @@ def troubles(spans: Iterable[tl.Span]) -> list[Json]:
     return list(found.values())
 
 
-def _trouble(span: tl.Span) -> str | None:
+def _trouble(span: sp.Span) -> str | None:
     status = span.status.replace("_", " ")
     match span:
-        case tl.Outage(id="crash"):
+        case sp.Outage(id="crash"):
             return "the process crashed"
-        case tl.Outage() if not span.is_planned:
+        case sp.Outage() if not span.is_planned:
             return "the connection dropped" + (", and did not come back" if span.status else "")
-        case tl.Connection(cause=ev.ConnectionDropped(reason="dial_failed", error=error)):
+        case sp.Connection(cause=ev.ConnectionDropped(reason="dial_failed", error=error)):
             return "a dial failed" + (f" ({error.code})" if error and error.code != "dial_failed" else "")
-        case tl.Call(status="error" | "timed_out" | "unknown" | "blocked"):
+        case sp.Call(status="error" | "timed_out" | "unknown" | "blocked"):
             return f"tool {span.name}: {'outcome unknown' if status == 'unknown' else status}"
         case Debt(reply=reply) if reply and reply.status in _BAD_REPLIES:
             return f"reply {status} ({reply.error.code})" if reply.error else f"reply {status}"

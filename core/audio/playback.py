@@ -13,6 +13,7 @@ from turnlog.core.log.events import PlaybackCut
 from turnlog.core.log.values import Clock
 
 _PAUSE_SECONDS = 0.25  # the last audio before a tool call can trail the call
+_BREAK_SECONDS = 0.25  # a shorter one is jitter, which a player's buffer may hide
 
 
 @dataclass(slots=True)
@@ -63,6 +64,11 @@ class Playback:
 
     def is_playing(self, response_id: str) -> bool:
         return response_id in self.remote or (response_id in self._tracks and self._is_unfinished(response_id))
+
+    def has_broken_off(self, response_id: str) -> bool:
+        """More of its audio would not follow on from what the listener has."""
+        track = self._tracks.get(response_id)
+        return track is not None and (track.ends_at < self._ends_at or track.ends_at < self._clock.now - _BREAK_SECONDS)
 
     def position(self, response_id: str) -> PlaybackCut | None:
         """Where a cut would fall now. `None` if it is not playing."""

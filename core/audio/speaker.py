@@ -56,9 +56,9 @@ class Speaker:
         """A converter keeps the last samples back."""
         if self.converter and self._converting == response_id:
             self._converting = None
-            self._accept(response_id, self.converter.flush())
+            self._accept(response_id, self.converter.flush(), is_tail=True)
 
-    def _accept(self, response_id: str, data: bytes) -> None:
+    def _accept(self, response_id: str, data: bytes, *, is_tail: bool = False) -> None:
         response = self._ledger.lifecycle.responses.get(response_id)
         if response is None or not data:
             return
@@ -69,7 +69,11 @@ class Speaker:
         if response.cut:
             return
         awaits_verdict = self._hold_audio and (self._withheld or response_id in self._ledger.outbox.held)
-        if (awaits_verdict or self.given) and response_id != self.given:
+        must_wait = (awaits_verdict or self.given) and response_id != self.given
+        follows_break = so_far and (must_wait or self.playback.has_broken_off(response_id))
+        if follows_break and not (is_tail or response_id in self._withheld):
+            self._ledger.record(ev.AudioResumed(response_id, round(so_far)))
+        if must_wait:
             self._withheld.setdefault(response_id, []).append(data)
         else:
             self._play(response_id, data)

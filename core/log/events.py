@@ -273,6 +273,13 @@ class AudioBegan(Event, frozen=True, tag="response.audio_began"):
     held: bool = False  # by `hold_audio`: none of it is played before the response is released
 
 
+class AudioResumed(Event, frozen=True, tag="response.audio_resumed"):
+    """The listener ran out of the response's audio, or was given another's, and now there is more."""
+
+    response_id: str
+    after_ms: int  # how much of its audio came before the break
+
+
 class ResponseEnded(Event, frozen=True, tag="response.ended"):
     response_id: str
     status: str  # completed, interrupted, incomplete, failed or lost

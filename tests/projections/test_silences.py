@@ -70,14 +70,24 @@ def test_nor_is_the_wait_to_learn_that_no_more_is_coming():
     assert silences(call) == [(0.3, 0.5, "sound")]
 
 
-def test_a_stall_in_mid_reply_is():
+@pytest.mark.parametrize("provider", ["openai", "gemini", "xai"])
+@pytest.mark.parametrize("seconds", [1, 6])
+def test_a_stall_in_mid_reply_is_one_however_much_is_said_after_it(provider, seconds):
     def script(call):
         call.user_says("Hello")
         call.model_starts_saying("Good morning")
-        call.advance(6)
-        call.model_says("to you")
+        call.advance(seconds)
+        call.model_says("to you, and what can I do for you today?")
 
-    assert [seconds for _, seconds, _ in silences(scripted(script))] == [pytest.approx(5.6, abs=0.3)]
+    assert silences(scripted(script, provider)) == [(0.4, seconds, "sound")]
+
+
+def test_a_log_that_marks_no_breaks_has_the_stall_after_all_the_audio():
+    call = WrittenCall()
+    response = call.model_begins(asked := call.user_types("Hello"), "Good morning", after=0)
+    call.add(6, ev.TextGenerated(response, " to you"))
+    call.model_ends(response, asked)
+    assert silences(call.end()) == [(0.9, 5.6, "sound")]
 
 
 @pytest.mark.parametrize("provider", ["openai", "gemini"])

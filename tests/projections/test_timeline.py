@@ -2,13 +2,14 @@ from written_call import WrittenCall
 
 import turnlog
 from turnlog.core.log import events as ev
-from turnlog.projections import timeline as tl
+from turnlog.projections import spans as sp
 from turnlog.projections.debts import Debts
 from turnlog.projections.state import Projections
+from turnlog.projections.timeline import Timeline
 
 
 def folded(call):
-    timeline, projections = tl.Timeline(), Projections()
+    timeline, projections = Timeline(), Projections()
     debts = Debts(projections.obligations)
     for record in turnlog.replay(call.log).records():
         projections.apply(record)
@@ -26,8 +27,8 @@ def test_a_span_is_handed_over_when_it_ends_and_the_rest_when_the_log_does():
     call.model_says(call.user_types("One"), "Uno", after=1)
     call.model_begins(call.user_types("Two"), after=2)
     timeline, debts = folded(call)
-    assert times(tl.only(tl.Response, timeline.done)) == [(0.8, 1.4, "completed")]
-    assert times(tl.only(tl.Response, timeline.finish())) == [(0.8, 1.4, "completed"), (2.4, 2.4, "open")]
+    assert times(sp.only(sp.Response, timeline.done)) == [(0.8, 1.4, "completed")]
+    assert times(sp.only(sp.Response, timeline.finish())) == [(0.8, 1.4, "completed"), (2.4, 2.4, "open")]
     assert times(debts.all) == [(0.3, 1.4, "answered"), (1.4, 2.4, "open")]
 
 
@@ -37,7 +38,7 @@ def test_audio_waits_behind_earlier_audio_and_ends_at_a_cut():
     second = call.model_begins(asked := call.user_types("Two"), "k l m n", after=0)
     call.model_ends(second, asked)
     call.add(1.9, ev.PlaybackCut(second, 300, 1200))
-    first, cut = tl.only(tl.Playback, folded(call)[0].finish())
+    first, cut = sp.only(sp.Playback, folded(call)[0].finish())
     assert times([first, cut, cut.unheard]) == [(0.3, 3.3, ""), (3.3, 3.6, "cut"), (3.6, 4.5, "unheard")]
 
 
@@ -46,7 +47,7 @@ def test_a_call_has_its_approval_and_each_of_its_runs():
     response = call.model_begins(call.user_types("Pay"), after=0)
     call.add(ev.CallAssembled(response, "c", "pay", {}), ev.ApprovalRequested("c", "pay", {}), 2, ev.ToolStarted("c"))
     call.add(1, ev.ToolStarted("c"), 0.5, ev.ToolFinished("c", "pay", "ok", None))
-    [paid] = tl.only(tl.Call, folded(call)[0].done)
+    [paid] = sp.only(sp.Call, folded(call)[0].done)
     assert [(step.id, step.seconds) for step in paid.steps] == [("approval", 2), ("run", 1), ("run", 0.5)]
 
 
@@ -54,5 +55,5 @@ def test_one_outage_covers_its_failed_dials():
     call = WrittenCall()
     call.add(1, ev.ConnectionDropped("closed"), 1, ev.ConnectionDropped("dial_failed"), 2, ev.ConnectionOpened())
     spans = folded(call)[0].finish()
-    assert [(outage.id, outage.seconds) for outage in tl.only(tl.Outage, spans)] == [("closed", 3)]
-    assert [span.status for span in tl.only(tl.Connection, spans)] == ["connecting", "", "down", "down", "open"]
+    assert [(outage.id, outage.seconds) for outage in sp.only(sp.Outage, spans)] == [("closed", 3)]
+    assert [span.status for span in sp.only(sp.Connection, spans)] == ["connecting", "", "down", "down", "open"]
