@@ -161,8 +161,8 @@ class Speech:
             self._port.after("speech", _COMMIT_SECONDS, self.cleared)
 
     def _reopens(self, turn: _Turn) -> bool:
-        """The user goes on with a turn that was committed. A reply that is still expected passes back to it."""
-        if not (turn.committed and self.detecting and self._port.profile.eager_turns):
+        """The user goes on with a turn that was committed or cleared. A reply that is expected passes back to it."""
+        if turn is self.open or not (self.detecting and self._port.profile.eager_turns):
             return False
         turn.committed, turn.causes, self._expected = False, self._expected or [], None
         self._supersede(turn)

@@ -44,7 +44,8 @@ def work_for(call: Observed, input: Input) -> list[Response]:
 def true_answer(call: Observed, prompt: list[Subject]) -> dict[Response, Share]:
     """The responses that took up a prompt, or the results of their own calls."""
     found: dict[Response, Share] = {}
-    prompts, own, taken = [prompt], [prompt], []  # the results of one response's calls are one prompt
+    prompts, own = [prompt], [prompt]  # the results of one response's calls are one prompt
+    taken: list[Item] = []
     since_own: list[Response] = []
     for response in sorted(call.truth.responses, key=call.is_live_speech):  # speech can outlast later work
         items = [item for item in _taken_up(call, response) if any(s(item) for each in prompts for s in each)]

@@ -244,6 +244,15 @@ def speech_may_have_moved_on(call: Observed, response: Response, cut: int, frame
     return (due and call.excuse("unmarked_speech")) or (paused and call.excuse("long_silence"))
 
 
+def paused_after_objected_words(call: Observed, response: Response, frame: Frame) -> bool:
+    """For so long that what follows is a new reply, with checks of its own."""
+    said = [(each.read_at, text) for each, text in response.words if read(each, read_tick(frame) + 1)]
+    objected = max((at for at, text in said if words(text) and call.objections_to(text)), default=math.inf)
+    times = [at for at, _ in said if at >= objected] + [frame.read_at]
+    paused = any(b - a >= _SILENCE_SECONDS["gpt-live"] for a, b in itertools.pairwise(times))
+    return paused and call.is_live_speech(response) and call.excuse("long_silence")
+
+
 def _last_sound(response: Response, tick: int) -> float:
     return max(frame.read_at for frame, what in (*response.words, *response.audio) if what != "." and read(frame, tick))
 

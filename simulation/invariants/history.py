@@ -63,6 +63,8 @@ def order(call: Observed) -> None:
                 elif not (second_part or (ran_on and call.excuse("short_pause"))):  # then it has no place of its own
                     facts.append((key, known_at, fact))
                 placed.update([key, *contents(fact)], (made.id for made in getattr(fact, "calls", ())))
+        # Words that are retold keep the place where they were spoken, also if they were misheard.
+        placed.update(word for fact in conversation if isinstance(fact, Item) for word in heard_transcript(fact))
         for (earlier, earlier_known, cause), (later, later_known, effect) in itertools.combinations(facts, 2):
             if position[earlier] > position[later]:
                 unseen = call.world.providers[connection] not in ACKNOWLEDGING and earlier_known > later_known

@@ -5,6 +5,8 @@ other things, such as a guardrail's objection, audio may stop but need not, so w
 and a most. The listener plays what it is given back to back, from the moment it comes.
 """
 
+import math
+
 from msgspec import structs
 
 import turnlog
@@ -30,6 +32,7 @@ class Listener:
         self._quiet_at = 0.0
         self._unsure: list[int] = []  # ticks at which a barge-in may or may not have found a reply guarded
         self._reports = len(call.app.played)
+        self._left_at = math.inf  # nothing plays once the session is closing
 
     def each_step(self) -> None:
         call, app = self._call, self._call.app
@@ -83,6 +86,8 @@ class Listener:
         for at, chunk in given:
             self._play(at, chunk)
         demand(self._most > -1, "audio.extra", f"the listener got {-self._most:g} ms too much")
+        if app.session.state == "closing":
+            self._left_at = min(self._left_at, call.world.loop.time())
         is_streaming = app.streaming or (app.session.state == "closing" and any(sent.given for sent in app.inputs))
         may_keep_back = self._converted or is_streaming or holds_audio
         if not may_keep_back:
@@ -104,7 +109,10 @@ class Listener:
 
     def _receive(self, response: Response, frame: Frame, ms: int) -> None:
         call, began, now = self._call, read_tick(response.shown), read_tick(frame)
-        if cuts := [tick for tick in (*call.cuts, *call.objections_to(response)) if began < tick < now]:
+        objections = call.objections_to(response)
+        if objections and exemptions.paused_after_objected_words(call, response, frame):
+            objections = []
+        if cuts := [tick for tick in (*call.cuts, *objections) if began < tick < now]:
             anew = call.spans_a_drop(response) or exemptions.speech_may_have_moved_on(call, response, max(cuts), frame)
             self._most += ms * anew
             return
@@ -129,7 +137,7 @@ class Listener:
             demand(self._converted or chunk.data == spoken, "audio.extra", f"{chunk.response_id} sounds wrong")
 
     def _stop(self, at: float, played_ms: int | None, cleared: bool, logged: list[ev.PlaybackCut]) -> None:
-        given, heard = self._positions(at)
+        given, heard = self._positions(min(at, self._left_at))
         self._playing, self._quiet_at = [], 0
         cuts = {cut.response_id: cut.heard_ms for cut in logged}
         if played_ms is not None:  # it is the app's word on the first that is not over

@@ -15,7 +15,8 @@ from written_call import WrittenCall, book_a_table, tone
 import turnlog
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
-from turnlog.projections import timeline as tl
+from turnlog.projections import spans as sp
+from turnlog.projections.timeline import Timeline
 from turnlog.simulation import ScriptedCall
 
 FIVE = ["openai", "azure", "xai", "gemini", "gpt-live"]
@@ -131,10 +132,10 @@ def test_speech_keeps_its_length_so_a_barge_in_keeps_its_place(provider, tmp_pat
     )
     call.add(3)
     played = turnlog.replay(play(script(call.end().save(tmp_path / "call.jsonl")), provider, forecaster).session.log)
-    timeline = tl.Timeline()
+    timeline = Timeline()
     for record in played.records():
         timeline.add(record)
-    voices = [span for span in timeline.finish() if isinstance(span, tl.Speech | tl.Playback)]
+    voices = [span for span in timeline.finish() if isinstance(span, sp.Speech | sp.Playback)]
     question, reply, barge_in, goodbye = sorted(voices, key=lambda span: span.start)
     assert [question.seconds, reply.seconds, goodbye.seconds] == pytest.approx([3, 2, 0.9], abs=0.05)
     assert (reply.start, barge_in.start, barge_in.seconds) == pytest.approx((3.5, 5.5, 1.2), abs=0.05)

@@ -1,7 +1,8 @@
+from field_support import logged
+
 from turnlog import events as ev
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
-from field_support import logged
 
 
 def test_a_message_is_blocked_with_speech_that_an_earlier_request_may_have_answered():
@@ -73,3 +74,62 @@ def test_a_call_belongs_to_its_own_response_though_an_outage_hid_the_end_of_the_
         call.provider.call_in_further_response()
     [assembled] = logged(call, ev.CallAssembled)
     assert assembled.response_id == call.truth.responses[1].id
+
+
+def test_misheard_words_that_are_retold_keep_the_place_where_they_were_spoken():
+    with Call(["xai:grok-voice-latest", "vertex:gemini-live-2.5-flash"]) as call:
+        call.send_audio()
+        call.send()
+        do.play(call, "user_starts mishear")
+        call.fail_over()
+    assert [entry.kind for entry in call.session.history if getattr(entry, "text", "")] == ["user"] * 2 + [
+        "assistant"
+    ] * 2
+
+
+def test_nothing_is_heard_while_a_suspended_call_waits_for_its_frozen_link_to_close():
+    with Call("gpt-live:gpt-live-1", guardrail={"timeout": 600, "hold_audio": True}) as call:
+        call.send()
+        call.check_passes(0)
+        call.advance(12)
+        do.play(call, "backend_begin begin say finish")
+        call.advance(12)
+        call.check_passes(0)
+        call.provider.call_several()
+        call.hold_sends()
+        call.provider.backend_finish()
+        call.check_flags(0)
+        call.provider.speak_unprompted()
+        call.suspend()
+        call.freeze()
+        call.advance(0.7)
+        call.release()
+        call.advance(0.7)
+        call.advance(0.7)
+        call.check_flags(0)
+    assert {cut.heard_ms for cut in logged(call, ev.PlaybackCut)} == {0}
+
+
+def test_speech_after_a_long_pause_is_not_blocked_with_the_words_before_it():
+    with Call("gpt-live", variants={"gpt-live": {"idle_frames": False}}, guardrail={"timeout": 600}) as call:
+        call.send()
+        call.check_passes(0)
+        call.provider.backend_begin()
+        call.send_audio()
+        do.play(call, "begin say")
+        call.advance(12)
+        call.provider.say()
+        call.check_raises(0)
+        call.provider.say()
+    assert logged(call, ev.Blocked)[0].subject_id != call.app.chunks[2].response_id
+
+
+def test_a_turn_that_goes_on_after_a_clear_cuts_xais_premature_reply():
+    with Call(["gpt-live:gpt-live-1", "xai:grok-voice-latest"]) as call:
+        call.send_audio()
+        call.fail_over()
+        do.play(call, "user_starts user_stops begin user_goes_on begin_early")
+        call.clear_audio()
+        call.provider.user_goes_on()
+        call.interrupt()
+    assert not logged(call, ev.ProviderComplained)
