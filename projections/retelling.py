@@ -246,11 +246,13 @@ class _Telling:
                 step = _step("model_starts_saying", words, seconds=heard_for)
                 self._beats.append(_Beat(start, end, "filler", [step], seq))
             elif words and not calls:
-                step = _step("model_says", words, seconds=seconds)
+                beats = _broken_up(words, [piece for piece in pieces if piece.start >= start], seq)
                 if self._was_cut_into(response):
                     words = heard.get(response.id, words).strip() or words.split()[0]
-                    step = _step("model_starts_saying", words, seconds=heard_for)
-                self._beats.append(_Beat(start, end, "reply", [*unasked, step], seq))
+                    beats = [_Beat(start, end, "reply", [_step("model_starts_saying", words, seconds=heard_for)], seq)]
+                beats = beats or [_Beat(start, end, "reply", [_step("model_says", words, seconds=seconds)], seq)]
+                beats[0].steps[:0] = unasked
+                self._beats += beats
             elif calls:
                 at = called[calls[0].call_id].start if calls[0].call_id in called else start
                 made = _step("model_calls_together", *((call.name, call.arguments) for call in calls))
@@ -275,6 +277,18 @@ class _Telling:
             if not any(call.start <= at < call.end for call in calls):
                 seq = max(call.seq for call in calls if call.end == at)
                 self._beats.append(_Beat(at, at, "results", [_step("await_tools")], seq))
+
+
+def _broken_up(text: str, pieces: list[sp.Playback], seq: int) -> list[_Beat]:
+    """A reply whose audio broke off, with its words shared out among the pieces. Nothing if it had no break."""
+    beats, words = [], text.split()
+    for number, piece in enumerate(pieces if 1 < len(pieces) <= len(words) else (), 1):
+        share = piece.seconds / (sum(later.seconds for later in pieces[number - 1 :]) or 1)
+        count = min(max(1, round(len(words) * share)), len(words) - len(pieces) + number)
+        name, count = ("model_says", len(words)) if number == len(pieces) else ("model_starts_saying", count)
+        step, words = _step(name, " ".join(words[:count]), seconds=piece.seconds), words[count:]
+        beats.append(_Beat(piece.start, piece.end, "reply", [step], seq))
+    return beats
 
 
 def _answers(response: sp.Response) -> ev.Causes:

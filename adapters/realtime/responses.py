@@ -43,7 +43,7 @@ class _Response:
     texts: dict[tuple[str | None, int], tuple[int, list[str]]] = field(default_factory=dict)
     audio: dict[str | None, int] = field(default_factory=dict)  # bytes by item
     items: dict[str | None, wire.Item | None] = field(default_factory=dict)  # only hosted calls are kept whole
-    heard_ms: int | None = None
+    heard: dict[str | None, int] | None = None  # by item, the milliseconds before the cut
     truncated: dict[str | None, int] = field(default_factory=dict)  # by item, the bytes that it had by then
     cancelled: bool = False
     barged_in: bool = False
@@ -124,7 +124,7 @@ class Responses:
             status = "interrupted"  # how xAI reports a barge-in
         elif status == "completed" and response.texts and not response.audio and self._port.expects_audio:
             error = _NO_AUDIO  # reported of OpenAI's older models, after a seed that has the assistant's text
-        is_news = response is self.active and response.heard_ms is None and not response.barged_in
+        is_news = response is self.active and response.heard is None and not response.barged_in
         if details.reason == "turn_detected" and is_news:
             self.barge_in()  # speech-to-speech sends this first; by `speech_started` nothing is open to cut
         untried = not (response.texts or response.audio or response.items or response.cancelled)
@@ -296,7 +296,10 @@ class Responses:
 
     def truncate(self, id: str, heard_ms: int) -> None:
         if response := self._recent.get(id):
-            response.heard_ms = heard_ms
+            response.heard = {}
+            for item_id, size in response.audio.items():
+                response.heard[item_id] = heard = min(heard_ms, self._length_of(size))
+                heard_ms -= heard
             if self._port.profile.truncate_while_open or response.wire_id not in self._open:
                 self._send_truncates(response)
 
@@ -305,24 +308,26 @@ class Responses:
 
         A cancel takes a while, so an item can grow after its cut. It is cut again when its response ends.
         """
-        if (left := response.heard_ms) is None or not self._port.profile.truncate:
+        if response.heard is None or not self._port.profile.truncate:
             return
         for number, (item_id, size) in enumerate(response.audio.items(), 1):
-            length = int(size / self._port.setup.output_format.bytes_per_ms)
+            heard = response.heard.get(item_id, 0)
             may_grow = number == len(response.audio) and response.wire_id in self._open
-            if item_id and response.truncated.get(item_id, -1) < size and (left < length or may_grow):
+            if item_id and response.truncated.get(item_id, -1) < size and (heard < self._length_of(size) or may_grow):
                 response.truncated[item_id] = size
-                frame = {"item_id": item_id, "content_index": 0, "audio_end_ms": min(left, length)}
+                frame = {"item_id": item_id, "content_index": 0, "audio_end_ms": heard}
                 self._port.write({"type": "conversation.item.truncate", **frame})
-            left = max(0, left - length)
+
+    def _length_of(self, size: int) -> int:
+        return int(size / self._port.setup.output_format.bytes_per_ms)
 
     def truncated(self, frame: wire.Frame) -> None:
         """Someone else cut an item: the client that we follow, or the provider on an attached call."""
         for response in self._recent.values():
             owns = frame.item_id in (*response.audio, *response.items, *(id for id, _ in response.texts))
-            if owns and response.heard_ms is None and frame.item_id not in response.truncated:
+            if owns and response.heard is None and frame.item_id not in response.truncated:
                 response.truncated[frame.item_id] = response.audio.get(frame.item_id, 0)
-                audio_ms = int(sum(response.audio.values()) / self._port.setup.output_format.bytes_per_ms)
+                audio_ms = self._length_of(sum(response.audio.values()))
                 self._port.emit(ev.PlaybackCut(response.id, int(frame.audio_end_ms or 0), audio_ms))
 
     def remote_playback(self, frame: wire.Frame) -> None:

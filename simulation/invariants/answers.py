@@ -68,8 +68,7 @@ def true_answer(call: Observed, prompt: list[Subject]) -> dict[Response, Share]:
             results = results_of(call, response)
             first_word = min(response.words_before.get(item, 0) for item in items)
             found[response] = Share(first_word, is_own and read(last_frame(call, response)))
-            # The client learns of a hosted call's result late, so any number of requests may cover that.
-            prompts.append([*results, *(lambda _: False for made in response.calls if made.hosted)])
+            prompts.append(round_of(call, response))
             if is_own and results:
                 own, since_own = [*(each for each in own if each not in answered), results], []
                 continue
@@ -85,6 +84,11 @@ def _ahead_of_given_words(response: Response) -> list[Item]:
 
 def results_of(call: Observed, response: Response) -> list[Subject]:
     return [_result_of(call, made.id) for made in response.calls if read(made.completed) and not read(made.voided)]
+
+
+def round_of(call: Observed, response: Response) -> list[Subject]:
+    """Its results as a prompt. The client learns of a hosted one late, so any number of requests may cover that."""
+    return [*results_of(call, response), *(lambda _: False for made in response.calls if made.hosted)]
 
 
 def input_answered(call: Observed, input: Input) -> bool:

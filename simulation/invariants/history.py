@@ -63,8 +63,6 @@ def order(call: Observed) -> None:
                 elif not (second_part or (ran_on and call.excuse("short_pause"))):  # then it has no place of its own
                     facts.append((key, known_at, fact))
                 placed.update([key, *contents(fact)], (made.id for made in getattr(fact, "calls", ())))
-        # Words that are retold keep the place where they were spoken, also if they were misheard.
-        placed.update(word for fact in conversation if isinstance(fact, Item) for word in heard_transcript(fact))
         for (earlier, earlier_known, cause), (later, later_known, effect) in itertools.combinations(facts, 2):
             if position[earlier] > position[later]:
                 unseen = call.world.providers[connection] not in ACKNOWLEDGING and earlier_known > later_known
@@ -128,7 +126,8 @@ def _key(fact: Item | Response) -> str:
         )
     if fact.kind == "tool_result":
         return f"result {fact.call_id}"
-    said = (word for word in words(fact.text) if word[0] != "g")  # given speech is told only once it has been heard
+    # Given speech is told only once it has been heard, and the caller's words keep their place when they are retold.
+    said = (word for word in words(fact.text) if word[0] not in ("gs" if fact.kind == "text" else "g"))
     return next(said, "") if fact.kind in ("text", "speech") else ""
 
 

@@ -25,11 +25,13 @@ _COMES_OF_SOUND = (
 
 
 def _is_loss(call: Observed, record: turnlog.Record) -> bool:
-    """A turn that has words, and a message or a reply behind it, keeps its place and is told by those words."""
+    """A turn that was answered is not. Nor is one that has words and something behind it: it keeps its place."""
     if not (isinstance(end := record.event, ev.TranscriptEnded) and end.status == "given_up"):
         return False
     events = (earlier.event for earlier in call.app.records[: record.seq])
     since = [*dropwhile(lambda event: getattr(event, "turn_id", None) != end.turn_id, events)]
+    if any(isinstance(e, ev.ResponseEnded) and e.status == "completed" and end.turn_id in e.answers for e in since):
+        return False
     pieces = (event for event in since if isinstance(event, ev.TranscriptExtended | ev.TranscriptRevised))
     has_words = any(piece.text and piece.turn_id == end.turn_id for piece in pieces)
     return not (has_words and any(isinstance(e, ev.InputJoined | ev.TextGenerated | ev.AudioBegan) for e in since))
@@ -130,9 +132,7 @@ class Recovery:
     def _was_heard_again(self, turn_id: str, connection: int) -> None:
         """The simulated provider makes up new words for it, so the first hearing is taken out of the truth."""
         call = self._call
-        was_resent = any(on > connection for on, _ in call.world.sounds)
-        broke_again = len(call.world.losses) > connection + 1
-        demand(was_resent or broke_again or call.app.ended, "audio.resent", f"{turn_id} had no audio again")
+        self._to_resend = max(connection, self._to_resend or 0)
         own = [record.event for record in call.app.records if getattr(record.event, "turn_id", None) == turn_id]
         said = {word for event in own for word in words(getattr(event, "text", None) or "")}
         shown = [i for i in call.truth.items if i.kind == "speech" and i.connection == connection and read(i.shown)]

@@ -84,7 +84,7 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
         still_open = input.tick < wait.tick and input.wait is not None and not input.wait.done
         demand(not still_open, "wait.early", f"a wait returned while {input.text or input.id} was owed")
     for response in _unfinished_responses(call, wait.tick):
-        work = [response, *answers.true_answer(call, answers.results_of(call, response))]
+        work = [response, *answers.true_answer(call, answers.round_of(call, response))]
         if call.provider_of(response) == "gpt-live" and not response.final:  # it is a part of the backend's chain
             work += [other for other in call.truth.responses if other.id]
         justified = _need_not_be_awaited(call, read_tick(response.shown), work, [response])

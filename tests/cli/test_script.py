@@ -120,6 +120,22 @@ def test_a_call_keeps_its_timing(provider, tmp_path, play):
 
 
 @pytest.mark.parametrize("provider", FIVE)
+def test_a_stall_in_mid_reply_is_played_again(provider, tmp_path, play):
+    def story(call):
+        call.user_says("Hello")
+        call.model_starts_saying("Good morning")
+        call.advance(1.5)
+        call.model_says("and how are you?")
+        call.advance(3)
+        call.user_hangs_up()
+
+    log, transcript = logged(tmp_path, "openai", forecaster, story)
+    source = script(log)
+    assert "starts_saying('Good morning', seconds=0.4)\n    call.advance(1.5)\n" in source
+    assert play(source, provider, forecaster).transcript() == transcript
+
+
+@pytest.mark.parametrize("provider", FIVE)
 def test_speech_keeps_its_length_so_a_barge_in_keeps_its_place(provider, tmp_path, play):
     call = WrittenCall()
     asked = call.user_says("Please tell me a story that is not too long")

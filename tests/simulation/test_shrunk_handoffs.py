@@ -133,3 +133,66 @@ def test_a_turn_that_goes_on_after_a_clear_cuts_xais_premature_reply():
         call.provider.user_goes_on()
         call.interrupt()
     assert not logged(call, ev.ProviderComplained)
+
+
+def test_early_words_of_a_turn_keep_their_place_when_they_are_retold():
+    with Call(["voice-live:gpt-realtime", "gemini:gemini-2.5-flash-native-audio-latest"]) as call:
+        call.send()
+        call.send_audio()
+        do.play(call, "user_starts transcribe_early")
+        call.fail_over()
+        call.advance(4)
+    assert [entry.kind for entry in call.session.history if getattr(entry, "text", "")] == ["user"] * 2 + [
+        "assistant"
+    ] * 2
+
+
+def test_a_wait_ends_with_the_second_request_for_a_hosted_result():
+    with Call(
+        "azure:gpt-realtime",
+        variants={"azure": {"slow_cancel": True}},
+        options={"tools": [{"type": "mcp", "server_label": "docs", "require_approval": "never"}]},
+    ) as call:
+        call.send()
+        do.play(call, "begin call_hosted finish run_hosted")
+        call.hold_frames()
+        call.wait()
+        call.provider.fail_hosted()
+        call.send()
+        call.release()
+        do.play(call, "begin call_hosted finish begin")
+        call.interrupt(130)
+        call.provider.call()
+    assert call.app.waits[1].reply.status == "interrupted"
+
+
+def test_a_message_that_grows_after_it_was_heard_whole_is_cut_where_it_had_ended():
+    with Call("voice-live:gpt-realtime", variants={"voice-live": {"slow_cancel": True}}) as call:
+        call.send_audio()
+        call.commit_audio()
+        do.play(call, "begin say")
+        call.send_audio()
+        call.provider.overlap_message()
+        call.advance(0.7)
+        do.play(call, "user_starts call say")
+    assert call.truth.responses[0].truncated_ms == 200
+
+
+def test_a_turn_that_was_answered_is_not_sent_again_for_want_of_a_transcript():
+    with Call("xai:grok-voice-latest") as call:
+        call.send_audio()
+        do.play(call, "user_starts begin_early")
+        call.send_audio()
+        do.play(call, "user_stops say finish expire")
+    assert not logged(call, ev.SpeechResent)
+
+
+def test_resent_speech_may_wait_behind_the_commit_of_a_quiet_turn():
+    with Call("gemini:gemini-3.8-live", turn_detection=None, steers=True) as call:
+        call.send_audio(40, loud=False)
+        call.steer.instruct()
+        call.steer.play(interruptible=False)
+        call.commit_audio()
+        call.send_audio()
+        call.drop()
+    assert call.world.sounds[-1][0] == 1
