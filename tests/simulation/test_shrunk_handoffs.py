@@ -196,3 +196,14 @@ def test_resent_speech_may_wait_behind_the_commit_of_a_quiet_turn():
         call.send_audio()
         call.drop()
     assert call.world.sounds[-1][0] == 1
+
+
+def test_a_result_is_sent_again_if_an_outage_outlasts_the_replay_of_its_receipt():
+    with Call("gpt-live:gpt-live-1", call_id="rtc_1") as call:
+        call.provider.press_key()
+        call.advance(4)
+        do.play(call, "backend_begin call_several")
+        call.hold_frames()
+        call.tool_returns(1)
+        call.outage(9)
+    assert call.judge.exemptions["crossed_on_the_wire"] == 1

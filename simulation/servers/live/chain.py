@@ -42,7 +42,7 @@ class Chain:
         self.inbox: list[Item] = []  # texts and results that no request has taken yet
         self.calls: dict[str, Call] = {}
         self.unanswered: dict[str, Frame] = {}  # by call id, the latest frame to tell the client that it is open
-        self.cut_short: dict[int, str] = {}  # by connection, the call whose output was the last frame to come over it
+        self.receipts: dict[str, Frame] = {}  # by call id, the frame that shows that its output arrived
         self.item_sizes: list[int] = []  # what counts against the cap
 
     @property
@@ -105,15 +105,17 @@ class Chain:
     def _answer_call(self, call_id: str, items: list[Item]) -> bool:
         """Whether the output answers an open call; false for a repeat that is tolerated."""
         if self.unanswered.pop(call_id, None):
-            self.cut_short[self._line.connection] = call_id
             return True
         call = self.calls.get(call_id)
         if call is None or call.voided:
             warning = call.voided if call else None
             raise Refused("invalid_value", f"No call {call_id} is open.", "item.call_id", items=items, warning=warning)
         if not self._line.variant.tolerates_repeated_output:
-            message, knowable = f"Call {call_id} has its output already.", call_id not in self.cut_short.values()
-            raise Refused("invalid_value", message, "item.call_id", items=items, knowable=knowable)
+            line, receipt = self._line, self.receipts.get(call_id)
+            sent_here = any(i.call_id == call_id and i.connection == line.connection for i in line.truth.items)
+            message, warning = f"Call {call_id} has its output already.", None if sent_here else receipt
+            knowable = sent_here or receipt is not None
+            raise Refused("invalid_value", message, "item.call_id", items=items, warning=warning, knowable=knowable)
         return False
 
     def take_inbox(self, only: ItemKind | None) -> list[Item]:

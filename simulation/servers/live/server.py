@@ -79,7 +79,6 @@ class LiveServer(Composed, Line):
     def receive(self, frame: Json) -> None:
         if self._drop_at is not None:
             return
-        self.chain.cut_short.pop(self.connection, None)
         try:
             self._obey(frame, schema.read_event(frame))
         except Refused as refused:
@@ -246,6 +245,8 @@ class LiveServer(Composed, Line):
         for item in self.conversation:
             if isinstance(item, Item):
                 item.shown = item.shown or updated  # commands are obeyed in order
+                if item.call_id and item.connection == self.connection:
+                    self.chain.receipts.setdefault(item.call_id, updated)
         self._check_backend()
 
     def _check_backend(self) -> None:
