@@ -37,6 +37,13 @@ def _is_loss(call: Observed, record: turnlog.Record) -> bool:
     return not (has_words and any(isinstance(e, ev.InputJoined | ev.TextGenerated | ev.AudioBegan) for e in since))
 
 
+def _hosted_call_runs(call: Observed) -> bool:
+    """A new connection would lose it."""
+    done = {item.call_id for item in call.truth.items}
+    responses = (response for response in call.truth.responses if not call.is_gone(response))
+    return any(made.hosted and made.id not in done for response in responses for made in response.calls)
+
+
 class Recovery:
     def __init__(self, call: Observed) -> None:
         self._call = call
@@ -44,6 +51,7 @@ class Recovery:
         self._resent: dict[str, int] = {}  # by turn, the connection that it began on
         self._connections = (0, 0)
         self._reachable_since = self._due_since = 0.0
+        self._down_at = -1.0  # the last time at which a provider was
         self._dials_hung = self._all_were_down = self._hears_again = False
         self._sounds = self._written = 0
         self._untouched: tuple[int, float] | None = None  # the connection and time of a sound that nothing has come of
@@ -64,6 +72,7 @@ class Recovery:
             elif isinstance(event, ev.SpeechAbandoned) and event.continued_as and event.turn_id in self._resent:
                 self._was_heard_again(event.turn_id, self._resent.pop(event.turn_id))
         self._records = len(call.app.records)
+        self._down_at = now if world.down else self._down_at
         self._dials_hung |= any(world.down.values())
         self._all_were_down |= len(world.down) > 1
         has_fallback = len(call.models) > 1 and not (world.unavailable or call.app.process) and len(world.down) == 1
@@ -115,7 +124,7 @@ class Recovery:
         elif pipe.frozen_at is not None and pipe.server.ready:
             # Gemini has no frame that it answers at once, so only output that is due can show a freeze.
             since = max(pipe.frozen_at, self._due_since if call.provider == "gemini" else 0, self._reachable_since)
-            no_standby = call.world.down or call.world.unavailable
+            no_standby = call.world.unavailable or self._down_at >= pipe.frozen_at
             is_timely = now - since < FROZEN_SECONDS + ALONE_SECONDS * bool(no_standby) or (
                 call.provider == "gemini" and (call.world.withholds_pongs or not pipe.ponged)
             )
@@ -126,7 +135,12 @@ class Recovery:
             since = max(
                 call.world.reads[-1][0] + sounds, self._due_since, self._reachable_since, *(w.at for w in behind[:1])
             )
-            is_late = behind and now - since >= STALLED_SECONDS and "user_stops" not in pipe.server.possible_moves()
+            is_late = (
+                behind
+                and not _hosted_call_runs(call)
+                and now - since >= STALLED_SECONDS
+                and "user_stops" not in pipe.server.possible_moves()
+            )
             demand(not is_late, "silence.stalled", f"{open.id} holds a question up")
 
     def _was_heard_again(self, turn_id: str, connection: int) -> None:

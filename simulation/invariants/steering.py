@@ -104,7 +104,8 @@ def hang_up(call: Observed) -> None:
     demand(app.ended, "steer.hang_up", "the call goes on")
     last = app.records[-1]
     if isinstance(last.event, ev.SessionEnded) and last.event.reason == "closed" and not call.closed_by_app:
-        at_end = [record.event for record in app.records if record.at == last.at]
+        asked = next((record.seq for record in app.records if isinstance(record.event, ev.HangUpRequested)), 0)
+        at_end = [record.event for record in app.records[asked:] if record.at == last.at]
         cut_off = [wait for wait in app.waits if wait.to and wait.reply and wait.reply.status == "closed"]
         cut_off = [wait for wait in cut_off if wait.at < app.hung_up_at and wait.ended_at]
         has_cause = call.cuts or app.flagged or call.doubts or app.process

@@ -207,3 +207,39 @@ def test_a_result_is_sent_again_if_an_outage_outlasts_the_replay_of_its_receipt(
         call.tool_returns(1)
         call.outage(9)
     assert call.judge.exemptions["crossed_on_the_wire"] == 1
+
+
+def test_a_stall_does_not_cost_the_call_a_tool_that_the_provider_is_running():
+    with Call(
+        "azure:gpt-realtime", options={"tools": [{"type": "mcp", "server_label": "docs", "require_approval": "never"}]}
+    ) as call:
+        call.send()
+        call.send()
+        do.play(call, "begin call_hosted finish begin")
+        call.send()
+        call.advance(12)
+    assert len(call.world.providers) == 1
+
+
+def test_a_barge_in_just_before_a_hang_up_is_not_the_hang_ups_doing():
+    with Call(
+        "azure:gpt-realtime", variants={"azure": {"cancel_precedes_start": True}}, output="text", steers=True
+    ) as call:
+        call.send_audio()
+        call.steer.say()
+        call.steer.say(interruptible=False)
+        call.hold_sends()
+        call.provider.user_starts()
+        call.steer.hang_up()
+        call.provider.user_stops()
+    assert [sent.reply.status for sent in call.app.inputs] == ["interrupted", "answered"]
+
+
+def test_a_frozen_link_is_left_though_its_standby_was_for_a_provider_that_is_down():
+    with Call(["gemini:gemini-3.8-live", "xai:grok-voice-latest"], steers=True) as call:
+        call.steer.hand_off()
+        call.outage(9)
+        call.send()
+        call.steer.hand_off()
+        call.freeze()
+    assert (call.world.providers[-1], call.app.inputs[0].reply.status) == ("xai", "answered")
