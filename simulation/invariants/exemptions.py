@@ -235,7 +235,11 @@ def speech_may_have_moved_on(call: Observed, response: Response, cut: int, frame
     """It paused after a cut, or something became due around then, so what follows may be a new utterance."""
     if not call.is_live_speech(response):
         return False
-    since = max((read_tick(said) for said, text in response.words if text != "." and read(said, cut)), default=cut)
+    # Audio that comes ahead of its first word may be the tail of a stretch that has not yet paused.
+    lately = call.time_of(read_tick(response.shown)) - _SILENCE_SECONDS["gpt-live"]
+    spoken = (word for speech in filter(call.is_live_speech, call.truth.responses) for word in speech.words)
+    before = (said for said, text in spoken if text != "." and read(said, cut) and said.read_at > lately)
+    since = max(map(read_tick, before), default=cut)
     signs = [work.ended for work in call.truth.responses if work.id]
     signs += [item.shown for item in call.truth.items if item.kind == "speech"]
     due = any(read(sign, read_tick(frame)) and not read(sign, since) for sign in signs)

@@ -243,3 +243,17 @@ def test_a_frozen_link_is_left_though_its_standby_was_for_a_provider_that_is_dow
         call.steer.hand_off()
         call.freeze()
     assert (call.world.providers[-1], call.app.inputs[0].reply.status) == ("xai", "answered")
+
+
+def test_an_interrupt_ahead_of_an_utterances_first_word_may_be_taken_for_one_of_the_stretch_before():
+    with Call("gpt-live:gpt-live-1", variants={"gpt-live": {"audio_leads": True, "idle_frames": False}}) as call:
+        call.advance(2.5)
+        do.play(call, "user_starts user_stops begin say")
+        call.send_audio()
+        do.play(call, "finish user_starts user_stops")
+        call.hold_frames()
+        do.play(call, "begin say")
+        call.deliver_frame()
+        call.provider.say()
+        call.interrupt()
+    assert call.judge.exemptions["unmarked_speech"]
