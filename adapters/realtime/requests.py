@@ -32,6 +32,11 @@ class Request:
     follows: list[Sent]  # unacknowledged when it was sent; its response shows that the server got past them
     amid_speech: bool = False  # then speech-to-speech puts items off until after its next response (its source)
     raced: bool = False  # another response began after it was sent
+    unseen: ev.Causes = ()  # the messages that were put off
+
+    @property
+    def answered(self) -> ev.Causes:
+        return tuple(cause for cause in self.causes if cause not in self.unseen)
 
 
 class Requests:
@@ -39,6 +44,7 @@ class Requests:
         self._port, self._items = port, items
         self.outstanding: list[Request] = []
         self._names_return = False  # this server echoes our metadata, so a response without it is not ours
+        self._guessed: Request | None = None  # the last to be claimed by order; its own response may be still to come
         self._refusals = 0  # in a row
         self._overloads = Overloads(port)
         self._busy_until = self._overloaded_until = -math.inf
@@ -68,7 +74,8 @@ class Requests:
         return self.named(name) or (None if is_ours else next(iter(self.outstanding), None))
 
     def claim_by_name(self, metadata: Json | None) -> Request | None:
-        if request := self.named((metadata or {}).get(METADATA_KEY)):
+        name, guessed = (metadata or {}).get(METADATA_KEY), self._guessed
+        if request := guessed if name and guessed and guessed.name == name else self.named(name):
             self._names_return = True
             return self._claim(request)
         return None
@@ -76,7 +83,10 @@ class Requests:
     def claim_by_order(self, metadata: Json | None) -> Request | None:
         """For a response that nothing else explains."""
         could_be_ours = self._port.following or not (self._names_return or metadata)
-        return self._claim(self.outstanding[0]) if self.outstanding and could_be_ours else None
+        if not (self.outstanding and could_be_ours):
+            return None
+        self._guessed = self._claim(self.outstanding[0])
+        return self._guessed
 
     def response_began(self) -> None:
         for request in self.outstanding:
@@ -123,9 +133,9 @@ class Requests:
         self._refusals = 0
         put_off = self._items.put_off(request.follows) if request.amid_speech else []
         self._items.passed([sent for sent in request.follows if sent not in put_off])
-        if unseen := tuple(sent.id for sent in put_off if sent.id in request.causes):
-            request.causes = tuple(cause for cause in request.causes if cause not in unseen)
-            self._port.emit(ev.RequestLapsed(unseen, "the provider put the message off"))
+        request.unseen = tuple(sent.id for sent in put_off if sent.id in request.causes)
+        if request.unseen:
+            self._port.emit(ev.RequestLapsed(request.unseen, "the provider put the message off"))
         return request
 
     def _forget(self, request: Request) -> None:

@@ -7,7 +7,7 @@ next one's start (reported of OpenAI), or never come (recorded of xAI). Any fram
 it, and frames for one that has ended add only its bill, a cut, or a hosted call's result.
 
 What a response answers is decided at its start, by the best evidence: our name in its metadata, then speech that the
-provider answers by itself, then the order of our requests. The last is a guess, which a refusal can still retract.
+provider answers by itself, then the order of our requests. The last is a guess, which a refusal or a name can undo.
 """
 
 from collections.abc import Callable
@@ -88,13 +88,13 @@ class Responses:
     def _attribute(self, response: _Response, metadata: Json | None) -> None:
         response.otherwise, self.overdue = () if metadata else self.overdue, ()
         if request := self._requests.claim_by_name(metadata):
-            response.answers = request.causes
+            response.answers = request.answered
         elif not metadata and (expected := self._speech.take_expected_reply()) is not None:
             response.answers = expected
             response.inferred = any(cause in self._hosted for cause in expected)
         else:
             response.guessed = self._requests.claim_by_order(metadata)
-            response.answers = response.guessed.causes if response.guessed else response.otherwise
+            response.answers = response.guessed.answered if response.guessed else response.otherwise
             response.inferred = bool(response.guessed and response.otherwise)
 
     def _find(self, wire_id: str | None) -> _Response | None:

@@ -257,3 +257,15 @@ def test_an_interrupt_ahead_of_an_utterances_first_word_may_be_taken_for_one_of_
         call.provider.say()
         call.interrupt()
     assert call.judge.exemptions["unmarked_speech"]
+
+
+def test_a_response_that_names_a_request_answers_it_though_another_was_taken_for_that():
+    with Call("xai:grok-voice-latest") as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops")
+        call.advance(2.5)
+        call.hold_frames()
+        call.provider.begin()
+        call.send()
+        call.advance(0.7)
+    assert (len(call.truth.responses), call.app.inputs[0].reply.text) == (2, "w32x")
