@@ -54,7 +54,8 @@ def late(call: Observed, idle_seconds: float) -> None:
         runs_on |= call.provider == "gemini" and call.spoke  # speech may have been answered in the same turn
         runs_on |= call.provider == "gpt-live" and len(call.truth.conversations) > 1  # a seed is no prompt
         is_plain = call.provider in ACKNOWLEDGING or any(response.words for response in answer)
-        bound = after_answer if answer and is_plain and not runs_on else after_silence
+        is_over = answer and all(answers.complete(call, response) for response in answer if response.calls)
+        bound = after_answer if is_over and is_plain and not runs_on else after_silence
         demand(idle_seconds < bound + 0.1, "wait.late", f"{_named(wait)} is open after {idle_seconds:g} idle seconds")
 
 

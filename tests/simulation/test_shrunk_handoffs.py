@@ -269,3 +269,17 @@ def test_a_response_that_names_a_request_answers_it_though_another_was_taken_for
         call.send()
         call.advance(0.7)
     assert (len(call.truth.responses), call.app.inputs[0].reply.text) == (2, "w32x")
+
+
+def test_a_result_waits_with_a_handoff_for_a_transcript_that_never_comes():
+    with Call(
+        "xai:grok-voice-latest", variants={"xai": {"transcribes_cleared": False}}, turn_detection=None, steers=True
+    ) as call:
+        call.send()
+        do.play(call, "begin call")
+        call.send_audio()
+        call.steer.change_voice()
+        do.play(call, "finish notice_speech")
+        call.request_reply()
+        call.clear_audio()
+    assert (call.app.inputs[0].reply.status, round(call.app.waits[0].ended_at)) == ("answered", 10)
