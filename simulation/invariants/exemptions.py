@@ -5,6 +5,7 @@ import math
 
 import turnlog
 from turnlog.simulation.invariants.answers import Subject, holding, work_for
+from turnlog.simulation.invariants.endings import statuses
 from turnlog.simulation.invariants.evidence import (
     Observed,
     last_frame,
@@ -198,6 +199,13 @@ def _filler_was_cut(call: Observed, input: Input, reply: turnlog.Reply) -> bool:
     spoke = any(read_since(input.tick, frame) for response in speech for frame, _ in response.words)
     was_cut = reply.status in ("interrupted", "failed") or (reply.status == "blocked" and call.app.speech_was_blocked)
     return was_cut and spoke and call.excuse("unmarked_speech")
+
+
+def seemed_filler_of_failed_work(call: Observed, speech: Response) -> bool:
+    """It began while the backend was working on something else, and nothing says what it is about."""
+    began = read_tick(speech.shown)
+    work = [r for r in call.truth.responses if r.id and r.connection == speech.connection and not read(r.ended, began)]
+    return call.is_live_speech(speech) and "failed" in statuses(call, began, work) and call.excuse("unmarked_speech")
 
 
 def _backend_done(call: Observed, response: Response) -> float:

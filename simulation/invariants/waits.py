@@ -90,6 +90,7 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
             work += [other for other in call.truth.responses if other.id]
         justified = _need_not_be_awaited(call, read_tick(response.shown), work, [response])
         justified = justified or exemptions.runs_on_from_interrupted_speech(call, response)
+        justified = justified or exemptions.seemed_filler_of_failed_work(call, response)
         demand(justified, "wait.early", f"a wait returned before the end of {response.id or [*contents(response)]}")
     for speech, subject in _unanswered_speech(call, wait.tick):
         justified = _need_not_be_awaited(call, read_tick(speech.shown), [*answers.true_answer(call, [subject])], None)

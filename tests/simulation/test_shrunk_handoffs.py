@@ -283,3 +283,15 @@ def test_a_result_waits_with_a_handoff_for_a_transcript_that_never_comes():
         call.request_reply()
         call.clear_audio()
     assert (call.app.inputs[0].reply.status, round(call.app.waits[0].ended_at)) == ("answered", 10)
+
+
+def test_a_late_answer_seems_filler_of_the_work_that_is_under_way():
+    with Call("gpt-live") as call:
+        call.send()
+        do.play(call, "backend_begin backend_finish")
+        call.send()
+        call.advance(12)
+        do.play(call, "begin backend_begin say")
+        call.wait()
+        call.provider.call_with_broken_arguments()
+    assert (call.app.waits[-1].reply.status, call.judge.exemptions["unmarked_speech"]) == ("failed", 1)
