@@ -137,7 +137,8 @@ def _turn_was_ambiguous(call: Observed, tick: int) -> bool:
 def _another_reply_came_first(call: Observed, input: Input) -> bool:
     """It began to show once the input was on its way, so it may have been the answer."""
     sent = next((item for item in call.truth.items if input.text and holding(input.text)(item)), None)
-    tick = sent.sent_tick if sent else input.tick
+    is_first_try = sent and not any(input.tick < loss < sent.sent_tick for loss in call.world.losses)
+    tick = sent.sent_tick if sent and is_first_try else input.tick
     shown = (r for r in call.truth.responses if call.provider_of(r) == "gemini" and read_since(tick, _first_sign(r)))
     foreign = any(
         any(item.sent_tick < tick or item.kind == "speech" for item in r.answers) or not r.answers for r in shown

@@ -295,3 +295,14 @@ def test_a_late_answer_seems_filler_of_the_work_that_is_under_way():
         call.wait()
         call.provider.call_with_broken_arguments()
     assert (call.app.waits[-1].reply.status, call.judge.exemptions["unmarked_speech"]) == ("failed", 1)
+
+
+def test_a_late_reply_may_be_taken_for_that_to_a_text_which_a_drop_then_loses():
+    with Call("gemini:gemini-3.8-live-extended-thinking") as call:
+        call.send()
+        call.advance(12)
+        call.provider.begin()
+        call.hold_frames()
+        do.play(call, "stop_for_safety refuse_at_random")
+        call.send()
+    assert (call.app.inputs[1].reply.status, call.app.inputs[1].reply.inferred) == ("failed", True)
