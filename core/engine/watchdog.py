@@ -49,15 +49,15 @@ class Watchdog:
         if now < self.stall_deadline:
             return False
         self.stall_deadline, responses, asked = math.inf, ledger.lifecycle.responses, ledger.outbox.asked
-        if (
-            ledger.rounds.unfinished
-            or ledger.outbox.held - responses.keys()
-            or any(r.given for r in responses.values())
-        ):
+        running = ledger.rounds.unfinished.values()
+        if any(call.hosted for call in running) or (running and responses.keys() <= ledger.paused_responses()):
+            return False  # a new connection would lose the one, and the provider may be waiting for the other
+        if ledger.outbox.held - responses.keys() or any(response.given for response in responses.values()):
             return False
         if any(turn.awaits_commit and not turn.chars for turn in ledger.lifecycle.turns.values()):
             return False  # the caller is speaking
         taken = {cause for id, response in responses.items() for cause in (id, *response.answers)}
+        taken |= ledger.rounds.calls.keys() if running else set()  # a result waits for the rest of its round
         behind = [at for cause, at in owed.items() if cause not in taken and (responses or cause not in asked)]
         if behind and (responses or not asked.isdisjoint(owed)):
             self.stall_deadline = min(behind) + seconds / 2
