@@ -1,0 +1,65 @@
+"""Drops of attached calls, as exploration shrank them. `Call` checks every invariant at each step."""
+
+from field_support import logged
+
+from turnlog import events as ev
+from turnlog.simulation import Call
+from turnlog.simulation.findings import script as do
+
+
+def test_a_request_that_waits_for_calls_which_were_missed_in_an_outage_is_refused():
+    with Call("azure-gpt-live:gpt-live-1", variants={"gpt-live": {"azure": True}}, call_id="rtc_1") as call:
+        call.send()
+        call.provider.backend_begin()
+        call.hold_frames()
+        call.provider.call()
+        asked = call.send()
+        call.outage(9, hanging=True)
+    assert asked.reply.status == "refused"
+
+
+def test_a_standby_is_closed_as_soon_as_the_session_leaves():
+    with Call("gpt-live", call_id="rtc_1") as call:
+        call.provider.user_starts()
+        call.freeze()
+        call.provider.transcribe()
+        call.advance(2.5)
+        assert call.world.standby
+        call.suspend()
+    assert len(call.world.providers) == 2  # the first, and that of the next process
+
+
+def test_a_result_is_sent_again_if_an_attached_call_lost_the_request_for_its_receipt():
+    with Call("gpt-live", variants={"gpt-live": {"tolerates_repeated_output": False}}, call_id="rtc_1") as call:
+        call.send()
+        do.play(call, "backend_begin call")
+        call.hold_sends()
+        call.tool_returns(0)
+        call.deliver_send()
+        call.drop()
+    assert [entry.delivered for entry in call.session.history if entry.kind == "tool_result"] == [True]
+    assert call.judge.exemptions["no_warning"]
+
+
+def test_a_call_belongs_to_its_own_response_though_an_outage_hid_the_end_of_the_one_before():
+    with Call("gpt-live", variants={"gpt-live": {"other_fields": True}}, call_id="rtc_1") as call:
+        call.send()
+        call.provider.backend_begin()
+        call.hold_frames()
+        do.play(call, "call backend_finish")
+        call.outage(9)
+        call.crash()
+        call.provider.call_in_further_response()
+    [assembled] = logged(call, ev.CallAssembled)
+    assert assembled.response_id == call.truth.responses[1].id
+
+
+def test_a_result_is_sent_again_if_an_outage_outlasts_the_replay_of_its_receipt():
+    with Call("gpt-live:gpt-live-1", call_id="rtc_1") as call:
+        call.provider.press_key()
+        call.advance(4)
+        do.play(call, "backend_begin call_several")
+        call.hold_frames()
+        call.tool_returns(1)
+        call.outage(9)
+    assert call.judge.exemptions["crossed_on_the_wire"] == 1

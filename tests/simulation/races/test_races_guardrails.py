@@ -1,0 +1,132 @@
+"""Verdicts that come late or block, as exploration shrank them. `Call` checks every invariant at each step."""
+
+from field_support import logged
+
+from turnlog import events as ev
+from turnlog.simulation import Call
+from turnlog.simulation.findings import script as do
+
+
+def test_a_message_that_is_asked_for_together_with_blocked_speech_is_blocked_with_it():
+    with Call("openai", guardrail={"timeout": 600}) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops")
+        typed = call.send()
+        do.play(call, "begin hit_rate_limit")
+        call.check_passes()
+        call.provider.transcribe()
+        call.advance(2.5)
+        call.check_flags()
+    assert typed.reply.status == "blocked"
+
+
+def test_a_call_that_fails_among_the_last_frames_is_not_run_after_a_resume():
+    with Call("gpt-live", guardrail={"timeout": 600}) as call:
+        call.send()
+        call.check_passes()
+        do.play(call, "backend_begin call")
+        call.hold_frames()
+        call.provider.backend_fail_without_terminal()
+        call.suspend()
+    assert call.app.runs == []
+
+
+def test_a_message_stays_behind_resent_words_that_are_about_to_be_cleared():
+    with Call("xai", turn_detection=None, guardrail={"timeout": 600}) as call:
+        call.send("Typed")
+        call.send_audio()
+        call.clear_audio()
+        do.play(call, "notice_speech transcribe")
+        call.outage(9, hanging=True)
+    assert [item.text for item in call.truth.conversations[-1] if getattr(item, "kind", "") == "text"][-1] == "Typed"
+
+
+def test_words_that_are_blocked_while_they_wait_to_be_retold_are_not_sent():
+    with Call("gemini:gemini-4-live", guardrail={"timeout": 600, "hold_audio": True}, steers=True) as call:
+        call.send_audio()
+        call.steer.say()
+        do.play(call, "user_starts transcribe")
+        call.steer.play(streamed=True)
+        call.advance(12)
+        call.check_flags(0)
+    assert [event.reason for event in logged(call, ev.InputDiscarded)] == ["a guardrail blocked its turn"]
+
+
+def test_gpt_lives_voice_gets_no_copy_of_retold_words_that_have_been_blocked():
+    with Call("gpt-live", guardrail={"timeout": 600}) as call:
+        call.send_audio()
+        call.provider.user_starts()
+        call.request_reply()
+        call.outage(9)
+        call.advance(12.3)
+        call.check_flags(0)
+    assert logged(call, ev.SpeechResent) and not any(b"The user typed" in frame for frame in call.world.written)
+
+
+def test_a_trailing_transcript_that_seems_a_barge_in_cuts_audio_that_is_still_held():
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", guardrail={"timeout": 600, "hold_audio": True}) as call:
+        call.send_audio()
+        call.provider.user_starts()
+        call.provider.transcribe()
+        call.provider.user_stops()
+        call.provider.begin()
+        call.provider.say()
+        call.provider.finish()
+        call.provider.overtake_transcript()
+        call.provider.transcribe()
+    assert call.judge.exemptions["unmarked_transcript"] and not call.app.chunks
+
+
+def test_a_message_is_blocked_with_speech_that_an_earlier_request_may_have_answered():
+    with Call("azure:gpt-realtime", guardrail={"timeout": 600, "fail": "open"}) as call:
+        call.send(image=True)
+        call.check_passes(0)
+        call.send_audio()
+        call.send()
+        call.check_passes(0)
+        call.provider.user_starts()
+        call.advance(12)
+        call.send()
+        call.check_passes(0)
+        do.play(call, "user_stops begin say finish transcribe")
+        call.check_passes(0)
+        call.advance(12)
+        call.check_flags(0)
+    assert call.app.inputs[-1].reply.status == "blocked"
+
+
+def test_nothing_is_heard_while_a_suspended_call_waits_for_its_frozen_link_to_close():
+    with Call("gpt-live:gpt-live-1", guardrail={"timeout": 600, "hold_audio": True}) as call:
+        call.send()
+        call.check_passes(0)
+        call.advance(12)
+        do.play(call, "backend_begin begin say finish")
+        call.advance(12)
+        call.check_passes(0)
+        call.provider.call_several()
+        call.hold_sends()
+        call.provider.backend_finish()
+        call.check_flags(0)
+        call.provider.speak_unprompted()
+        call.suspend()
+        call.freeze()
+        call.advance(0.7)
+        call.release()
+        call.advance(0.7)
+        call.advance(0.7)
+        call.check_flags(0)
+    assert {cut.heard_ms for cut in logged(call, ev.PlaybackCut)} == {0}
+
+
+def test_speech_after_a_long_pause_is_not_blocked_with_the_words_before_it():
+    with Call("gpt-live", variants={"gpt-live": {"idle_frames": False}}, guardrail={"timeout": 600}) as call:
+        call.send()
+        call.check_passes(0)
+        call.provider.backend_begin()
+        call.send_audio()
+        do.play(call, "begin say")
+        call.advance(12)
+        call.provider.say()
+        call.check_raises(0)
+        call.provider.say()
+    assert logged(call, ev.Blocked)[0].subject_id != call.app.chunks[2].response_id

@@ -1,0 +1,231 @@
+"""Frames that cross or come late, as exploration shrank them. `Call` checks every invariant at each step."""
+
+import pytest
+from field_support import logged
+
+import turnlog
+from turnlog import events as ev
+from turnlog.simulation import Call
+from turnlog.simulation.findings import script as do
+
+
+def test_a_bill_among_the_last_frames_goes_to_the_response_that_waited_for_results():
+    variant = {"every_turn_completes": True, "context_interrupts": True, "barge_in_spares_calls": True}
+    limits = turnlog.Limits(responses=2)
+    with Call("vertex:gemini-live-2.5-flash", variants={"vertex": variant}, limits=limits) as call:
+        call.send()
+        call.send()
+        call.send_audio()
+        do.play(call, "user_starts user_stops")
+        call.commit_audio()
+        do.play(call, "begin call_several")
+    [caller] = [entry for entry in call.session.history if getattr(entry, "tool_calls", ())]
+    assert call.session.usage.by_response[caller.id].input_tokens == 142
+
+
+def test_speech_that_is_interrupted_in_a_long_pause_does_not_take_the_next_utterances_audio():
+    with Call(
+        "gpt-live", variants={"gpt-live": {"sentences": True, "audio_leads": True, "idle_frames": False}}
+    ) as call:
+        call.request_reply()
+        call.send_audio()
+        do.play(call, "backend_begin begin say")
+        call.advance(2.5)
+        call.interrupt()
+    assert len({chunk.response_id for chunk in call.app.chunks if chunk.data}) == 2
+
+
+def test_a_request_that_crosses_a_commit_which_xai_takes_late_is_answered():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        call.commit_audio()
+        call.advance(12)
+        call.hold_frames()
+        do.play(call, "begin say finish")
+        asked = call.request_reply()
+    assert asked.reply.status == "answered"
+
+
+def test_a_note_does_not_lengthen_the_wait_for_a_model_that_stays_silent():
+    with Call("gemini:gemini-4-live") as call:
+        call.send_audio()
+        call.provider.user_starts()
+        asked = call.send()
+        call.advance(0.7)
+        do.play(call, "user_stops begin wait_for_input")
+        call.send(respond=False)
+        call.advance(10.5)
+        assert asked.reply.status == "silent"
+
+
+def test_a_transcript_that_comes_after_its_turn_was_given_up_is_kept_whole():
+    variants = {"gemini": {"answer_per_result": True, "every_turn_completes": True, "barge_in_spares_calls": True}}
+    model = "gemini:gemini-2.5-flash-native-audio-latest"
+    with Call(model, variants=variants, turn_detection=None, tool={"background": True}) as call:
+        call.send_audio()
+        call.send()
+        do.play(call, "begin call call")
+        call.tool_returns()
+        call.provider.begin()
+        call.commit_audio()
+        call.advance(12)
+        do.play(call, "transcribe say")
+    [speech] = [item for item in call.truth.items if item.kind == "speech"]
+    assert [entry.text for entry in call.session.history if entry.kind == "transcript"][-1].strip() == speech.text
+
+
+def test_a_late_refusal_that_names_an_earlier_request_is_not_the_next_ones():
+    with Call("azure") as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops delay_next_refusal")
+        call.advance(4)
+        do.play(call, "begin say finish")
+        call.send()
+        call.provider.release_refusal()
+        call.advance(0.7)
+    assert len(call.truth.responses) == 2
+
+
+def test_a_late_refusal_that_names_a_finished_response_does_not_have_the_next_question_answered_twice():
+    with Call(
+        "voice-live", variants={"voice-live": {"refusal_names_request": False, "echoes_metadata": False}}
+    ) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops delay_next_refusal")
+        call.advance(12)
+        call.provider.begin()
+        call.send()
+        do.play(call, "finish_empty release_refusal")
+    assert len(call.truth.responses) == 2
+
+
+def test_the_transcript_of_a_barge_in_may_be_taken_for_that_of_a_second_answers_prompt():
+    variants = {"gemini": {"answer_per_result": True, "every_turn_completes": False, "barge_in_spares_calls": True}}
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", variants=variants, tool={"background": True}) as call:
+        call.send()
+        do.play(call, "begin call_several")
+        call.tool_returns(2)
+        call.tool_returns(0)
+        call.provider.begin()
+        call.send_audio()
+        do.play(call, "say call_during_filler begin say user_starts")
+    assert call.judge.exemptions["unmarked_transcript"]
+
+
+@pytest.mark.parametrize("moves", ["user_pauses SEND user_resumes", "user_stops SEND delay_next_refusal"])
+def test_a_message_that_a_self_hosted_server_puts_off_gets_a_reply_that_has_seen_it(moves):
+    before, after = moves.split(" SEND ")
+    with Call("compatible") as call:
+        call.send_audio()
+        do.play(call, f"user_starts {before}")
+        question = call.send()
+        do.play(call, after)
+        call.advance(12)
+    assert question.reply.response_ids == (call.truth.responses[-1].id,)
+    assert question.text in [item.text for item in call.truth.responses[-1].saw]
+
+
+def test_a_call_that_comes_as_its_response_is_given_up_does_not_run():
+    with Call("azure") as call:
+        call.send()
+        call.provider.begin()
+        call.send()
+        call.provider.say()
+        call.advance(7.2)
+        call.provider.call()
+    assert logged(call, ev.ConnectionDropped) and not call.app.runs
+
+
+def test_each_of_xais_premature_replies_ends_when_the_caller_goes_on():
+    with Call("xai:grok-voice-latest") as call:
+        call.send_audio()
+        call.provider.user_starts()
+        call.provider.begin_early()
+        call.send()
+        call.interrupt()
+        call.provider.begin_early()
+        call.provider.user_resumes()
+        call.provider.begin_early()
+        call.provider.user_resumes()
+        call.clear_audio()
+    assert not logged(call, ev.ConnectionDropped) and call.app.inputs[0].reply.status == "answered"
+
+
+def test_a_wait_ends_with_the_second_request_for_a_hosted_result():
+    with Call(
+        "azure:gpt-realtime",
+        variants={"azure": {"slow_cancel": True}},
+        options={"tools": [{"type": "mcp", "server_label": "docs", "require_approval": "never"}]},
+    ) as call:
+        call.send()
+        do.play(call, "begin call_hosted finish run_hosted")
+        call.hold_frames()
+        call.wait()
+        call.provider.fail_hosted()
+        call.send()
+        call.release()
+        do.play(call, "begin call_hosted finish begin")
+        call.interrupt(130)
+        call.provider.call()
+    assert call.app.waits[1].reply.status == "interrupted"
+
+
+def test_a_message_that_grows_after_it_was_heard_whole_is_cut_where_it_had_ended():
+    with Call("voice-live:gpt-realtime", variants={"voice-live": {"slow_cancel": True}}) as call:
+        call.send_audio()
+        call.commit_audio()
+        do.play(call, "begin say")
+        call.send_audio()
+        call.provider.overlap_message()
+        call.advance(0.7)
+        do.play(call, "user_starts call say")
+    assert call.truth.responses[0].truncated_ms == 200
+
+
+def test_an_interrupt_ahead_of_an_utterances_first_word_may_be_taken_for_one_of_the_stretch_before():
+    with Call("gpt-live:gpt-live-1", variants={"gpt-live": {"audio_leads": True, "idle_frames": False}}) as call:
+        call.advance(2.5)
+        do.play(call, "user_starts user_stops begin say")
+        call.send_audio()
+        do.play(call, "finish user_starts user_stops")
+        call.hold_frames()
+        do.play(call, "begin say")
+        call.deliver_frame()
+        call.provider.say()
+        call.interrupt()
+    assert call.judge.exemptions["unmarked_speech"]
+
+
+def test_a_response_that_names_a_request_answers_it_though_another_was_taken_for_that():
+    with Call("xai:grok-voice-latest") as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops")
+        call.advance(2.5)
+        call.hold_frames()
+        call.provider.begin()
+        call.send()
+        call.advance(0.7)
+    assert (len(call.truth.responses), call.app.inputs[0].reply.text) == (2, "w32x")
+
+
+def test_a_late_answer_seems_filler_of_the_work_that_is_under_way():
+    with Call("gpt-live") as call:
+        call.send()
+        do.play(call, "backend_begin backend_finish")
+        call.send()
+        call.advance(12)
+        do.play(call, "begin backend_begin say")
+        call.wait()
+        call.provider.call_with_broken_arguments()
+    assert (call.app.waits[-1].reply.status, call.judge.exemptions["unmarked_speech"]) == ("failed", 1)
+
+
+def test_a_late_reply_may_be_taken_for_that_to_a_text_which_a_drop_then_loses():
+    with Call("gemini:gemini-3.8-live-extended-thinking") as call:
+        call.send()
+        call.advance(12)
+        call.provider.begin()
+        call.hold_frames()
+        do.play(call, "stop_for_safety refuse_at_random")
+        call.send()
+    assert (call.app.inputs[1].reply.status, call.app.inputs[1].reply.inferred) == ("failed", True)

@@ -1,0 +1,259 @@
+"""Drops, freezes, outages and crashes, as exploration shrank them. `Call` checks every invariant at each step."""
+
+from field_support import logged
+
+from turnlog import events as ev
+from turnlog.simulation import Call
+from turnlog.simulation.findings import script as do
+
+
+def spoken(call):
+    return [entry.text for entry in call.session.history if entry.kind == "user" and entry.spoken]
+
+
+def times_of(call, kind):
+    return [round(record.at) for record in call.app.records if isinstance(record.event, kind)]
+
+
+def test_a_commit_that_a_crash_settles_does_not_hold_up_the_next():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        call.commit_audio()
+        call.outage(3)
+        call.crash()
+        call.advance(5)
+        commit, _ = do.push_to_talk(call)
+    assert commit.reply.status == "answered"
+
+
+def test_words_that_a_second_connection_did_not_hear_reach_a_third_that_resumes():
+    with Call("vertex:gemini-live-2.5-flash") as call:
+        call.send()
+        call.send_audio()
+        do.play(call, "user_starts transcribe")
+        call.drop()
+        do.play(call, "begin say_last finish complete_turn refuse_at_random")
+    assert spoken(call)[0] in [fact.text for fact in call.truth.conversations[-1] if hasattr(fact, "text")]
+
+
+def test_they_reach_a_standby_too():
+    with Call("gemini:gemini-3.1-flash-live-preview") as call:
+        call.send()
+        call.send_audio()
+        call.update()
+        do.play(call, "user_starts transcribe refuse_at_random")
+        call.update()
+        do.play(call, "begin call")
+    assert spoken(call)[0] in [fact.text for fact in call.truth.conversations[-1] if hasattr(fact, "text")]
+
+
+def test_a_message_stays_behind_words_that_are_being_heard_again():
+    with Call("gemini:gemini-4-live") as call:
+        call.send_audio()
+        do.play(call, "user_starts transcribe")
+        call.drop()
+        asked = call.send()
+        call.commit_audio()
+    assert [item.text for item in call.truth.items if item.connection] == [*spoken(call), asked.text]
+
+
+def test_a_result_that_is_sent_again_stays_ahead_of_a_later_message():
+    with Call("gemini:gemini-3.8-live", turn_detection=None) as call:
+        call.send()
+        do.play(call, "begin call_several")
+        call.tool_returns(0)
+        call.send_audio()
+        asked = call.send()
+        call.freeze()
+    assert asked.reply.status == "answered"
+
+
+def test_a_move_does_not_wait_for_the_goodbye_of_a_frozen_link():
+    with Call("gpt-live") as call:
+        call.advance(0.7)
+        do.play(call, "user_starts user_stops begin say")
+        call.update(tools=True)
+        call.provider.finish()
+        call.freeze()
+        call.advance(3.9)
+        assert call.session.state == "connected" and call.world.losses
+
+
+def test_no_reply_is_asked_for_ahead_of_words_that_are_being_heard_again():
+    with Call("openai") as call:
+        call.send_audio()
+        do.play(call, "user_starts transcribe_early")
+        call.send()
+        call.drop()
+        call.advance(3.5)
+    assert [entry.kind for entry in call.session.history][:3] == ["user", "user", "assistant"]
+    assert len(call.truth.responses) == 1
+
+
+def test_a_commit_on_a_frozen_link_is_not_said_to_be_empty():
+    with Call("openai", turn_detection=None, reconnect=False) as call:
+        call.send_audio()
+        call.freeze()
+        commit = call.commit_audio()
+    assert commit.reply.error.code == "commit_unanswered"
+
+
+def test_a_reply_that_has_said_nothing_does_not_keep_the_rest_of_a_sentence_from_being_sent_again():
+    with Call("xai") as call:
+        call.send_audio()
+        do.play(call, "user_starts transcribe begin_early")
+        call.send_audio()
+        call.drop()
+    assert [record.event.ms for record in call.app.records if record.event.type == "speech.resent"] == [400]
+
+
+def test_speech_ends_by_its_pause_also_while_the_call_is_closing():
+    with Call("gpt-live") as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops begin say finish")
+        call.freeze()
+        call.close()
+        call.provider.speak_unprompted()
+        call.advance(2.5)
+        call.drop(1001, after_frames=True)
+    assert len([entry for entry in call.session.history if entry.kind == "assistant"]) == 2
+
+
+def test_an_empty_commit_lets_no_note_overtake_a_result_that_is_sent_again():
+    variants = {"gemini": {"every_turn_completes": True, "context_interrupts": True, "barge_in_spares_calls": True}}
+    with Call("gemini:gemini-3.1-flash-live-preview", variants=variants, turn_detection=None) as call:
+        call.send_audio()
+        call.send()
+        do.play(call, "begin call")
+        call.tool_returns()
+        call.hold_frames()
+        call.send("A note", respond=False)
+        call.provider.expire()
+        call.deliver_frame()
+        call.commit_audio()
+        for _ in range(3):
+            call.deliver_frame()
+        call.commit_audio()
+    assert [item.text for item in call.truth.items if item.kind == "text"][-1] == "A note"
+
+
+def test_a_half_transcribed_turn_keeps_its_place_ahead_of_a_message():
+    with Call("xai") as call:
+        call.send_audio()
+        call.provider.user_starts()
+        call.send("Typed")
+        call.provider.transcribe()
+        call.send_audio()
+        call.provider.user_stops()
+        call.drop(1001, after_frames=True)
+    assert [entry.spoken for entry in call.session.history if entry.kind == "user"] == [True, False]
+
+
+def test_speech_that_a_freeze_cut_is_in_history_once_though_the_standby_goes_unused():
+    with Call(["azure:gpt-realtime", "openai:gpt-realtime-2.1"]) as call:
+        call.drop()
+        call.drop(1001, after_frames=True)
+        call.advance(2.5)
+        call.send_audio()
+        call.commit_audio()
+        call.freeze()
+    assert len(spoken(call)) == 1
+
+
+def test_a_provider_is_found_within_three_seconds_of_its_return_though_its_fallbacks_dials_hang_too():
+    with Call(["openai:gpt-realtime-2.1", "gpt-live:gpt-live-1"]) as call:
+        call.outage(9, hanging=True)
+        call.advance(2.5)
+        call.outage(9, hanging=True)
+    assert 9 <= times_of(call, ev.ConnectionOpened)[-1] <= 12
+
+
+def test_an_error_about_the_sessions_end_does_not_refuse_the_question():
+    with Call("azure-gpt-live:gpt-live-1", variants={"gpt-live": {"azure": True, "finishes_on_close": False}}) as call:
+        question = call.send()
+        call.hold_frames()
+        call.provider.expire()
+        call.deliver_frame()
+        call.freeze()
+    assert question.reply.status == "answered"
+
+
+def test_a_transcript_that_may_be_an_earlier_turns_confirms_no_send():
+    with Call("gemini:gemini-3.8-live", turn_detection=None) as call:
+        call.send()
+        call.send()
+        call.send_audio()
+        call.commit_audio()
+        call.drop()
+        call.hold_frames()
+        call.commit_audio()
+        call.provider.transcribe()
+        call.send_audio()
+        call.provider.begin()
+        call.provider.call_several()
+        call.provider.transcribe()
+        call.send()
+        call.send()
+        call.provider.refuse_at_random()
+        call.commit_audio()
+    assert [entry.status for entry in call.session.history if getattr(entry, "text", "") == "t16x"] == ["unconfirmed"]
+
+
+def test_a_reply_that_was_seeded_with_one_result_of_three_is_not_the_rounds_answer():
+    with Call("vertex:gemini-live-2.5-flash", turn_detection=None, mic_batch_ms=300) as call:
+        call.send()
+        do.play(call, "begin call_several")
+        call.tool_returns(2)
+        call.send()
+        do.play(call, "begin say_last")
+        call.send_audio()
+        call.tool_returns(1)
+        call.provider.expire()
+        call.tool_returns(0)
+        call.send_audio()
+        call.send()
+        call.freeze()
+    assert call.app.inputs[0].reply.text == "w30x"
+
+
+def test_misheard_words_that_are_retold_keep_the_place_where_they_were_spoken():
+    with Call(["xai:grok-voice-latest", "vertex:gemini-live-2.5-flash"]) as call:
+        call.send_audio()
+        call.send()
+        do.play(call, "user_starts mishear")
+        call.fail_over()
+    assert [entry.kind for entry in call.session.history if getattr(entry, "text", "")] == ["user"] * 2 + [
+        "assistant"
+    ] * 2
+
+
+def test_a_turn_that_goes_on_after_a_clear_cuts_xais_premature_reply():
+    with Call(["gpt-live:gpt-live-1", "xai:grok-voice-latest"]) as call:
+        call.send_audio()
+        call.fail_over()
+        do.play(call, "user_starts user_stops begin user_goes_on begin_early")
+        call.clear_audio()
+        call.provider.user_goes_on()
+        call.interrupt()
+    assert not logged(call, ev.ProviderComplained)
+
+
+def test_early_words_of_a_turn_keep_their_place_when_they_are_retold():
+    with Call(["voice-live:gpt-realtime", "gemini:gemini-2.5-flash-native-audio-latest"]) as call:
+        call.send()
+        call.send_audio()
+        do.play(call, "user_starts transcribe_early")
+        call.fail_over()
+        call.advance(4)
+    assert [entry.kind for entry in call.session.history if getattr(entry, "text", "")] == ["user"] * 2 + [
+        "assistant"
+    ] * 2
+
+
+def test_a_turn_that_was_answered_is_not_sent_again_for_want_of_a_transcript():
+    with Call("xai:grok-voice-latest") as call:
+        call.send_audio()
+        do.play(call, "user_starts begin_early")
+        call.send_audio()
+        do.play(call, "user_stops say finish expire")
+    assert not logged(call, ev.SpeechResent)

@@ -1,0 +1,114 @@
+"""Responses that stall, as exploration shrank them. `Call` checks every invariant at each step."""
+
+import pytest
+
+from turnlog import events as ev
+from turnlog.simulation import Call
+from turnlog.simulation.findings import script as do
+
+
+def times_of(call, kind):
+    return [round(record.at) for record in call.app.records if isinstance(record.event, kind)]
+
+
+def test_giving_up_on_a_transcript_does_not_put_off_the_end_of_a_stall():
+    with Call("openai", turn_detection=None) as call:
+        do.push_to_talk(call)
+        do.answer(call)
+        call.advance(4)
+        call.send()
+        call.provider.begin()
+        call.send()
+        call.advance(8)
+        assert len(call.world.providers) == 2
+
+
+def test_giving_up_on_an_earlier_responses_end_does_not_put_off_a_stall():
+    with Call("xai", variants={"xai": {"slow_cancel": True, "barge_in_completes": False}}) as call:
+        call.send_audio()
+        call.send()
+        do.play(call, "delay_next_done user_starts user_stops begin")
+        call.send()
+        call.advance(12)
+    assert times_of(call, ev.ConnectionDropped) == [7]
+
+
+def test_a_stalled_response_that_the_caller_had_cut_is_interrupted():
+    with Call(
+        "xai:grok-voice-latest",
+        variants={
+            "xai": {
+                "barge_in_completes": False,
+                "transcribes_cleared": False,
+                "cancels_by_id": False,
+                "truncates": True,
+                "closes_on_expiry": False,
+                "early_cancel_misses": False,
+                "answers_overlap": True,
+                "closes_in_reverse": True,
+                "slow_cancel": True,
+            }
+        },
+        call_id="rtc_1",
+    ) as call:
+        call.advance(0.1)
+        call.send()
+        call.provider.begin()
+        call.provider.say()
+        call.provider.user_starts()
+        call.provider.delay_next_done()
+        call.provider.user_stops()
+        call.advance(12)
+    assert call.app.inputs[0].reply.status == "interrupted"
+
+
+def test_giving_up_on_a_turn_does_not_put_off_a_stall():
+    with Call(
+        "azure:gpt-realtime",
+        variants={
+            "azure": {
+                "refusal_names_request": True,
+                "early_cancel_misses": True,
+                "answers_overlap": False,
+                "audio_leads": False,
+                "closes_in_reverse": True,
+                "limits_lead": False,
+                "cancel_precedes_start": False,
+                "slow_cancel": True,
+            }
+        },
+    ) as call:
+        call.send()
+        call.send_audio()
+        call.provider.user_starts()
+        call.provider.user_pauses()
+        call.send()
+        call.advance(12)
+    assert times_of(call, ev.ConnectionDropped) == [7]
+
+
+def test_a_stall_does_not_cost_the_call_a_tool_that_the_provider_is_running():
+    with Call(
+        "azure:gpt-realtime", options={"tools": [{"type": "mcp", "server_label": "docs", "require_approval": "never"}]}
+    ) as call:
+        call.send()
+        call.send()
+        do.play(call, "begin call_hosted finish begin")
+        call.send()
+        call.advance(12)
+    assert len(call.world.providers) == 1
+
+
+@pytest.mark.parametrize("provider", ["openai", "xai"])
+@pytest.mark.parametrize("asks_more", [False, True])
+def test_a_question_behind_a_stall_does_not_wait_for_a_slow_tool(provider, asks_more):
+    with Call(provider, tool={"background": True}) as call:
+        first = call.send()
+        do.play(call, "begin call finish")
+        call.send()
+        do.play(call, "begin say")
+        if asks_more:
+            call.send()
+        call.advance(8)
+        assert (len(call.world.providers), len(call.open_runs)) == (1 + asks_more, 1)
+    assert (first.reply.status, len(call.app.runs)) == ("answered", 1)

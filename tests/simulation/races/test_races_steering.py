@@ -1,0 +1,258 @@
+"""Races of the controls, as exploration shrank them. `Call` checks every invariant at each step."""
+
+from field_support import logged
+
+import turnlog
+from turnlog import events as ev
+from turnlog.projections.explain import explain
+from turnlog.simulation import Call
+from turnlog.simulation.findings import script as do
+
+
+def heard_ms(call):
+    return [entry.heard_ms for entry in call.session.history if entry.kind == "cut"]
+
+
+def test_a_response_that_goes_on_behind_given_audio_is_cut_where_the_listener_was():
+    with Call("openai", steers=True) as call:
+        call.send()
+        do.play(call, "begin say call")
+        call.advance(0.1)
+        call.steer.play()
+        call.provider.say()
+        call.interrupt()
+    assert sorted(heard_ms(call))[-1] == 100
+
+
+def test_so_is_one_whose_rest_waits_for_a_stream():
+    with Call("openai", steers=True) as call:
+        call.send()
+        do.play(call, "begin say")
+        call.advance(0.7)
+        call.provider.call()
+        call.steer.play(streamed=True)
+        do.play(call, "say finish")
+        call.interrupt()
+    assert sorted(heard_ms(call))[-1] == 200
+
+
+def test_a_request_is_not_refused_with_the_commit_that_muting_made():
+    with Call("openai", turn_detection=None, steers=True) as call:
+        call.send_audio(40, loud=False)
+        call.steer.mute()
+        asked = call.request_reply()
+    assert asked.reply.status == "answered"
+
+
+def test_a_handoff_waits_for_a_tool_that_the_provider_runs():
+    hosted = {"type": "mcp", "server_label": "docs", "require_approval": "never"}
+    with Call("xai", options={"tools": [hosted]}, steers=True) as call:
+        call.send()
+        do.play(call, "begin call_hosted finish")
+        call.steer.change_detection()
+        call.advance(1)
+    assert [entry.status for entry in call.session.history if entry.kind == "tool_result"] == ["ok"]
+
+
+def test_a_new_voice_does_not_send_a_call_back_to_a_provider_that_is_down():
+    with Call(["xai:grok-voice-latest", "openai:gpt-realtime-2.1"], steers=True) as call:
+        call.outage(9, hanging=True)
+        call.steer.change_voice()
+        call.advance(2.5)
+        assert (call.session.state, call.session.model) == ("connected", "openai:gpt-realtime-2.1")
+
+
+def test_a_wait_for_audio_that_a_crash_lost_is_explained_as_that():
+    with Call("openai", steers=True) as call:
+        call.steer.play(interruptible=False)
+        call.crash()
+    [owed] = explain(turnlog.replay(call.session.log).records())
+    assert owed.stages[-1].waited_on == "the app to give its audio again"
+
+
+def test_given_audio_that_a_resumed_call_still_owes_does_not_hold_up_a_commit():
+    with Call("gemini:gemini-3.8-live", turn_detection=None, steers=True) as call:
+        call.send()
+        directed = call.steer.instruct()
+        call.fail_next_send()
+        call.steer.play(interruptible=False)
+        call.send_audio(40, loud=False)
+        call.suspend()
+        call.send_audio()
+    assert directed.reply.status == "answered"
+
+
+def test_a_barge_in_that_was_ignored_does_not_cut_what_plays_when_its_cancel_is_confirmed():
+    variants = {"openai": {"slow_cancel": True, "answers_overlap": True}}
+    with Call("openai", variants=variants, steers=True) as call:
+        call.steer.instruct()
+        call.steer.send_keys()
+        call.steer.play(interruptible=False)
+        do.play(call, "begin")
+        call.send_audio()
+        do.play(call, "say finish user_starts")
+        call.advance(0.7)
+        do.play(call, "call")
+        call.steer.play()
+    assert not [e for e in call.session.history if e.kind == "cut" and e.response_id.startswith("given")]
+
+
+def test_a_request_that_crosses_a_late_commit_of_a_noticed_turn_is_answered_on_xai():
+    with Call(["openai:gpt-realtime-2.1", "xai:grok-voice-latest"], turn_detection=None, steers=True) as call:
+        call.steer.instruct()
+        call.send()
+        call.commit_audio()
+        call.outage(9, hanging=True)
+        call.send_audio()
+        call.advance(4)
+        do.play(call, "begin say finish notice_speech")
+    assert b'{"type":"input_audio_buffer.clear"}' in call.world.written
+
+
+def test_a_guess_that_was_made_on_gpt_live_is_still_marked_after_a_failover():
+    with Call(["gpt-live:gpt-live-1", "xai:grok-voice-latest"], steers=True) as call:
+        question = call.send()
+        call.advance(0.1)
+        call.steer.say(interruptible=False)
+        do.play(call, "backend_begin backend_finish begin say user_starts")
+        call.advance(2.5)
+        call.fail_over()
+    assert (question.reply.status, question.reply.inferred) == ("answered", True)
+
+
+def test_given_audio_that_resent_speech_cuts_at_once_is_unheard():
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", turn_detection=None, steers=True) as call:
+        call.send_audio()
+        call.steer.say(interruptible=False)
+        call.commit_audio()
+        call.provider.begin()
+        call.provider.say()
+        call.played()
+        call.send_audio()
+        call.commit_audio()
+        call.send_audio()
+        call.steer.play(streamed=True)
+        call.fail_next_send()
+        call.commit_audio()
+    assert [cut.heard_ms for cut in logged(call, ev.PlaybackCut) if cut.response_id.startswith("given")] == [0]
+
+
+def test_a_response_that_a_later_one_overtook_is_not_asked_for_again_after_a_drop():
+    with Call("voice-live:gpt-realtime", steers=True) as call:
+        call.send_audio()
+        call.send()
+        call.provider.delay_next_done()
+        call.send()
+        call.steer.play(interruptible=False)
+        call.provider.user_starts()
+        call.provider.user_stops()
+        call.provider.begin()
+        call.provider.say()
+        call.provider.finish()
+        call.provider.begin()
+        call.provider.say()
+        call.provider.finish()
+        call.drop(1001, after_frames=True)
+    assert call.app.inputs[0].reply.status == "interrupted"
+
+
+def test_a_reply_is_a_guess_if_a_prompt_was_sent_in_the_middle_of_its_pushed_turn():
+    with Call("gemini:gemini-3.8-live", turn_detection=None, steers=True) as call:
+        call.send()
+        call.steer.say(interruptible=False)
+        call.send_audio()
+        call.hold_frames()
+        call.provider.overload()
+        call.steer.send_keys()
+        call.steer.play(interruptible=False)
+        call.deliver_frame()
+        call.send()
+        call.deliver_frame()
+        call.provider.begin()
+        call.provider.say()
+        call.commit_audio()
+        call.provider.begin()
+        call.release()
+        call.advance(4)
+    assert [sent.reply.inferred for sent in call.app.inputs if sent.text == "t8x"] == [True]
+
+
+def test_a_call_keeps_its_connection_if_the_provider_refuses_the_one_that_a_summary_needs():
+    with Call(["xai:grok-voice-latest", "openai:gpt-realtime-2.1"], steers=True) as call:
+        call.hold_sends()
+        call.steer.compact(0, given=True)
+        call.fail_over()
+        call.steer.compact(0, given=True)
+    assert len(logged(call, ev.ConnectionDropped)) == 1 and call.world.providers == ["xai", "xai"]
+
+
+def test_a_broken_call_does_not_have_its_round_answered_on_both_sides_of_a_handoff():
+    with Call("azure:gpt-realtime", steers=True) as call:
+        call.send()
+        do.play(call, "begin call")
+        call.steer.send_keys()
+        call.tool_returns(0)
+        call.send_audio()
+        call.steer.change_voice()
+        call.provider.call_ambiguously()
+    assert len(call.truth.responses) == 2
+
+
+def test_speech_that_gemini_left_unanswered_is_not_owed_after_a_handoff():
+    with Call(["gemini:gemini-4-live", "azure:gpt-realtime"], steers=True) as call:
+        call.send_audio()
+        do.play(call, "user_starts transcribe")
+        call.advance(12)
+        call.steer.hand_off()
+        call.steer.instruct()
+        call.wait()
+    assert [event.status for event in logged(call, ev.ReplyGivenUp)] == ["silent"]
+
+
+def test_resent_speech_may_wait_behind_the_commit_of_a_quiet_turn():
+    with Call("gemini:gemini-3.8-live", turn_detection=None, steers=True) as call:
+        call.send_audio(40, loud=False)
+        call.steer.instruct()
+        call.steer.play(interruptible=False)
+        call.commit_audio()
+        call.send_audio()
+        call.drop()
+    assert call.world.sounds[-1][0] == 1
+
+
+def test_a_barge_in_just_before_a_hang_up_is_not_the_hang_ups_doing():
+    with Call(
+        "azure:gpt-realtime", variants={"azure": {"cancel_precedes_start": True}}, output="text", steers=True
+    ) as call:
+        call.send_audio()
+        call.steer.say()
+        call.steer.say(interruptible=False)
+        call.hold_sends()
+        call.provider.user_starts()
+        call.steer.hang_up()
+        call.provider.user_stops()
+    assert [sent.reply.status for sent in call.app.inputs] == ["interrupted", "answered"]
+
+
+def test_a_frozen_link_is_left_though_its_standby_was_for_a_provider_that_is_down():
+    with Call(["gemini:gemini-3.8-live", "xai:grok-voice-latest"], steers=True) as call:
+        call.steer.hand_off()
+        call.outage(9)
+        call.send()
+        call.steer.hand_off()
+        call.freeze()
+    assert (call.world.providers[-1], call.app.inputs[0].reply.status) == ("xai", "answered")
+
+
+def test_a_result_waits_with_a_handoff_for_a_transcript_that_never_comes():
+    with Call(
+        "xai:grok-voice-latest", variants={"xai": {"transcribes_cleared": False}}, turn_detection=None, steers=True
+    ) as call:
+        call.send()
+        do.play(call, "begin call")
+        call.send_audio()
+        call.steer.change_voice()
+        do.play(call, "finish notice_speech")
+        call.request_reply()
+        call.clear_audio()
+    assert (call.app.inputs[0].reply.status, round(call.app.waits[0].ended_at)) == ("answered", 10)
