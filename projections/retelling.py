@@ -246,11 +246,12 @@ class _Telling:
                 step = _step("model_starts_saying", words, seconds=heard_for)
                 self._beats.append(_Beat(start, end, "filler", [step], seq))
             elif words and not calls:
-                beats = _broken_up(words, [piece for piece in pieces if piece.start >= start], seq)
                 if self._was_cut_into(response):
                     words = heard.get(response.id, words).strip() or words.split()[0]
                     beats = [_Beat(start, end, "reply", [_step("model_starts_saying", words, seconds=heard_for)], seq)]
-                beats = beats or [_Beat(start, end, "reply", [_step("model_says", words, seconds=seconds)], seq)]
+                else:
+                    whole = _Beat(start, end, "reply", [_step("model_says", words, seconds=seconds)], seq)
+                    beats = _broken_up(words, [piece for piece in pieces if piece.start >= start], seq) or [whole]
                 beats[0].steps[:0] = unasked
                 self._beats += beats
             elif calls:

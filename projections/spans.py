@@ -45,9 +45,10 @@ class Wait(Span):
 
 @dataclass
 class Playback(Span):
-    """Audio of a response that played without a break. Later records can move it or shorten it.
+    """Audio of a response that played without a break.
 
-    Its status is `cut`, or `stopped` if its process may have gone before it had played.
+    It is in the timeline's `done` from its start, since any later record can move it or shorten it. Its status is
+    `cut`, or `stopped` if its process may have gone before it had played.
     """
 
     from_ms: int = 0  # where in the response's audio it begins

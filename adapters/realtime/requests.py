@@ -74,8 +74,10 @@ class Requests:
         return self.named(name) or (None if is_ours else next(iter(self.outstanding), None))
 
     def claim_by_name(self, metadata: Json | None) -> Request | None:
-        name, guessed = (metadata or {}).get(METADATA_KEY), self._guessed
-        if request := guessed if name and guessed and guessed.name == name else self.named(name):
+        name = (metadata or {}).get(METADATA_KEY)
+        was_guessed = name and self._guessed and self._guessed.name == name
+        request = self._guessed if was_guessed else self.named(name)
+        if request:
             self._names_return = True
             return self._claim(request)
         return None

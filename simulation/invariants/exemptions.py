@@ -52,7 +52,7 @@ def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | 
         return call.excuse("long_silence")
     now = call.world.loop.time()  # a connection that was left after a silence may have sent an end as it closed
     moved = "gpt-live" in former and any(getattr(r.event, "reason", "") == "rollover" for r in call.app.records)
-    if moved and min(now - at, _silence_before(call, now, at)) >= _SILENCE_SECONDS["gpt-live"]:
+    if moved and _silence_while_owed(call, now, at) >= _SILENCE_SECONDS["gpt-live"]:
         return call.excuse("long_silence")
     if any(_silence_before(call, record.at, at) >= _STALL_SECONDS for record in stalls(call)):
         return call.excuse("long_silence")
@@ -61,9 +61,12 @@ def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | 
 
 def went_unanswered(call: Observed, speech: Item, until: float) -> bool:
     """The silence after it had lasted so long by then that no reply was awaited any more."""
-    at = call.time_of(read_tick(speech.shown))
-    seconds = min(until - at, _silence_before(call, until, at))
+    seconds = _silence_while_owed(call, until, call.time_of(read_tick(speech.shown)))
     return seconds >= _SILENCE_SECONDS.get(call.provider_of(speech), math.inf) and call.excuse("long_silence")
+
+
+def _silence_while_owed(call: Observed, end: float, owed_at: float) -> float:
+    return min(end - owed_at, _silence_before(call, end, owed_at))
 
 
 def _silence_before(call: Observed, end: float, owed_at: float) -> float:
