@@ -25,9 +25,9 @@ class Receipts:
         self._join([structs.replace(event, confirmed=confirmed) for event in self.awaited])
         self.in_doubt = not confirmed
 
-    def release_in_doubt(self, proven: ev.SpeechJoined | None = None) -> None:
-        """At a frame that may have crossed them, but for the commit that is `proven` and all ahead of it."""
-        sure = [*self.awaited].index(proven) if proven and proven in self.awaited else -1
+    def release_in_doubt(self, *proven: ev.InputJoined | ev.SpeechJoined) -> None:
+        """At a frame that may have crossed them, but for those that are `proven` and all ahead of those."""
+        sure = max((n for n, event in enumerate(self.awaited) if event in proven), default=-1)
         latest = self._port.clock.now - ROUND_TRIP_SECONDS
         sends = enumerate(self.awaited.items())
         self._join([structs.replace(event, confirmed=n <= sure or at <= latest) for n, (event, at) in sends])

@@ -119,7 +119,9 @@ class Replies:
         if self.current is None:
             prompts = self._prompts
             in_round = self._caller is not None and bool(prompts.due) and prompts.due[0].kind == "result"
-            if in_round or self._only_explanation_is_ours:
+            if in_round:
+                self._receipts.release_in_doubt(*map(ev.InputJoined, prompts.due[0].causes))
+            elif self._only_explanation_is_ours:
                 self._receipts.release()
             else:
                 self._receipts.release_in_doubt()

@@ -163,7 +163,8 @@ class Speech:
         if not turn.joined:
             turn.joined = True
             may_be_anothers = turn in self._transcribing[1:]  # the text that shows it
-            self._receipts.release_in_doubt(proven=None if may_be_anothers else ev.SpeechJoined(turn.id))
+            proven = [] if may_be_anothers else [ev.SpeechJoined(turn.id)]
+            self._receipts.release_in_doubt(*proven)
             if turn.cause == turn.id:  # a commit has awaited a receipt itself
                 self._port.emit(ev.SpeechJoined(turn.id))
 

@@ -138,7 +138,8 @@ class Backend:
         if not (request or spoken or self._echoed):  # some gateways strip the id
             request = next((r for r in self._requests if not r.continues), None)
         causes = self._grant(request) if request else spoken
-        self._confirm(causes if echo else [])
+        for cause in causes if echo else ():
+            self._receipts.arrived(cause)
         self._start(delegation.response_id, delegation.id, causes).guessed = bool(request and not echo)
 
     def _grant(self, request: _Request) -> list[str]:
@@ -146,11 +147,6 @@ class Backend:
         if request.prompts and self._voice.speech:
             self._voice.speech.predates_prompt = True
         return list(request.causes)
-
-    def _confirm(self, causes: list[str]) -> None:
-        if not self._port.profile.azure:  # there it is only a guess that the work is for these
-            for cause in causes:
-                self._receipts.arrived(cause)
 
     def _hand_to_app(self, id: str, offset_ms: float) -> None:
         """The app's handler runs as a tool would: once, under a timeout, with its result in the log."""
@@ -268,7 +264,6 @@ class Backend:
         elif work.calls:
             self._paused.setdefault(work.delegation, []).extend(work.calls)
         elif to_be_spoken:
-            self._confirm(work.answers)
             self._voice.make_due([*work.answers, work.id])
 
     def _asks_again(self, work: _Work, error: Problem) -> bool:

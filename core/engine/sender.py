@@ -77,8 +77,8 @@ class Sender:
         has_turn = self._ledger.lifecycle.turn_for_commit() or self._resending.awaited
         is_pushed = self._adapter.setup.turn_detection is None
         marks = [content for content in self._outbox.waiting.values() if isinstance(content, Commit | Clear)]
-        will_be_cleared = self._resending.awaited and marks[:1] == [Clear()]
-        return bool(has_turn) and is_pushed and Commit() in marks and not will_be_cleared
+        is_cleared = self._resending.awaited and (marks[:1] == [Clear()] or self._resending.deadline <= self._clock.now)
+        return bool(has_turn) and is_pushed and Commit() in marks and not is_cleared
 
     def _awaits_commit(self) -> bool:
         """With push-to-talk, a turn has to end on the connection that it began on."""

@@ -63,3 +63,15 @@ def test_a_result_is_sent_again_if_an_outage_outlasts_the_replay_of_its_receipt(
         call.tool_returns(1)
         call.outage(9)
     assert call.judge.exemptions["crossed_on_the_wire"] == 1
+
+
+def test_work_that_is_only_guessed_to_be_for_a_message_is_no_receipt_for_it():
+    with Call("gpt-live:gpt-live-1", call_id="rtc_1") as call:
+        call.provider.user_starts()
+        call.advance(12)
+        call.hold_sends()
+        call.provider.user_stops()
+        call.send()
+        do.play(call, "delegate finish")
+        assert not logged(call, ev.InputJoined)
+        call.provider.user_starts()

@@ -229,3 +229,16 @@ def test_a_late_reply_may_be_taken_for_that_to_a_text_which_a_drop_then_loses():
         do.play(call, "stop_for_safety refuse_at_random")
         call.send()
     assert (call.app.inputs[1].reply.status, call.app.inputs[1].reply.inferred) == ("failed", True)
+
+
+def test_the_answer_to_a_result_does_not_confirm_a_text_that_was_sent_after_the_result():
+    with Call("gemini:gemini-3.1-flash-live-preview", turn_detection=None) as call:
+        call.send()
+        do.play(call, "begin call")
+        call.tool_returns(0)
+        call.provider.begin()
+        call.hold_frames()
+        do.play(call, "say exhaust_quota")
+        call.send()
+        call.send_audio()
+    assert [joined.confirmed for joined in logged(call, ev.InputJoined)][:3] == [True, True, False]

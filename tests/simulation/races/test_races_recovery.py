@@ -257,3 +257,16 @@ def test_a_turn_that_was_answered_is_not_sent_again_for_want_of_a_transcript():
         call.send_audio()
         do.play(call, "user_stops say finish expire")
     assert not logged(call, ev.SpeechResent)
+
+
+def test_words_that_are_retold_after_a_clear_stay_ahead_of_a_message_that_a_commit_follows():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        call.hold_frames()
+        do.play(call, "notice_speech transcribe")
+        call.drop(1001, after_frames=True)
+        call.clear_audio()
+        call.send()
+        call.commit_audio()
+    roles = {queued.id: getattr(queued.content, "role", None) for queued in logged(call, ev.InputQueued)}
+    assert [roles[sent.id] for sent in logged(call, ev.InputSent) if roles[sent.id]] == ["transcribed", "user"]
