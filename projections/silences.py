@@ -87,7 +87,10 @@ class Silences:
             for changes in (self._changes, *(owing.changes for owing in self._over[-1:])):
                 self._scene.reblame(record, changes)
         elif isinstance(event, ev.ResponseEnded) and (causes := self._obligations.causes()):
-            self._still_owed[event.response_id] = min(causes.values())
+            self._still_owed.setdefault(event.response_id, min(causes.values()))
+        elif isinstance(event, ev.ResponseStarted) and event.given:  # it may end ahead of one that it waited for
+            since = min(self._obligations.causes().values(), default=record.at)
+            self._still_owed |= dict.fromkeys(self.timeline.responses, since)
         self._unnoted = record if self._obligations.open_ids else None
         if self._changes and not self._unnoted:
             self._stop_owing(self._outcome())
@@ -188,8 +191,8 @@ def _sounds(response: sp.Response, still_owed_since: float) -> Iterator[Stretch]
     if ended and ended.final and ended.status == "completed" and not (response.calls or ended.given):
         # All had been said, however long the provider took to say so. After filler it has not.
         stalled = text and text.end > end + _TRAILING_TEXT_SECONDS
-        if (said_at := text.end if text and stalled else end) <= min(response.end, still_owed_since):
-            yield said_at, response.end
+        if (said_at := text.end if text and stalled else end) <= (until := min(response.end, still_owed_since)):
+            yield said_at, until
 
 
 def _without_sound(start: float, end: float, ended: str, sounds: list[Stretch]) -> Iterator[tuple[float, float, str]]:

@@ -35,6 +35,7 @@ class Timeline(Fold):
         self._outage: Outage | None = None
         self._asked_at: dict[str, float] = {}
         self._waiting: dict[str, Wait] = {}  # prompts that are not yet answered aloud
+        self._placed: dict[str, Speech] = {}  # turns that only a reply has shown, and that may prove to be none
         self._unstopped: set[str] = set()  # turns whose wait starts anew with each piece of transcript
         self._behind: dict[str, ev.Causes] = {}  # the prompts that a silent response or its call goes back to
         self._fills: dict[str, str] = {}  # by direction, the call during which it was given
@@ -95,8 +96,15 @@ class Timeline(Fold):
         self.speaking.add(event.turn_id)
         self._unstopped.add(event.turn_id)
 
+    @on(ev.SpeechJoined)
+    def _speech_joined(self, event: ev.SpeechJoined) -> None:
+        if event.turn_id not in self.speech:
+            self._placed[event.turn_id] = Speech(*self._here(event.turn_id), over=True)
+
     @on(ev.TranscriptExtended, ev.TranscriptRevised)
     def _transcribed(self, event: ev.TranscriptExtended | ev.TranscriptRevised) -> None:
+        if placed := self._placed.pop(event.turn_id, None):
+            self.speech.setdefault(event.turn_id, placed)
         if (speech := self.speech.get(event.turn_id)) and not speech.over:
             speech.end = self.at
         if event.turn_id in self._unstopped:
@@ -118,6 +126,7 @@ class Timeline(Fold):
             self._stop_speech(event.turn_id, "abandoned")
             self._stop_waiting(event.turn_id)
         self.speaking.discard(event.turn_id)
+        self._placed.pop(event.turn_id, None)
         if speech := self.speech.pop(event.turn_id, None):
             if not speech.over and speech.end == speech.start and getattr(event, "status", "") == "given_up":
                 self._end(speech)  # it was cut off

@@ -39,9 +39,12 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import Message, ToolOutput
 from turnlog.core.state.ledger import Ledger
 from turnlog.core.state.outbox import Outbox
-from turnlog.projections import heard, state
+from turnlog.projections import exports, heard, silences, state, summary
 from turnlog.projections.history import History
 from turnlog.projections.obligations import Obligations
+from turnlog.projections.playout import Playout
+from turnlog.projections.stages import Scene
+from turnlog.projections.timeline import Timeline
 
 
 @dataclasses.dataclass(frozen=True)
@@ -585,3 +588,47 @@ def speech_goes_with_its_connection(real, *arguments):
 def speech_is_sent_again_twice(real, resending):
     resending._again *= 3
     real(resending)
+
+
+# Reports and exports
+
+
+@defect("report.playback", "openai gemini", Playout, "cut")
+def what_was_cut_is_shown_as_played(real, *arguments):
+    pass
+
+
+@defect("report.silence", "openai", silences, "_sounds")
+def a_response_is_sound_from_its_start(real, response, still_owed_since):
+    return [(response.start, end) for _, end in real(response, still_owed_since)]
+
+
+@defect("report.latency", "openai", Timeline, "_response_started")
+def a_wait_is_measured_to_the_start_of_a_response(real, timeline, event):
+    real(timeline, event)
+    timeline._note_waits(timeline.responses[event.response_id])
+
+
+@defect("report.explain", "openai", Scene, "_wait_in_app")
+def a_tool_is_blamed_until_its_result_is_answered(real, scene, cause):
+    return ("tool", "the tool lookup") if cause in scene.rounds.calls else real(scene, cause)
+
+
+@defect("report.summary", "openai", summary, "_turns")
+def only_turns_that_got_a_sound_are_listed(real, *arguments):
+    return [turn for turn in real(*arguments) if turn.latency is not None]
+
+
+@defect("export.messages", "openai", exports, "as_heard")
+def the_export_has_what_was_generated(real, history):
+    return real(entry for entry in history if entry.kind != "cut")
+
+
+@defect("export.transcript", "openai", exports, "_spoken")
+def the_transcript_leaves_out_what_was_not_heard(real, entry, cut):
+    return cut.heard_text if cut else real(entry, cut)
+
+
+@defect("export.script", "gemini", Timeline, "_speech_joined")
+def a_turn_with_no_start_is_no_speech(real, *arguments):
+    pass

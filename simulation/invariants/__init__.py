@@ -4,7 +4,19 @@ from contextlib import AbstractContextManager
 
 import turnlog
 from turnlog.projections.entries import Entry
-from turnlog.simulation.invariants import history, listener, recovery, replies, responses, seeds, steering, waits, wire
+from turnlog.simulation.invariants import (
+    exports,
+    history,
+    listener,
+    recovery,
+    replies,
+    reports,
+    responses,
+    seeds,
+    steering,
+    waits,
+    wire,
+)
 from turnlog.simulation.invariants.evidence import EXEMPTIONS, Observed, Violation, demand
 from turnlog.simulation.invariants.folds import Refold
 
@@ -21,6 +33,8 @@ _NAMES = {
     "wait": "early late hang",
     "wire": "order duplicate lost refused setup",
     "tool": "once approval",
+    "report": "playback silence latency explain summary",
+    "export": "messages transcript script",
     "steer": "direction given heard context keys mute hang_up handoff aside summary idle caption",
 }
 CODES = (
@@ -113,9 +127,13 @@ class Judge(Observed):
             *(responses.lifecycle, responses.contents, responses.usage, replies.lost, listener.lengths),
             *(history.turns, history.transcripts, history.rejections, history.tool_pairing, history.order),
             *(seeds.nothing_blocked, wire.delivery, wire.confirmations, wire.tool_runs),
-            recovery.resent_once,
+            *(recovery.resent_once, exports.messages, exports.transcript),
             *(steering.directions, steering.notes, steering.asides, steering.idles, steering.captions),
         ):
             check(self)
         session = self.app.session
-        Refold(session).check(list(turnlog.replay(session.log).records()), "replay.differs")
+        records = list(turnlog.replay(session.log).records())
+        Refold(session).check(records, "replay.differs")
+        exports.script(self, records)
+        if not self.app.process:
+            reports.Reports(self).check(records)

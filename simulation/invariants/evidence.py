@@ -4,6 +4,7 @@ Every word in an explored call is unique (`t3x` typed, `s4x` spoken, `w5x` the m
 result), so history is matched with the truth by content and not by any id that the session made.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -71,6 +72,7 @@ class Observed:
     sounds: list[float] = field(default_factory=list)  # when the app sent audio that was not silence
     pauses: int = 0  # how often it sent silence
     spoke: bool = False  # the app has sent audio
+    left_at: float = math.inf  # when this process was first seen to be closing, after which nothing plays
     cleared_at: int = 0  # the tick of the latest `clear_audio`
 
     def __post_init__(self) -> None:

@@ -32,7 +32,7 @@ class Listener:
         self._quiet_at = 0.0
         self._unsure: list[int] = []  # ticks at which a barge-in may or may not have found a reply guarded
         self._reports = len(call.app.played)
-        self._left_at = math.inf  # nothing plays once the session is closing
+        call.left_at = math.inf
 
     def each_step(self) -> None:
         call, app = self._call, self._call.app
@@ -87,7 +87,7 @@ class Listener:
             self._play(at, chunk)
         demand(self._most > -1, "audio.extra", f"the listener got {-self._most:g} ms too much")
         if app.session.state == "closing":
-            self._left_at = min(self._left_at, call.world.loop.time())
+            call.left_at = min(call.left_at, call.world.loop.time())
         is_streaming = app.streaming or (app.session.state == "closing" and any(sent.given for sent in app.inputs))
         may_keep_back = self._converted or is_streaming or holds_audio
         if not may_keep_back:
@@ -137,7 +137,7 @@ class Listener:
             demand(self._converted or chunk.data == spoken, "audio.extra", f"{chunk.response_id} sounds wrong")
 
     def _stop(self, at: float, played_ms: int | None, cleared: bool, logged: list[ev.PlaybackCut]) -> None:
-        given, heard = self._positions(min(at, self._left_at))
+        given, heard = self._positions(min(at, self._call.left_at))
         self._playing, self._quiet_at = [], 0
         cuts = {cut.response_id: cut.heard_ms for cut in logged}
         if played_ms is not None:  # it is the app's word on the first that is not over

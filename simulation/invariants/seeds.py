@@ -15,15 +15,20 @@ ev = turnlog.events
 _ROLES = {"t": ("text", "context"), "s": ("text", "speech", "context"), "w": ("assistant",)}  # by a word's first letter
 
 
-def _heard(call: Observed) -> list[tuple[str, str]]:
-    """Each word, with the id of its entry. A result follows its call. This shares no code with the product's seed."""
+def heard_words(call: Observed, *, whole: bool = False) -> list[tuple[str, str]]:
+    """Each word, with the id of its entry. A result follows its call. This shares no code with the product's seed.
+
+    With `whole`, also what the provider is not to have: results that were not delivered, and what a summary covers.
+    """
     history = call.state.history
     corrected = {e.response_id: e.heard_text for e in history if isinstance(e, en.CutEntry)}
     corrected |= {e.turn_id: e.text for e in history if isinstance(e, en.TranscriptEntry)}
-    results = {e.call_id: str(e.output) for e in history if isinstance(e, en.ToolResultEntry) and e.delivered}
+    outputs = (e for e in history if isinstance(e, en.ToolResultEntry))
+    results = {e.call_id: str(e.output) for e in outputs if whole or e.delivered}
     blocked = {e.subject_id for e in history if isinstance(e, en.BlockedEntry)}
     texts = []
-    for entry in history[max((e.covers for e in history if isinstance(e, en.SummaryEntry)), default=0) :]:
+    covered = max((e.covers for e in history if isinstance(e, en.SummaryEntry) and not whole), default=0)
+    for entry in history[covered:]:
         if isinstance(entry, en.UserEntry | en.ContextEntry | en.AssistantEntry) and entry.id not in blocked:
             texts.append((entry.id, corrected.get(entry.id, entry.text)))
             for made in getattr(entry, "tool_calls", ()):
@@ -44,12 +49,12 @@ def complete(call: Observed) -> None:
     refused = {event.id for event in events if isinstance(event, ev.InputRejected)}
     retold = (event.content for event in events if isinstance(event, ev.InputQueued) and event.id in refused)
     has |= {word for content in retold for word in words(getattr(content, "text", ""))}
-    missing = [word for id, word in _heard(call) if id not in left_out and word not in has]
+    missing = [word for id, word in heard_words(call) if id not in left_out and word not in has]
     demand(not missing, "history.not_restored", f"the provider lacks {missing}")
     # GPT-Live's voice and backend are each told once; the voice's copy is the context.
     told = [fact for fact in conversation if getattr(fact, "kind", "") != "context"]
     counts = Counter(word for fact in told for word in {*contents(fact)})
-    repeated = Counter(word for _, word in _heard(call) if word[0] in "sg")  # as history has them
+    repeated = Counter(word for _, word in heard_words(call) if word[0] in "sg")  # as history has them
     twice = [word for word, count in counts.items() if count > (repeated[word] or 1) and word[0] not in "kd"]
     excused = twice and call.goes_on_without_us and call.excuse("unacknowledged_send")
     demand(not twice or excused, "history.not_restored", f"the provider has {twice} twice")
@@ -60,7 +65,7 @@ def faithful(call: Observed) -> None:
     connection = call.world.server.connection
     items = [f for f in call.truth.conversations[-1] if isinstance(f, Item) and f.connection == connection]
     sent = [(item, word) for item in items if item.kind != "speech" for word in contents(item)]
-    heard = [word for _, word in _heard(call)]
+    heard = [word for _, word in heard_words(call)]
     for item, word in sent:
         kind = "assistant" if item.text.startswith("model: ") else item.kind  # quoted, after a seed was refused
         role_is_right = kind in _ROLES.get(word[0], (kind,))

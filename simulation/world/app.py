@@ -1,6 +1,7 @@
 """The app in a simulated call: a real `Session`, and a record of all that it was asked and answered."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -63,6 +64,8 @@ class Job:
     outcome: asyncio.Future[Any]
     process: int
     key: str = ""
+    at: float = 0
+    ended_at: float = math.inf
     is_speech: bool = False  # a check of something that the user said
 
 
@@ -197,8 +200,10 @@ class App:
         return verdict
 
     def _job(self, jobs: list[Job], subject: str, key: str = "") -> asyncio.Future[Any]:
-        jobs.append(Job(subject, self.world.next_tick(), self.world.loop.create_future(), self.process, key))
-        return jobs[-1].outcome
+        loop = self.world.loop
+        jobs.append(job := Job(subject, self.world.next_tick(), loop.create_future(), self.process, key, loop.time()))
+        job.outcome.add_done_callback(lambda _: setattr(job, "ended_at", loop.time()))
+        return job.outcome
 
 
 async def _collect(stream: Any, into: list[Any]) -> None:

@@ -10,7 +10,8 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 from turnlog.projections.explain import explain
 from turnlog.projections.silences import Silences
-from turnlog.simulation import ScriptedCall
+from turnlog.simulation import Call, ScriptedCall
+from turnlog.simulation.findings import script as do
 
 TESTS = Path(__file__).parent.parent
 
@@ -290,3 +291,24 @@ def test_filler_from_say_ends_the_wait_and_a_silence_begins_where_it_ends(provid
     played = turnlog.replay(call.session.log)
     assert played.silences[-1].seconds == pytest.approx(19.6, abs=0.3)
     assert max(wait.seconds for wait in played.latency.replies) < 0.4
+
+
+def test_a_question_that_waits_for_the_late_end_of_the_last_answer_is_in_silence():
+    call = WrittenCall()
+    said = call.model_begins(first := call.user_types("One"), "Uno", after=0)
+    call.add(1.9)
+    second = call.user_types("Two")
+    call.add(5)
+    call.model_ends(said, first)
+    call.model_says(second, "Dos", after=1)
+    assert silences(call.end()) == [(2.3, 6, "sound")]
+
+
+def test_the_apps_audio_that_waits_behind_a_response_with_nothing_more_to_say_is_in_silence():
+    with Call("gemini") as call:
+        call.steer.say(interruptible=False)
+        call.steer.play(streamed=True)
+        do.play(call, "begin say")
+        call.advance(2.5)
+        call.interrupt()
+    assert silences(call.session) == [(0.2, 2.3, "sound")]

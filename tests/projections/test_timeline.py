@@ -4,8 +4,11 @@ import turnlog
 from turnlog.core.log import events as ev
 from turnlog.projections import spans as sp
 from turnlog.projections.debts import Debts
+from turnlog.projections.retelling import retell
 from turnlog.projections.state import Projections
 from turnlog.projections.timeline import Timeline
+from turnlog.simulation import Call
+from turnlog.simulation.findings import script as do
 
 
 def folded(call):
@@ -57,3 +60,15 @@ def test_one_outage_covers_its_failed_dials():
     spans = folded(call)[0].finish()
     assert [(outage.id, outage.seconds) for outage in sp.only(sp.Outage, spans)] == [("closed", 3)]
     assert [span.status for span in sp.only(sp.Connection, spans)] == ["connecting", "", "down", "down", "open"]
+
+
+def test_a_turn_whose_words_trail_its_answer_is_speech_ahead_of_that_answer():
+    with Call("vertex:gemini-live-2.5-flash") as call:
+        call.send_audio()
+        call.advance(1)
+        do.play(call, "user_starts user_stops begin say")
+        call.advance(0.5)
+    timeline, _ = folded(call.session)
+    assert times(sp.only(sp.Speech, timeline.finish())) == [(1, 1, "")]
+    steps = [step.name for step in retell(turnlog.replay(call.session.log).records())]
+    assert [name for name in steps if name.endswith("_says")] == ["user_says", "model_says"]

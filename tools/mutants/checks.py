@@ -178,6 +178,8 @@ def try_calls(checks: list[Check]) -> Trial:
 
 def _pytest(checkout: Path, files: list[str], plugin: object, *options: str) -> int:
     os.chdir(checkout)
+    # With a checkout on the path, its folder `session` would hide that of the tests.
+    sys.path[:] = [place for place in sys.path if not Path(place, "tools/mutants").exists()]
     with open(os.devnull, "w") as nowhere:
         for stream in (1, 2):
             os.dup2(nowhere.fileno(), stream)

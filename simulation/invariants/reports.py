@@ -1,0 +1,151 @@
+"""What is reported of a call afterwards is what its app and its listener lived through."""
+
+from collections import Counter
+from collections.abc import Container, Iterable
+
+import turnlog
+from turnlog.projections import spans as sp
+from turnlog.projections.explain import explain
+from turnlog.projections.latency import Latency, latency_of
+from turnlog.projections.silences import Silence, Silences, Stretch
+from turnlog.projections.stages import Stage
+from turnlog.projections.summary import Summary, condensed, summarise
+from turnlog.simulation.invariants.evidence import Observed, demand
+
+ev = turnlog.events
+_ROUNDING_SECONDS = 0.002
+_STEP_SECONDS = 0.5  # the most that passes between two looks at a call
+_UNLOGGED_BREAK_SECONDS = 0.25  # a shorter break in a response's audio is not in the log
+
+
+class Reports:
+    """A crash leaves no time in the log, so this is for calls that one process saw to their end."""
+
+    def __init__(self, call: Observed) -> None:
+        self._call, self._app = call, call.app
+        self._waits = [(wait.to.id, wait, wait.reply) for wait in call.app.waits if wait.to and wait.reply]
+        self._runs = {run.subject: (run.at, run.ended_at) for run in call.app.runs}
+
+    def check(self, records: list[turnlog.Record]) -> None:
+        fold = Silences()
+        for record in condensed(records):
+            fold.add(record)
+        summary = summarise(fold)
+        latency = latency_of(fold.timeline.done)
+        self._summary(summary)
+        self._tools(latency, summary)
+        self._first_sounds(latency, records)
+        self._explanations(records)
+        for silence in fold.done:
+            self._stages(silence.stages, silence.start, silence.seconds)
+        keeps_pace = not (self._app.played or any(self._app.interruptions.values()))
+        until = min(records[-1].at, self._call.left_at - _STEP_SECONDS)
+        if keeps_pace and (heard := self._heard(until)):
+            pieces = sp.only(sp.Playback, fold.timeline.done)
+            self._playback(_before(until, [(piece.id, (piece.start, piece.end)) for piece in pieces]), heard)
+            self._silences(fold.done, [stretch for _, stretch in heard], until)
+
+    def _heard(self, until: float) -> list[tuple[str, Stretch]]:
+        """The listener plays each chunk at once, or behind what it has."""
+        app, heard, quiet_at = self._app, list[tuple[str, Stretch]](), 0.0
+        for at, chunk in zip(app.chunk_times, app.chunks, strict=True):
+            if not chunk.clear:
+                start = max(at, quiet_at)
+                quiet_at = start + len(chunk.data) / app.session.output_format.bytes_per_ms / 1000
+                heard.append((chunk.response_id, (start, quiet_at)))
+            elif not chunk.data:
+                heard, quiet_at = _before(at, heard), at
+        return _before(until, heard)
+
+    def _first_given(self, response_ids: Container[str]) -> float | None:
+        chunks = zip(self._app.chunk_times, self._app.chunks, strict=True)
+        return next((at for at, chunk in chunks if chunk.data and chunk.response_id in response_ids), None)
+
+    def _playback(self, pieces: list[tuple[str, Stretch]], heard: list[tuple[str, Stretch]]) -> None:
+        for id in sorted({id for id, _ in (*heard, *pieces)}):
+            truly, shown = ([stretch for whose, stretch in each if whose == id] for each in (heard, pieces))
+            is_as_long = abs(_seconds(truly) - _seconds(shown)) < 0.02  # a converter keeps its last samples back
+            is_in_place = _seconds(truly) - _overlap(truly, shown) < _UNLOGGED_BREAK_SECONDS
+            demand(is_as_long and is_in_place, "report.playback", f"{id} was heard in {truly}, not in {shown}")
+
+    def _silences(self, silences: list[Silence], sounds: list[Stretch], until: float) -> None:
+        quiet = [(silence.start, silence.start + silence.seconds) for silence in silences]
+        demand(_overlap(quiet, sounds) < _UNLOGGED_BREAK_SECONDS, "report.silence", f"{quiet} holds some of {sounds}")
+        if any(isinstance(record.event, ev.SpeechStarted) for record in self._app.records):
+            return  # the caller's speech is no silence either
+        for id, wait, reply in self._waits:
+            if (at := self._first_given(reply.response_ids)) and at <= until:
+                missed = at - wait.at - _overlap([(wait.at, at)], quiet + sounds)
+                demand(missed < _UNLOGGED_BREAK_SECONDS, "report.silence", f"{quiet} lacks {missed:g} s for {id}")
+
+    def _first_sounds(self, latency: Latency, records: list[turnlog.Record]) -> None:
+        """A response that was lost or failed is no part of the reply, but its audio has ended the wait."""
+        shown = {span.id: span for span in latency.replies}
+        ends = [record.event for record in records if isinstance(record.event, ev.ResponseEnded)]
+        broken = [end.response_id for end in ends if end.status in ("lost", "failed")]
+        began = {r.event.response_id: r.at for r in records if isinstance(r.event, ev.AudioBegan)}
+        for id, wait, reply in self._waits:
+            span, given_at = shown.get(id), self._first_given(reply.response_ids)
+            demand(not span or _is_near(span.start, wait.at), "report.latency", f"{span} was sent at {wait.at:g}")
+            if given_at is not None and not reply.inferred:
+                ids = (*reply.response_ids, *broken)
+                firsts = [at for id in ids for at in (began.get(id), self._first_given([id])) if at is not None]
+                is_right = span and any(_is_near(span.start + span.seconds, at) for at in firsts if at <= given_at)
+                demand(is_right, "report.latency", f"{id} was first answered at {given_at:g}: {span}")
+
+    def _tools(self, latency: Latency, summary: Summary) -> None:
+        shown, listed = {span.id: span for span in latency.tools}, {tool.id: tool.seconds for tool in summary.tools}
+        for id, (start, end) in self._runs.items():
+            span = shown.get(id)
+            is_right = span and _is_near(span.start, start) and _is_near(span.seconds, end - start)
+            demand(is_right, "report.latency", f"{id} ran from {start:g} to {end:g}: {span}")
+            demand(listed.get(id) == shown[id].seconds, "report.summary", f"{span} is listed as {listed.get(id)} s")
+
+    def _explanations(self, records: list[turnlog.Record]) -> None:
+        explanations = explain(records)
+        for each in explanations:
+            self._stages(each.stages, each.since, each.seconds)
+        last = {each.id: each for each in explanations}
+        for id, wait, reply in self._waits:
+            told = last.get(id)
+            is_right = told and told.reply == reply and _is_near(told.since + told.seconds, wait.ended_at)
+            demand(is_right, "report.explain", f"the wait for {id} ended at {wait.ended_at:g} in {reply}: {told}")
+
+    def _stages(self, stages: tuple[Stage, ...], start: float, seconds: float) -> None:
+        at = start
+        for stage in stages:
+            demand(_is_near(stage.start, at), "report.explain", f"{stage} does not begin at {at:g}")
+            at = stage.start + stage.seconds
+            if stage.kind == "tool" and "lookup" in stage.waited_on:
+                ran = _overlap([(stage.start, at)], [*self._runs.values()]) > stage.seconds - _ROUNDING_SECONDS
+                demand(ran, "report.explain", f"no tool was running in {stage}")
+            demand(stage.kind != "guardrail" or self._call.guardrail, "report.explain", f"no guardrail for {stage}")
+        demand(_is_near(at, start + seconds), "report.explain", f"{stages} do not add up to {seconds} s")
+
+    def _summary(self, summary: Summary) -> None:
+        app, usage = self._app, self._app.session.usage
+        turns = {turn.id: turn.status for turn in summary.turns}
+        for shown, lived in (
+            ((summary.input_tokens, summary.output_tokens), (usage.input_tokens, usage.output_tokens)),
+            ([turns.get(id) for id, _, _ in self._waits], [reply.status for _, _, reply in self._waits]),
+            (bool(summary.error), bool(app.error)),
+        ):
+            demand(shown == lived, "report.summary", f"{shown}, but the app had {lived}")
+        given = Counter(reply.status for reply in app.replies)  # an error ends that stream before its last replies
+        demand(summary.replies == given or app.error, "report.summary", f"{summary.replies}, but the app had {given}")
+
+
+def _is_near(one: float, other: float) -> bool:
+    return abs(one - other) < _ROUNDING_SECONDS
+
+
+def _before(at: float, heard: list[tuple[str, Stretch]]) -> list[tuple[str, Stretch]]:
+    return [(id, (start, min(end, at))) for id, (start, end) in heard if start < at]
+
+
+def _seconds(stretches: Iterable[Stretch]) -> float:
+    return sum(end - start for start, end in stretches)
+
+
+def _overlap(stretches: Iterable[Stretch], others: list[Stretch]) -> float:
+    return sum(max(0, min(end, to) - max(start, since)) for start, end in stretches for since, to in others)
