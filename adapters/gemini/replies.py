@@ -54,6 +54,7 @@ class Replies:
         self._latest: str | None = None
         self._caller: str | None = None  # in the state `called`
         self._closes_call = False  # the next `turnComplete` is the caller's
+        self._abandoned: str | None = None  # given up by us, while its turn is still open on the server
         self._cut: Literal["barge_in", "result"] | None = None  # why this turn was interrupted, until it completes
         self._answered_in_turn: list[str] = []
 
@@ -116,7 +117,9 @@ class Replies:
 
     def generation(self) -> Generation:
         self._end_caller()
-        if self.current is None:
+        if self.current is None and self._abandoned:
+            self.current = self._start(None, [])  # the rest of that turn answers nothing that was sent since
+        elif self.current is None:
             prompts = self._prompts
             in_round = self._caller is not None and bool(prompts.due) and prompts.due[0].kind == "result"
             if in_round:
@@ -168,7 +171,7 @@ class Replies:
 
     def bill(self, bill: wire.Bill | None, id: str | None = None) -> None:
         if bill:
-            self._port.emit(ev.UsageReported(bill.usage(), id or self._latest))
+            self._port.emit(ev.UsageReported(bill.usage(), id or self._abandoned or self._latest))
 
     # Boundaries
 
@@ -210,6 +213,8 @@ class Replies:
         head_is_result = bool(prompts.due) and prompts.due[0].kind == "result"
         if caller and (self._closes_call or bill is None or (cut and not head_is_result)):
             self.bill(bill, caller)
+        elif self.current is None and self._abandoned:
+            self.bill(bill)
         elif self.current is None and cut:
             self._cut_unseen(bill)
         elif self.current or prompts.due or prompts.carried or bill:
@@ -218,7 +223,7 @@ class Replies:
             self.bill(bill)
             self._finish(generation, content)
         self._speech.end_turns(self._answered_in_turn)
-        self._answered_in_turn, self._cut, self._caller = [], None, None
+        self._answered_in_turn, self._cut, self._caller, self._abandoned = [], None, None, None
 
     def _cut_unseen(self, bill: wire.Bill | None) -> None:
         """With one prompt and no speech, that prompt did the cutting, and is still to be answered."""
@@ -309,7 +314,10 @@ class Replies:
     def abandon(self, error: Problem) -> None:
         prompts = self._prompts
         self._receipts.release(confirmed=False)
+        causes = [*self._answered_in_turn, *prompts.carried, *(cause for due in prompts.due for cause in due.causes)]
         prompts.due, prompts.carried, prompts.guessing = [], [], True
+        self._speech.end_turns(causes, unanswered=True)
         if self.current:
+            self._abandoned = self.current.id
             self._end(self.current, "failed", error=error)
         self._caller = self._cut = None

@@ -2,6 +2,7 @@ from written_call import WrittenCall
 
 import turnlog
 from turnlog.core.log import events as ev
+from turnlog.core.log.values import Problem
 from turnlog.projections import spans as sp
 from turnlog.projections.debts import Debts
 from turnlog.projections.retelling import retell
@@ -72,3 +73,23 @@ def test_a_turn_whose_words_trail_its_answer_is_speech_ahead_of_that_answer():
     assert times(sp.only(sp.Speech, timeline.finish())) == [(1, 1, "")]
     steps = [step.name for step in retell(turnlog.replay(call.session.log).records())]
     assert [name for name in steps if name.endswith("_says")] == ["user_says", "model_says"]
+
+
+def test_a_call_that_fails_in_an_outage_hands_over_the_outage_and_the_failure():
+    call = WrittenCall()
+    call.drop()
+    call.add(2)
+    timeline, _ = folded(call.end(Problem("gone")))
+    assert times(sp.only(sp.Outage, timeline.done)) == [(0.3, 2.3, "open")]
+    assert [span.status for span in sp.only(sp.Connection, timeline.done)] == ["connecting", "", "down", "failed"]
+
+
+def test_a_run_that_is_repeated_after_a_crash_ends_with_its_process():
+    call = WrittenCall()
+    response = call.model_begins(asked := call.user_types("Look"), after=0)
+    call.add(ev.CallAssembled(response, "c", "look", {}))
+    call.model_ends(response, asked)
+    call.add(ev.ToolStarted("c"), 1, ev.UnknownEvent("last"), 9, ev.SessionConfigured(call.setup))
+    call.add(ev.ConnectionDropped("crash"), ev.ToolStarted("c"), 2, ev.ToolFinished("c", "look", "ok", 1))
+    [tool] = sp.only(sp.Call, folded(call)[0].done)
+    assert times(tool.runs) == [(0.3, 1.3, "crash"), (10.3, 12.3, "ok")]

@@ -19,6 +19,7 @@ from captures import (
 )
 
 import turnlog
+from turnlog.simulation import Call
 from turnlog.simulation.explore.machine import Run, Scene, choose_scene
 from turnlog.simulation.explore.search import seeded
 
@@ -213,6 +214,11 @@ CASES = {
         O_AGAIN]),
     "xai_commit_of_silence": (XAI, "U More | A Yes", 1, [o.setup(vad=False), o.COMMIT, O_AGAIN]),
 
+    "gemini_realtime_text": (V3_8, "U Q | A Sun", 1, [g.setup(), send(realtime_input={"text": "Q"}), g.reply("Sun")]),
+    "openai_result_sent_twice": (OPENAI, ROUND, 2, [
+        o.setup(), O_CALL, o.tell(output("f1")), o.put(output("f1")), o.CREATE, o.reply("Sun")]),
+    "live_seed_with_both_roles": (LIVE, "U Old | A Then | A Now", 0, [
+        v.setup(message("Old"), message("Then", "assistant")), v.words("output", 0, "Now")]),
     "live_spoken_tool_round": (LIVE, ROUND, 2, [
         V_ASKED, v.item(call("f1")), v.put(output("f1")), v.end("r1"), V_ANSWER]),
     "live_parallel_calls": (LIVE, "U Q | C f | C g | R g1 | R f1 | A Sun", 2, [
@@ -305,3 +311,36 @@ def test_the_frames_of_a_call_import_to_the_same_conversation(provider):
         run = explored(provider, seed)
         live, from_frames = gists(run.call.session, reimported(run.call.session.log))
         assert from_frames == live, run.script()
+
+
+def test_a_clients_truncate_is_a_cut():
+    truncate = send("conversation.item.truncate", item_id="r1m", content_index=0, audio_end_ms=300)
+    history = imported(
+        OPENAI, [o.setup(), o.ask("Q"), o.begin("r1"), o.say("r1", "Sun"), truncate, o.end("r1")]
+    ).history
+    assert [entry.heard_ms for entry in history if entry.kind == "cut"] == [300]
+
+
+def test_only_an_image_is_taken_for_one():
+    sound = {"inline_data": {"data": PNG, "mime_type": "audio/pcm"}}
+    assert len(imported(V3_8, [g.setup(), g.ask("Q", blob(), sound), g.reply("Sun")]).history[0].images) == 1
+
+
+def test_gpt_lives_own_frames_give_the_settings():
+    started = recv("session.started", session={"id": "live_1", "instructions": "Be brief."})
+    with pytest.warns(match="only the server's frames"):
+        assert imported(LIVE, [started, v.words("output", 0, "Hi")]).settings.instructions == "Be brief."
+
+
+def test_a_question_that_is_asked_again_on_a_new_connection_gets_the_reply():
+    state = imported(V3_8, [g.setup(), g.ask("Q"), CLOSE, g.setup(), g.ask("Q"), g.reply("Sun")])
+    assert [(reply.status, reply.text) for reply in state.replies] == [("answered", "Sun")]
+
+
+def test_the_frames_of_a_call_that_failed_over_are_read_as_each_providers():
+    with Call(["openai", "gemini"], record="frames") as call:
+        call.send("One")
+        call.heal()
+        call.fail_over()
+        call.send("Two")
+    assert story(reimported(call.session.log).history) == story(call.session.history)

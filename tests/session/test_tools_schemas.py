@@ -229,3 +229,9 @@ def test_a_recursive_model_works_except_on_gemini():
 
 def test_a_model_without_a_schema_is_refused():
     assert "the tool pick" in refusal(taking(create_model("Hook", run=Callable)))
+
+
+def test_gemini_is_given_only_the_formats_that_it_knows():
+    schema = of(when=TEXT | {"format": "date-time"}, whom=TEXT | {"format": "email"})
+    properties = declared(echo(schema), "gemini")["properties"]
+    assert [each.get("format") for each in properties.values()] == ["date-time", None]

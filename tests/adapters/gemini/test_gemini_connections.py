@@ -163,3 +163,17 @@ def test_speech_after_a_seed_is_answered_with_the_history_in_view(model, recaps)
         do.talk(call)
         do.answer(call)
         assert "Very." in [item.text for item in call.truth.responses[-1].saw]
+
+
+def test_an_ephemeral_token_has_an_endpoint_and_a_header_of_its_own():
+    with Call(GEMINI_3_8, api_key="auth_tokens/a") as call:
+        question = call.send()
+    assert question.reply.status == "answered"
+    endpoint, _ = locate(adapters.resolve(GEMINI_3_8, {})[1], Setup(model=GEMINI_3_8), "auth_tokens/a", None, {})
+    assert endpoint.url.endswith("v1alpha.GenerativeService.BidiGenerateContentConstrained")
+    assert endpoint.headers == {"Authorization": "Token auth_tokens/a"}
+
+
+def test_a_setting_of_turn_detection_that_it_lacks_is_refused_by_name():
+    with pytest.raises(turnlog.UnsupportedError, match="does not support threshold in turn_detection"):
+        Call(GEMINI_3_8, turn_detection={"type": "server_vad", "threshold": 0.5})

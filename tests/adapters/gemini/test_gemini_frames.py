@@ -11,7 +11,7 @@ import pytest
 from turnlog import adapters
 from turnlog import events as ev
 from turnlog.core.adapter import AudioReceived, BargedIn, Expiring, Failed, Link
-from turnlog.core.log.values import Clock, Commit, Message, Setup, ToolOutput, ToolSpec
+from turnlog.core.log.values import Clock, Commit, Message, Problem, Setup, ToolOutput, ToolSpec
 from turnlog.core.state.ledger import Ledger
 from turnlog.projections.state import Projections
 
@@ -253,3 +253,25 @@ def test_push_to_talk():
 @pytest.mark.parametrize(("status", "then"), [("UNAVAILABLE", "redial"), ("INVALID_ARGUMENT", "give_up")])
 def test_a_gateways_error_during_the_handshake(status, then):
     play(Bench(V3_8, ready=False), [({"error": {"status": status}}, f"provider.error, {then}")])
+
+
+def test_a_thought_and_the_words_after_it_are_two_parts():
+    adapter = Bench(V3_8).adapter
+    for frame in (THOUGHT, say("a"), THOUGHT, say("b")):
+        adapter.receive(json.dumps(frame).encode())
+    assert [event.part for event in adapter.events if isinstance(event, ev.TextGenerated)] == [0, 1, 0, 1]
+
+
+def test_the_result_of_another_connections_call_waits_for_the_reply_that_it_would_cut():
+    play(Bench(V3_8), [*ASKED, ("result f9", "held"), (TC, "bill r1 10, completed r1 A"), ("result f9", "")])
+
+
+def test_the_rest_of_a_turn_that_was_given_up_answers_nothing():
+    play(bench := Bench(V2_5), ASKED)
+    bench.adapter.abandon(Problem("reply_timeout"))
+    rows = [
+        ("ask B", "failed r1 A inferred"),
+        (say("a"), "start r2, text a"),
+        (TC, "bill r1 10, completed r2 inferred"),
+    ]
+    play(bench, [*rows, (say("b"), "unconfirmed B, start r3 B, text b")])

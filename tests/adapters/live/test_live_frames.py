@@ -12,7 +12,7 @@ import pytest
 from turnlog.adapters import resolve
 from turnlog.core.adapter import AudioReceived, Failed, Link
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import Clock, Message, Setup, ToolOutput
+from turnlog.core.log.values import Clock, Message, Problem, Setup, ToolOutput
 from turnlog.core.state.ledger import Ledger
 from turnlog.projections.state import Projections
 
@@ -262,6 +262,21 @@ TABLES = {
         (error("response_input_buffer_full", "$result"), ["connection.profile_adjusted"]),
         ([receipt(), error("function_call_outputs_required", "$ask"), 0], ["redial"]),
     ],
+    "moderation ends the speech": [SPEAKING, (error("content_filter"), ["failed speech1: "])],
+    "work for the app, which has no handler, is passed over": [([delegates(None, target="client"), 1], [])],
+    "words that only begin like the last unanswered turn are a turn": [
+        ([hears("Hi there", 0), 2.1], ["speech.started", "turn1 'Hi there'", "transcript.ended"]),
+        (hears("Hi", 3000), []),
+        (2.1, ["speech.started", "turn2 'Hi'", "transcript.ended"]),
+    ],
+    "work that is given up fails": [*WORKING, (lambda adapter: adapter.abandon(Problem("late")), ["failed r: a"])],
+    "a continuation is no receipt for a result": [
+        *PAUSED,
+        (returns("c"), ["> item.create", "> update"]),
+        (asks("c"), ["> create"]),
+        ([backend("created", "s"), backend("completed", "s")], ["start s", "over s: c"]),
+        (receipt(), ["joined c"]),
+    ],
     "seconds are a running total": [
         ({"type": "session.usage.updated", "usage": {"seconds": 15}}, ["billed 15 s"]),
         ({"type": "session.closed", "reason": "expired", "usage": {"seconds": 18}}, ["billed 3 s", "redial"]),
@@ -312,3 +327,26 @@ def test_on_azure_work_is_no_proof_that_a_text_arrived():
 )
 def test_a_refused_start(refusal, plan):
     assert Bench(started=False).step(refusal)[-1] == plan
+
+
+@pytest.mark.parametrize(
+    ("code", "reason", "call_id", "ending"),
+    [
+        (1008, "insufficient_quota", None, ("provider_error", "give_up")),
+        (1000, "", "c", ("closed", "hang_up")),
+        (1000, "", None, ("closed", "redial")),
+        (1006, "", "c", ("read_failed", "redial")),
+    ],
+)
+def test_a_close(code, reason, call_id, ending):
+    found = Bench(call_id=call_id, started=False).adapter.diagnose(code, reason)
+    assert (found.reason, found.next) == ending
+
+
+def test_with_no_backend_a_request_is_an_instruction_to_the_voice():
+    rows = [
+        (asks("a"), ["> instructions.append", "> update"]),
+        (receipt(), []),
+        ([says("Yes.", 0), 2.1], ["start speech1", "speech1 'Yes.'", "completed speech1: a"]),
+    ]
+    check(Bench(delegate=True), rows)

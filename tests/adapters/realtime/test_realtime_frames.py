@@ -11,7 +11,7 @@ from support import ROOT
 
 from turnlog import adapters
 from turnlog import events as ev
-from turnlog.core.adapter import BargedIn, Failed, Link
+from turnlog.core.adapter import BargedIn, Ending, Failed, Link
 from turnlog.core.log.values import Clock, Commit, Message, Problem, Setup, Usage
 from turnlog.core.state.ledger import Ledger
 from turnlog.projections.state import Projections
@@ -81,6 +81,19 @@ def send(adapter):
     adapter.send("in", Message("user", "Hi"))
 
 
+def speaks(adapter):
+    adapter.send_audio(bytes(9600))
+
+
+def commit(adapter):
+    adapter.send("c", Commit())
+
+
+SPEECH_ITEM = {
+    "type": "conversation.item.added",
+    "item": {"id": "u", "role": "user", "content": [{"type": "input_audio"}]},
+}
+FINAL = transcript("completed", transcript="A")
 ECHO = {"type": "conversation.item.added", "item": {"id": "theirs", "role": "user", "content": [{"text": "Hi"}]}}
 OURS = {"turnlog_request": "ask_0_1"}
 SPOKEN = [speech("speech_started"), speech("speech_stopped"), speech("committed")]
@@ -178,6 +191,52 @@ OPENAI = {
     "a hosted call that was cut off before it was whole": (
         [of_response("output_item.added", item=MCP), done(status="cancelled", output=[MCP]), 30],
         [ev.ResponseStarted("r"), ev.ResponseEnded("r", "interrupted")],
+    ),
+    "a commit that is refused by name": (
+        [speaks, commit, error("odd", event_id="c")],
+        [ev.InputRejected("c", Problem("odd"))],
+    ),
+    "a commit that crossed the provider's own has that turn": (
+        [speaks, *SPOKEN[:2], commit, SPOKEN[2], created(), 5],
+        [*HEARD, ev.ResponseStarted("r", (TURN,)), ev.InputJoined("c", turn_id=TURN)],
+    ),
+    "the start of a turn that is over is a repeat": ([*SPOKEN, speech("speech_started")], HEARD),
+    "the commit of an idle timeout is no turn, and its reply is not ours": (
+        [speech("timeout_triggered"), speech("committed"), ask, created()],
+        [ev.ResponseStarted("r")],
+    ),
+    "a gateway may name a turn's item only when it adds it": (
+        [*(speech(step, None) for step in ("speech_started", "speech_stopped", "committed")), SPEECH_ITEM, FINAL],
+        [*HEARD, ev.TranscriptEnded(TURN, "final", "A")],
+    ),
+    "a second final transcript replaces the first": (
+        [*SPOKEN, FINAL, transcript("completed", transcript="B")],
+        [
+            *HEARD,
+            ev.TranscriptEnded(TURN, "final", "A"),
+            ev.TranscriptRevised(TURN, "A"),
+            ev.TranscriptEnded(TURN, "final", "B"),
+        ],
+    ),
+    "a whole text completes pieces that named no item": (
+        [of_response("output_text.delta", delta="A", item_id=None), of_response("output_text.done", text="AB")],
+        [ev.ResponseStarted("r"), ev.TextGenerated("r", "A"), ev.TextGenerated("r", "B")],
+    ),
+    "each content of an item is a part": (
+        [of_response("output_text.delta", delta=text, content_index=index) for index, text in enumerate("AB")],
+        [ev.ResponseStarted("r"), ev.TextGenerated("r", "A"), ev.TextGenerated("r", "B", 1)],
+    ),
+    "a response that fails for want of credit ends the call": (
+        [done(status="failed", status_details={"error": {"code": "insufficient_quota"}})],
+        [
+            ev.ResponseStarted("r"),
+            ev.ResponseEnded("r", "failed", error=Problem("insufficient_quota")),
+            Failed(Ending("provider_error", Problem("insufficient_quota"), "give_up")),
+        ],
+    ),
+    "a request that is refused as busy again and again, with no response in sight, is given up": (
+        [ask, error(BUSY)] * 6,
+        [*[ev.RequestLapsed(("q",), BUSY)] * 5, ev.ReplyGivenUp(("q",), "refused", Problem(BUSY))],
     ),
     "an approval request may come ahead of its call": (
         [
@@ -309,3 +368,11 @@ def test_the_manual_has_each_profile_key_with_its_default():
     stated = {key: ast.literal_eval(value) for keys, values in rows for key, value in zip(keys, cycle(values))}
     profile = json.loads(msgspec.json.encode(adapters.resolve("compatible:local", {})[1]))
     assert stated == {key: value for key, value in profile.items() if key not in ("video", "delegate")}
+
+
+def test_only_the_active_response_is_cancelled_and_only_once():
+    play(adapter := ready(), [created(), done(), created("s")])
+    adapter.frames.clear()
+    for id in "rss":
+        adapter.responses.cancel(id)
+    assert written(adapter) == [{"type": "response.cancel", "response_id": "s"}]

@@ -1,0 +1,60 @@
+"""`reply_timeout` counts from the provider's last progress, and the call goes on after it."""
+
+import pytest
+from support import PROVIDERS
+
+from turnlog.simulation import Call
+from turnlog.simulation.findings import script as do
+from turnlog.simulation.findings.finding import GEMINI_2_5, GEMINI_3_8
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_a_response_that_stops_is_given_up_and_the_next_question_is_answered(provider):
+    with Call(provider, reply_timeout=1.5) as call:
+        call.judge.provider_stalled = True
+        first = call.send()
+        do.play(call, "backend_begin" if provider == "gpt-live" else "begin say")
+        call.advance(1.4)
+        assert first.reply is None
+        call.advance(0.2)
+        assert (first.reply.status, first.reply.error.code) == ("timed_out", "reply_timeout")
+        assert not [entry for entry in call.session.pending if entry.kind == "assistant"]
+        call.heal()
+        second = call.send()
+        call.heal()
+        assert second.reply.status == "answered"
+
+
+def test_text_with_no_audio_is_progress():
+    with Call("openai", output="text", reply_timeout=5) as call:
+        question = call.send()
+        call.provider.begin()
+        for _ in range(3):
+            call.advance(4)
+            call.provider.say()
+    assert question.reply.status == "answered"
+
+
+@pytest.mark.parametrize("model", [GEMINI_2_5, GEMINI_3_8])
+@pytest.mark.parametrize("is_direction", [False, True])
+def test_the_end_of_a_gemini_turn_that_was_given_up_does_not_answer_the_next_prompt(model, is_direction):
+    with Call(model, reply_timeout=5) as call:
+        call.judge.provider_stalled = True
+        call.send()
+        do.play(call, "begin say")
+        call.advance(6)
+        second = call.steer.say() if is_direction else call.send()
+    assert (second.reply.status, second.reply.text) == ("answered", call.truth.responses[-1].words[0][1].strip())
+
+
+@pytest.mark.parametrize("provider", ["openai", "gemini", "vertex:gemini-live-2.5-flash"])
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_spoken_turn_whose_reply_is_given_up_joins_history(provider, has_begun):
+    with Call(provider, reply_timeout=5, turn_detection=None) as call:
+        call.judge.provider_stalled = True
+        call.send_audio()
+        question = call.commit_audio()
+        do.play(call, "begin say" * has_begun)
+        call.advance(20)
+        assert question.reply.status == "timed_out"
+        assert (call.session.pending, call.session.history[0].spoken) == ((), True)
