@@ -44,6 +44,7 @@ from turnlog.projections.history import History
 from turnlog.projections.obligations import Obligations
 from turnlog.projections.playout import Playout
 from turnlog.projections.stages import Scene
+from turnlog.projections.steering import Steering
 from turnlog.projections.timeline import Timeline
 
 
@@ -617,6 +618,12 @@ def a_tool_is_blamed_until_its_result_is_answered(real, scene, cause):
 @defect("report.summary", "openai", summary, "_turns")
 def only_turns_that_got_a_sound_are_listed(real, *arguments):
     return [turn for turn in real(*arguments) if turn.latency is not None]
+
+
+@defect("report.control", "openai", Steering, "_end")
+def words_that_were_generated_count_as_heard(real, steering, control, status=""):
+    control.heard_in_full = True
+    real(steering, control, status)
 
 
 @defect("export.messages", "openai", exports, "as_heard")

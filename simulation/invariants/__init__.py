@@ -33,7 +33,7 @@ _NAMES = {
     "wait": "early late hang",
     "wire": "order duplicate lost refused setup",
     "tool": "once approval",
-    "report": "playback silence latency explain summary",
+    "report": "playback silence latency explain summary control",
     "export": "messages transcript script",
     "steer": "direction given heard context keys mute hang_up handoff aside summary idle caption",
 }

@@ -9,6 +9,7 @@ from turnlog.projections.explain import explain
 from turnlog.projections.latency import Latency, latency_of
 from turnlog.projections.silences import Silence, Silences, Stretch
 from turnlog.projections.stages import Stage
+from turnlog.projections.steering import controls
 from turnlog.projections.summary import Summary, condensed, summarise
 from turnlog.simulation.invariants.evidence import Observed, demand
 
@@ -44,6 +45,7 @@ class Reports:
             pieces = sp.only(sp.Playback, fold.timeline.done)
             self._playback(_before(until, [(piece.id, (piece.start, piece.end)) for piece in pieces]), heard)
             self._silences(fold.done, [stretch for _, stretch in heard], until)
+            self._controls(records, heard, until)
 
     def _heard(self, until: float) -> list[tuple[str, Stretch]]:
         """The listener plays each chunk at once, or behind what it has."""
@@ -77,6 +79,20 @@ class Reports:
             if (at := self._first_given(reply.response_ids)) and at <= until:
                 missed = at - wait.at - _overlap([(wait.at, at)], quiet + sounds)
                 demand(missed < _UNLOGGED_BREAK_SECONDS, "report.silence", f"{quiet} lacks {missed:g} s for {id}")
+
+    def _controls(self, records: list[turnlog.Record], heard: list[tuple[str, Stretch]], until: float) -> None:
+        directions = [(id, reply) for id, wait, reply in self._waits if wait.to and wait.to.direction]
+        shown = {control.id: control for control in controls(records)} if directions else {}
+        for id, reply in directions:
+            control = shown.get(id)
+            demand(control and control.status == reply.status, "report.control", f"{id} was {reply.status}: {control}")
+            last = next((chunk for chunk in self._app.chunks[::-1] if chunk.response_id in reply.response_ids), None)
+            pieces = [stretch for whose, stretch in heard if last and whose == last.response_id]
+            if last and pieces and pieces[-1][1] < until:
+                is_whole = (
+                    reply.status == "answered" and not last.clear and _seconds(pieces) > last.end_ms / 1000 - 0.02
+                )
+                demand(shown[id].heard_in_full is is_whole, "report.control", f"{control} was heard in {pieces}")
 
     def _first_sounds(self, latency: Latency, records: list[turnlog.Record]) -> None:
         """A response that was lost or failed is no part of the reply, but its audio has ended the wait."""
