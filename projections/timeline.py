@@ -103,7 +103,7 @@ class Timeline(Fold):
 
     @on(ev.TranscriptExtended, ev.TranscriptRevised)
     def _transcribed(self, event: ev.TranscriptExtended | ev.TranscriptRevised) -> None:
-        if placed := self._placed.pop(event.turn_id, None):
+        if (placed := self._placed.pop(event.turn_id, None)) and isinstance(event, ev.TranscriptExtended):
             self.speech.setdefault(event.turn_id, placed)
         if (speech := self.speech.get(event.turn_id)) and not speech.over:
             speech.end = self.at

@@ -140,7 +140,7 @@ class Backend:
         causes = self._grant(request) if request else spoken
         for cause in causes if echo else ():
             self._receipts.arrived(cause)
-        self._start(delegation.response_id, delegation.id, causes).guessed = bool(request and not echo)
+        self._start(delegation.response_id, delegation.id, causes, guessed=bool(request and not echo))
 
     def _grant(self, request: _Request) -> list[str]:
         self._requests.remove(request)
@@ -161,12 +161,14 @@ class Backend:
         self._port.emit(ev.CallAssembled(work.id, id, DELEGATE, {}))
         self._port.emit(ev.ResponseEnded(work.id, "completed", tuple(work.answers)))
 
-    def _start(self, wire_id: str | None, delegation: str | None, answers: list[str]) -> _Work:
+    def _start(
+        self, wire_id: str | None, delegation: str | None, answers: list[str], *, guessed: bool = False
+    ) -> _Work:
         id = self._port.fresh_id(wire_id or self._port.new_id("work"))
-        self._working.append(work := _Work(id, wire_id, delegation, answers, CallAssembler(id)))
+        self._working.append(work := _Work(id, wire_id, delegation, answers, CallAssembler(id), guessed=guessed))
         if wire_id:
             self._ids[wire_id] = id
-        self._port.emit(ev.ResponseStarted(id, tuple(answers), backend=True))
+        self._port.emit(ev.ResponseStarted(id, tuple(answers), backend=True, guessed=tuple(answers) * guessed))
         return work
 
     def event(self, event: wire.BackendEvent, delegation: str | None) -> None:
@@ -194,7 +196,7 @@ class Backend:
             self._end(announced, None)  # it was adopted, and would be given the items of this one
         delegation = delegation or next(reversed(self._paused), None)
         asked = [] if self.open_calls else [r for r in self._requests if r.continues] or self._requests
-        self._start(wire_id, delegation, self._grant(asked[0]) if asked else []).guessed = bool(asked)
+        self._start(wire_id, delegation, self._grant(asked[0]) if asked else [], guessed=bool(asked))
 
     def _content(self, work: _Work, event: wire.BackendEvent) -> None:
         self._port.stop_timer(("adopted", work))  # it is still going

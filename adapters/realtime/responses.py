@@ -124,8 +124,7 @@ class Responses:
             status = "interrupted"  # how xAI reports a barge-in
         elif status == "completed" and response.texts and not response.audio and self._port.expects_audio:
             error = _NO_AUDIO  # reported of OpenAI's older models, after a seed that has the assistant's text
-        is_news = response is self.active and response.heard is None and not response.barged_in
-        if details.reason == "turn_detected" and is_news:
+        if details.reason == "turn_detected" and response is self.active and not response.barged_in:
             self.barge_in()  # speech-to-speech sends this first; by `speech_started` nothing is open to cut
         untried = not (response.texts or response.audio or response.items or response.cancelled)
         again = error and untried and self._requests.ask_again((response.id, *response.answers), error)

@@ -13,7 +13,7 @@ from turnlog.core.log.events import PlaybackCut
 from turnlog.core.log.values import Clock
 
 _PAUSE_SECONDS = 0.25  # the last audio before a tool call can trail the call
-_BREAK_SECONDS = 0.25  # a shorter one is jitter, which a player's buffer may hide
+_BREAK_SECONDS = 0.25  # less is jitter, which a player's buffer may hide; but short gaps add up
 
 
 @dataclass(slots=True)
@@ -21,6 +21,7 @@ class _Track:
     received_ms: float = 0
     ends_at: float = 0
     reported_ms: int = 0
+    gaps: float = 0  # seconds in which the listener had none of it, since its last break
     pauses: tuple[tuple[float, float], ...] = ()  # where and when it gave way to another, as to a tool's given filler
 
     def stops(self) -> tuple[tuple[float, float], ...]:
@@ -39,13 +40,15 @@ class Playback:
 
     def add(self, response_id: str, ms: float) -> int:
         """Returns where in the response the new audio ends."""
-        track = self._tracks.get(response_id)
+        track, now = self._tracks.get(response_id), self._clock.now
         if track is None:
             self._forget_finished()
             self._tracks[response_id] = track = _Track()
         elif track.ends_at < self._ends_at:
-            track.pauses += ((track.received_ms, track.ends_at),)
-        now = self._fed_at = self._clock.now
+            track.pauses, track.gaps = (*track.pauses, (track.received_ms, track.ends_at)), 0
+        elif track.ends_at < now:
+            track.gaps = 0 if self.has_broken_off(response_id) else track.gaps + now - track.ends_at
+        self._fed_at = now
         track.ends_at = self._ends_at = (self._ends_at if self._ends_at > now else now) + ms / 1000
         track.received_ms += ms
         return int(track.received_ms)
@@ -67,8 +70,9 @@ class Playback:
 
     def has_broken_off(self, response_id: str) -> bool:
         """More of its audio would not follow on from what the listener has."""
-        track = self._tracks.get(response_id)
-        return track is not None and (track.ends_at < self._ends_at or track.ends_at < self._clock.now - _BREAK_SECONDS)
+        if (track := self._tracks.get(response_id)) is None:
+            return False
+        return track.ends_at < self._ends_at or track.gaps + self._clock.now - track.ends_at > _BREAK_SECONDS
 
     def position(self, response_id: str) -> PlaybackCut | None:
         """Where a cut would fall now. `None` if it is not playing."""

@@ -134,6 +134,7 @@ class Judge(Observed):
         session = self.app.session
         records = list(turnlog.replay(session.log).records())
         Refold(session).check(records, "replay.differs")
-        exports.script(self, records)
+        if "history" not in self.settings:  # the app gives that again
+            exports.script(self, records)
         if not self.app.process:
             reports.Reports(self).check(records)

@@ -16,7 +16,7 @@ from turnlog.simulation.invariants.evidence import Observed, demand
 ev = turnlog.events
 _ROUNDING_SECONDS = 0.002
 _STEP_SECONDS = 0.5  # the most that passes between two looks at a call
-_UNLOGGED_BREAK_SECONDS = 0.25  # a shorter break in a response's audio is not in the log
+_UNLOGGED_BREAK_SECONDS = 0.25  # gaps in a response's audio are not in the log until they add up to this
 
 
 class Reports:
@@ -67,12 +67,14 @@ class Reports:
         for id in sorted({id for id, _ in (*heard, *pieces)}):
             truly, shown = ([stretch for whose, stretch in each if whose == id] for each in (heard, pieces))
             is_as_long = abs(_seconds(truly) - _seconds(shown)) < 0.02  # a converter keeps its last samples back
-            is_in_place = _seconds(truly) - _overlap(truly, shown) < _UNLOGGED_BREAK_SECONDS
+            is_in_place = _seconds(truly) - _overlap(truly, shown) < _UNLOGGED_BREAK_SECONDS * max(1, len(shown))
             demand(is_as_long and is_in_place, "report.playback", f"{id} was heard in {truly}, not in {shown}")
 
     def _silences(self, silences: list[Silence], sounds: list[Stretch], until: float) -> None:
         quiet = [(silence.start, silence.start + silence.seconds) for silence in silences]
-        demand(_overlap(quiet, sounds) < _UNLOGGED_BREAK_SECONDS, "report.silence", f"{quiet} holds some of {sounds}")
+        for stretch in quiet:
+            is_quiet = _overlap([stretch], sounds) < _UNLOGGED_BREAK_SECONDS + _ROUNDING_SECONDS
+            demand(is_quiet, "report.silence", f"{stretch} holds some of {sounds}")
         if any(isinstance(record.event, ev.SpeechStarted) for record in self._app.records):
             return  # the caller's speech is no silence either
         for id, wait, reply in self._waits:
@@ -103,7 +105,7 @@ class Reports:
         for id, wait, reply in self._waits:
             span, given_at = shown.get(id), self._first_given(reply.response_ids)
             demand(not span or _is_near(span.start, wait.at), "report.latency", f"{span} was sent at {wait.at:g}")
-            if given_at is not None and not reply.inferred:
+            if given_at is not None and reply.status == "answered" and not reply.inferred:
                 ids = (*reply.response_ids, *broken)
                 firsts = [at for id in ids for at in (began.get(id), self._first_given([id])) if at is not None]
                 is_right = span and any(_is_near(span.start + span.seconds, at) for at in firsts if at <= given_at)
@@ -135,7 +137,8 @@ class Reports:
             if stage.kind == "tool" and "lookup" in stage.waited_on:
                 ran = _overlap([(stage.start, at)], [*self._runs.values()]) > stage.seconds - _ROUNDING_SECONDS
                 demand(ran, "report.explain", f"no tool was running in {stage}")
-            demand(stage.kind != "guardrail" or self._call.guardrail, "report.explain", f"no guardrail for {stage}")
+            if stage.kind == "guardrail":
+                demand(self._call.settings.get("guardrails"), "report.explain", f"no guardrail for {stage}")
         demand(_is_near(at, start + seconds), "report.explain", f"{stages} do not add up to {seconds} s")
 
     def _summary(self, summary: Summary) -> None:

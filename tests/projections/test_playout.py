@@ -50,3 +50,13 @@ def test_a_converters_last_samples_are_no_break():
         call.heal()
         call.advance(2)
     assert playback(call.session.log) == [(0, 0.2, "")]
+
+
+def test_short_gaps_add_up_to_a_break():
+    with Call("openai") as call:
+        call.send()
+        call.provider.begin()
+        for _ in range(5):
+            call.provider.say()
+            call.advance(0.35)
+    assert playback(call.session.log) == [(0, 0.4, ""), (0.7, 1.1, ""), (1.4, 1.6, "")]

@@ -270,3 +270,15 @@ def test_words_that_are_retold_after_a_clear_stay_ahead_of_a_message_that_a_comm
         call.commit_audio()
     roles = {queued.id: getattr(queued.content, "role", None) for queued in logged(call, ev.InputQueued)}
     assert [roles[sent.id] for sent in logged(call, ev.InputSent) if roles[sent.id]] == ["transcribed", "user"]
+
+
+def test_a_reply_is_inferred_if_it_goes_on_from_lost_work_that_was_only_guessed_to_be_for_it():
+    with Call(["azure-gpt-live:gpt-live-1", "xai"], variants={"gpt-live": {"azure": True}}) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops")
+        call.advance(4)
+        call.hold_sends()
+        question = call.send()
+        do.play(call, "delegate call")
+        call.fail_over()
+    assert question.reply.inferred

@@ -256,3 +256,16 @@ def test_a_result_waits_with_a_handoff_for_a_transcript_that_never_comes():
         call.request_reply()
         call.clear_audio()
     assert (call.app.inputs[0].reply.status, round(call.app.waits[0].ended_at)) == ("answered", 10)
+
+
+def test_the_end_of_a_response_that_the_app_had_cut_still_tells_of_a_barge_in():
+    with Call("openai", variants={"openai": {"cancel_precedes_start": True}}) as call:
+        call.send_audio()
+        call.send()
+        call.provider.begin()
+        call.hold_frames()
+        call.provider.user_starts()
+        call.steer.play()
+        call.interrupt()
+        call.deliver_frame()
+        assert call.app.chunks[-1].clear
