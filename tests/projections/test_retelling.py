@@ -66,3 +66,14 @@ def test_a_cough_is_left_out():
     call = WrittenCall()
     call.add(ev.SpeechStarted("t"), ev.SpeechJoined("t"), ev.TranscriptEnded("t", "final", ""))
     assert steps(call) == []
+
+
+def test_first_dials_that_failed_are_set_up_ahead_of_the_start():
+    refused = ev.ConnectionDropped("dial_failed", Problem("dial_failed"))
+    events = [ev.SessionConfigured(WrittenCall().setup), refused, refused, ev.ConnectionOpened()]
+    told = retell(turnlog.Record(seq, 0, event) for seq, event in enumerate(events))
+    assert [(step.name, *step.arguments) for step in told[:-1]] == [
+        ("fail_next_dial", 2),
+        ("start",),
+        ("await_connection",),
+    ]

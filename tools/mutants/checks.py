@@ -40,7 +40,9 @@ class Check:
     suite: str
     name: str
     seconds: float
-    outputs: str = ""  # a digest of all that a simulated call showed its app, its provider and its store
+    outputs: str = (
+        ""  # a digest of all that a simulated call showed its app, its provider and its store, and of its reports
+    )
 
 
 @dataclass
@@ -129,9 +131,23 @@ def _play(suite: str, name: str) -> str:
         call = run.call
     app, session = call.app, call.session
     shown = [app.replies, [wait.reply for wait in app.waits], session.history, session.usage]
+    shown.append(_reports(session))
     shown.append([(chunk.response_id, chunk.end_ms, chunk.clear) for chunk in app.chunks])
     parts = [repr(shown).encode(), *(chunk.data for chunk in app.chunks), *call.world.written, *session.log.read()]
     return hashlib.sha1(b"\n".join(parts)).hexdigest()
+
+
+def _reports(session: Any) -> list[object]:
+    """Exploration runs these too, so a mutant of theirs would otherwise seem to have changed nothing."""
+    import turnlog
+    from turnlog.projections import explain, retelling, silences, steering, summary
+
+    records, fold = list(turnlog.replay(session.log).records()), silences.Silences()
+    for record in summary.condensed(records):
+        fold.add(record)
+    figures = [summary.summarise(fold), fold.done, fold.timeline.done]
+    exports = [turnlog.to_messages(session.history), turnlog.to_transcript(session.history)]
+    return [*figures, *exports, explain.explain(records), steering.controls(records), retelling.retell(records)]
 
 
 def survey_calls(suite: str, runs: int) -> Survey:

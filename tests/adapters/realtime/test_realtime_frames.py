@@ -93,6 +93,7 @@ SPEECH_ITEM = {
     "type": "conversation.item.added",
     "item": {"id": "u", "role": "user", "content": [{"type": "input_audio"}]},
 }
+UNANSWERED = Problem("commit_unanswered", "the provider never acknowledged the commit")
 FINAL = transcript("completed", transcript="A")
 ECHO = {"type": "conversation.item.added", "item": {"id": "theirs", "role": "user", "content": [{"text": "Hi"}]}}
 OURS = {"turnlog_request": "ask_0_1"}
@@ -199,6 +200,10 @@ OPENAI = {
     "a commit that crossed the provider's own has that turn": (
         [speaks, *SPOKEN[:2], commit, SPOKEN[2], created(), 5],
         [*HEARD, ev.ResponseStarted("r", (TURN,)), ev.InputJoined("c", turn_id=TURN)],
+    ),
+    "a commit that is given up with its reply is refused": (
+        [speaks, commit, lambda adapter: adapter.abandon(Problem("late"))],
+        [ev.InputRejected("c", UNANSWERED)],
     ),
     "the start of a turn that is over is a repeat": ([*SPOKEN, speech("speech_started")], HEARD),
     "the commit of an idle timeout is no turn, and its reply is not ours": (
