@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from turnlog.core.audio.playback import BREAK_SECONDS
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, Record, apply, on
 from turnlog.core.log.values import Message, Problem, Request, Setup, Usage
@@ -90,7 +91,9 @@ class Steering(Fold):
             control.heard_in_full = False
         elif played and not played.status:
             is_reported = isinstance(event, ev.PlaybackFinished) and event.response_id == played.id
-            if is_reported or (played.end <= self.at and not self._timeline.may_be_recovering):
+            # Gaps that are too short for the log make it end later. The end of the call would have logged a cut.
+            is_over = played.end + (0 if isinstance(event, ev.SessionEnded) else BREAK_SECONDS) <= self.at
+            if is_reported or (is_over and not self._timeline.may_be_recovering):
                 control.heard_in_full = True
             elif not isinstance(event, ev.SessionEnded):
                 return

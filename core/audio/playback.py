@@ -13,7 +13,7 @@ from turnlog.core.log.events import PlaybackCut
 from turnlog.core.log.values import Clock
 
 _PAUSE_SECONDS = 0.25  # the last audio before a tool call can trail the call
-_BREAK_SECONDS = 0.25  # less is jitter, which a player's buffer may hide; but short gaps add up
+BREAK_SECONDS = 0.25  # less is jitter, which a player's buffer may hide; but short gaps add up
 
 
 @dataclass(slots=True)
@@ -72,7 +72,7 @@ class Playback:
         """More of its audio would not follow on from what the listener has."""
         if (track := self._tracks.get(response_id)) is None:
             return False
-        return track.ends_at < self._ends_at or track.gaps + self._clock.now - track.ends_at > _BREAK_SECONDS
+        return track.ends_at < self._ends_at or track.gaps + self._clock.now - track.ends_at > BREAK_SECONDS
 
     def position(self, response_id: str) -> PlaybackCut | None:
         """Where a cut would fall now. `None` if it is not playing."""

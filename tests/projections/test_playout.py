@@ -5,6 +5,7 @@ from written_call import WrittenCall
 import turnlog
 from turnlog.core.log import events as ev
 from turnlog.projections import spans as sp
+from turnlog.projections.steering import controls
 from turnlog.projections.timeline import Timeline
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
@@ -60,3 +61,13 @@ def test_short_gaps_add_up_to_a_break():
             call.provider.say()
             call.advance(0.35)
     assert playback(call.session.log) == [(0, 0.4, ""), (0.7, 1.1, ""), (1.4, 1.6, "")]
+
+
+def test_words_whose_last_audio_came_after_a_short_gap_and_was_cut_are_not_heard_in_full():
+    with Call("openai") as call:
+        call.steer.say()
+        do.play(call, "begin say")
+        call.advance(0.42)
+        call.provider.say()
+    [said] = controls(turnlog.replay(call.session.log).records())
+    assert (said.status, said.heard_in_full) == ("answered", False)
