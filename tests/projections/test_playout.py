@@ -1,5 +1,7 @@
-"""The log says when the caller heard what."""
+"""The log says when the caller heard what. The witness is the audio that the app was given, played back to back."""
 
+import pytest
+from support import PROVIDERS
 from written_call import WrittenCall
 
 import turnlog
@@ -8,7 +10,20 @@ from turnlog.projections import spans as sp
 from turnlog.projections.steering import controls
 from turnlog.projections.timeline import Timeline
 from turnlog.simulation import Call
+from turnlog.simulation.explore.search import play_seed
 from turnlog.simulation.findings import script as do
+
+
+def heard(call):
+    played, quiet_at = [], 0
+    for at, chunk in zip(call.app.chunk_times, call.app.chunks, strict=True):
+        if not chunk.clear:
+            start = max(at, quiet_at)
+            quiet_at = start + len(chunk.data) / call.session.output_format.bytes_per_ms / 1000
+            played.append((start, quiet_at))
+        elif not chunk.data:
+            played, quiet_at = [(start, min(end, at)) for start, end in played if start < at], at
+    return played
 
 
 def playback(log):
@@ -16,6 +31,29 @@ def playback(log):
     for record in turnlog.replay(log).records():
         timeline.add(record)
     return [(span.start, span.end, span.status) for span in sp.only(sp.Playback, timeline.finish())]
+
+
+def overlap(stretches, others):
+    return sum(max(0, min(end, to) - max(start, since)) for start, end in stretches for since, to in others)
+
+
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_no_silence_has_sound_in_it_and_no_wait_for_a_first_sound_is_left_out(provider):
+    judged = 0
+    for number in range(80):
+        call = play_seed(provider, f"1.{number}").call
+        app, played = call.app, heard(call)
+        if app.process or app.played or any(app.interruptions.values()) or not played:
+            continue  # the listener has kept no steady pace
+        silences = [(each.start, each.start + each.seconds) for each in turnlog.replay(call.session.log).silences]
+        assert overlap(silences, played) < 0.25, number  # a shorter break is not logged
+        has_speech = any(isinstance(record.event, ev.SpeechStarted) for record in app.records)
+        firsts = {chunk.response_id: at for at, chunk in zip(app.chunk_times[::-1], app.chunks[::-1], strict=True)}
+        for wait in (wait for wait in app.waits if wait.to and wait.reply and not has_speech):
+            if at := min((firsts[id] for id in wait.reply.response_ids if id in firsts), default=None):
+                assert at - wait.at - overlap([(wait.at, at)], silences + played) < 0.25, number
+        judged += bool(silences)
+    assert judged > 10
 
 
 def test_audio_that_comes_behind_a_stream_of_the_apps_is_heard_after_all_of_that():

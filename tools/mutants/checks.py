@@ -40,9 +40,7 @@ class Check:
     suite: str
     name: str
     seconds: float
-    outputs: str = (
-        ""  # a digest of all that a simulated call showed its app, its provider and its store, and of its reports
-    )
+    outputs: str = ""  # a digest of a simulated call's reports, and of all that its app, provider and store saw
 
 
 @dataclass
