@@ -12,7 +12,7 @@ import pybase64
 from turnlog.core import jsontext
 from turnlog.core.adapter import Link
 from turnlog.core.errors import ConfigError
-from turnlog.core.log.values import AudioFormat, ImageRef, Json, PastCall, Problem, ToolOutput, ToolSpec
+from turnlog.core.log.values import AudioFormat, ImageRef, Json, Problem, ToolSpec
 
 T = TypeVar("T")
 
@@ -133,13 +133,6 @@ def names_overload(reason: str) -> bool:
 
 def names_fatal_error(reason: str) -> bool:
     return any(code in reason for code in _FATAL)
-
-
-def tool_note(said: PastCall | ToolOutput) -> str:
-    """A past tool round in words, for a connection that did not issue the call and would not take its result."""
-    if isinstance(said, PastCall):
-        return f"[Tool call {said.call_id}: you called {said.name} with {jsontext.as_text(said.arguments)}]"
-    return f"[Tool result {said.call_id}: {said.name} returned {jsontext.as_text(said.output)}]"
 
 
 def is_tool_note(text: str) -> bool:

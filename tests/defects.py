@@ -16,11 +16,13 @@ from turnlog._api.asides import Asides
 from turnlog._runtime.captions import Captions
 from turnlog._runtime.journal import Journal
 from turnlog._runtime.redials import Redials
+from turnlog._runtime.runtime import Runtime
 from turnlog._tools.runner import Runner
 from turnlog.adapters.gemini.prompts import Prompts
 from turnlog.adapters.gemini.replies import Replies
 from turnlog.adapters.gemini.speech import Speech as GeminiSpeech
 from turnlog.adapters.live.voice import Voice
+from turnlog.adapters.overloads import Overloads
 from turnlog.adapters.realtime.adapter import RealtimeAdapter
 from turnlog.adapters.realtime.responses import Responses
 from turnlog.core.adapter import Adapter
@@ -31,8 +33,10 @@ from turnlog.core.engine import engine
 from turnlog.core.engine.connection import LEAVING
 from turnlog.core.engine.director import Director
 from turnlog.core.engine.engine import Engine
+from turnlog.core.engine.follower import Follower
 from turnlog.core.engine.keypad import Keypad
 from turnlog.core.engine.liveness import Liveness
+from turnlog.core.engine.repeats import Repeats
 from turnlog.core.engine.resending import Resending
 from turnlog.core.engine.watchdog import Watchdog
 from turnlog.core.log import events as ev
@@ -639,3 +643,63 @@ def the_transcript_leaves_out_what_was_not_heard(real, entry, cut):
 @defect("export.script", "gemini", Timeline, "_speech_joined")
 def a_turn_with_no_start_is_no_speech(real, *arguments):
     pass
+
+
+# The session's own decisions
+
+
+@defect("call.moved", "openai", RealtimeAdapter, "can_update")
+def every_update_takes_a_new_connection(real, adapter, setup):
+    return False
+
+
+@defect("call.ended", "openai", RealtimeAdapter, "diagnose")
+def a_server_that_goes_away_is_taken_to_hang_up(real, adapter, code, reason):
+    ending = real(adapter, code, reason)
+    return ending._replace(next="hang_up") if code == 1001 else ending
+
+
+@defect("call.limit", "openai", Runtime, "_check_limits")
+def tokens_are_not_counted_against_the_limit(real, runtime):
+    pass
+
+
+@defect("reply.retry", "openai gpt-live", Overloads, "wait_after")
+def a_rate_limit_is_not_waited_out(real, overloads, *error):
+    return None
+
+
+@defect("wait.timeout", "openai", Watchdog, "check")
+def nothing_times_out(real, watchdog, *times):
+    return None
+
+
+@defect("wire.unchecked", "openai", Ledger, "_hold")
+def a_result_is_not_held_for_its_verdict(real, ledger, kind, id):
+    if kind != "tool_result":
+        real(ledger, kind, id)
+
+
+@defect("audio.microphone", "openai", RealtimeAdapter, "send_audio")
+def the_microphone_is_sent_backwards(real, adapter, data):
+    real(adapter, data[::-1])
+
+
+@defect("response.call", "openai", History, "_call")
+def a_broken_call_leaves_no_trace(real, history, event):
+    if isinstance(event, ev.CallAssembled) or event.arguments is not None:
+        real(history, event)
+
+
+# Importing
+
+
+@defect("import.history", "openai gemini gpt-live", Repeats, "sift")
+def a_seed_is_taken_for_new_messages(real, repeats, commands):
+    return [False] * len(commands)
+
+
+@defect("import.usage", "gpt-live", Follower, "received")
+def the_end_of_a_backends_work_is_not_read(real, follower, frame):
+    if b'"response.completed"' not in frame:
+        real(follower, frame)

@@ -300,7 +300,7 @@ class GeminiAdapter(Port):
     def _turn(self, said: Said) -> Json:
         # Tool rounds go as text: only some models take function parts in history, and only in a seed.
         if not isinstance(said, Message):
-            return {"role": "user", "parts": [{"text": common.tool_note(said)}]}
+            return {"role": "user", "parts": [{"text": wording.tool_note(said)}]}
         parts: list[Json] = [{"inlineData": _blob(self.link.images[i.digest], i.media_type)} for i in said.images]
         parts += [{"text": wording.as_note(said) if said.role == "context" else said.text}] if said.text else []
         return {"role": "model" if said.role == "assistant" else "user", "parts": parts}

@@ -305,7 +305,7 @@ class LiveAdapter(Port):
             output = self._fitted(id, jsontext.as_text(content.output))
             self._create_item("result", id, {"type": "function_call_output", "call_id": id, "output": output})
         elif isinstance(content, Said):
-            self._tell(id, content if isinstance(content, Message) else Message("context", common.tool_note(content)))
+            self._tell(id, content if isinstance(content, Message) else Message("context", wording.tool_note(content)))
         self._receipts.ask(
             id, changes=config.backend_update(tools=config.tools(self.setup)) if isinstance(content, Update) else None
         )

@@ -103,10 +103,13 @@ class Backend:
         return tuple(cause for cause in causes if cause not in begun)
 
     def request(self, causes: ev.Causes, name: str | None) -> None:
-        self._requests.append(_Request(name, causes, bool(self._paused), self.has_message or not self._paused))
+        if self._paused and (earlier := next((request for request in self._requests if request.continues), None)):
+            earlier.causes += causes  # it was not refused, so it has waited for these calls too
+        else:
+            self._requests.append(_Request(name, causes, bool(self._paused), self.has_message or not self._paused))
+            self._port.write({"type": "response.create", "event_id": name})
         self.has_message = False
         self._paused.clear()
-        self._port.write({"type": "response.create", "event_id": name})
 
     def refused(self, name: str | None, error: Problem) -> bool:
         barrier = error.code.endswith("outputs_required")

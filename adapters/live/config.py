@@ -7,7 +7,7 @@ from urllib.parse import quote
 from msgspec import Meta, structs
 
 from turnlog.adapters import common
-from turnlog.core import jsontext
+from turnlog.core import jsontext, wording
 from turnlog.core.adapter import Endpoint, Profile
 from turnlog.core.log.values import Json, Message, Seed, Setup
 
@@ -92,7 +92,7 @@ def seed_input(seed: Seed, tokens: int) -> tuple[list[Json], list[str]]:
     messages: list[Json] = []
     left_out: list[str] = []
     for id, said in reversed(seed):
-        role, text = (said.role, said.text) if isinstance(said, Message) else ("context", common.tool_note(said))
+        role, text = (said.role, said.text) if isinstance(said, Message) else ("context", wording.tool_note(said))
         tokens -= len(text.encode()) // 3 + 1 + _TOKENS_PER_MESSAGE
         fits = tokens >= 0 and len(messages) < _SEED_MESSAGES
         if fits and text:

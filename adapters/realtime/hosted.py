@@ -15,10 +15,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from turnlog.adapters import common
 from turnlog.adapters.realtime import wire
 from turnlog.adapters.realtime.items import Items
 from turnlog.adapters.realtime.port import Port
+from turnlog.core import wording
 from turnlog.core.calls import parse_arguments
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Json, Message, ToolOutput
@@ -106,7 +106,7 @@ class HostedCalls:
             self._port.emit(ev.InputJoined(call.id))
         else:  # the session gave up waiting for it
             call.given_up = True
-            self._items.send(call.id, Message("context", common.tool_note(result)))
+            self._items.send(call.id, Message("context", wording.tool_note(result)))
 
     def _note_over(self, call: _Call) -> None:
         if not call.over and self._port.profile.answers_hosted_calls:
@@ -116,7 +116,7 @@ class HostedCalls:
     def _finish(self, call: _Call, status: str, output: Any) -> None:
         self._note_over(call)
         if call.given_up and not call.finished:  # a call has one result, so history takes this one as context
-            id, note = self._port.new_id("in"), common.tool_note(ToolOutput(call.id, call.name, status, output))
+            id, note = self._port.new_id("in"), wording.tool_note(ToolOutput(call.id, call.name, status, output))
             self._port.emit(ev.InputQueued(id, Message("context", note)), ev.InputJoined(id))
         elif not call.finished:
             self._port.emit(ev.ToolFinished(call.id, call.name, status, output))

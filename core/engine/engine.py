@@ -117,7 +117,7 @@ class Engine:
         if director.is_active:
             self._watchdog.progress_at = now if director.is_playing else self._watchdog.progress_at
             director.advance(connection.adapter if connection and connection.phase is OPEN else None)
-        if (stall := self._watchdog.check(now)) and connection:
+        if (stall := self._watchdog.check(now, self._lookout.busy_until)) and connection:
             connection.adapter.abandon(stall)
             self._take()
         if connection and sender and connection.phase is OPEN:

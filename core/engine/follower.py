@@ -1,65 +1,21 @@
 """Builds a log from a capture of another client's call. It watches, and decides nothing."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
 import msgspec
+from msgspec import structs
 
-from turnlog.core import jsontext
+from turnlog.core import jsontext, wording
 from turnlog.core.adapter import Adapter, AudioReceived, Ending, Failed, Followed, Link
 from turnlog.core.audio.speaker import Speaker
+from turnlog.core.engine.repeats import Repeats
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import Commit, Json, Message, PastCall, Problem, Request, Said, Seed, Setup, ToolOutput
+from turnlog.core.log.values import Commit, Json, Message, Problem, Request, Said, Setup, ToolOutput
 from turnlog.core.state.ledger import Ledger
 
 _OBJECT = msgspec.json.Decoder(Json)
-
-
-class _Retelling:
-    """Tells the history that a later connection is given from what is new. Clients word that history differently."""
-
-    def __init__(self, history: Seed, owed: Collection[str], unfinished_calls: Collection[str]) -> None:
-        self._untold = [(id, said) for id, said in history if isinstance(said, Message) and said.role != "assistant"]
-        self._owed = set(owed)
-        self._unfinished_calls = set(unfinished_calls)
-
-    def sift(self, commands: list[Followed]) -> list[bool]:
-        """Which of one frame's commands are history. A message ahead of history in the same frame is history too."""
-        known = [self._knows(command) for command in commands]
-        return [
-            known[index] or (isinstance(command.content, Message) and (any(known[index:]) or _is_note(command)))
-            for index, command in enumerate(commands)
-        ]
-
-    def _knows(self, command: Followed) -> bool:
-        said = command.content
-        if isinstance(said, ToolOutput):
-            return said.call_id not in self._unfinished_calls
-        if not isinstance(said, Message):
-            return isinstance(said, PastCall)
-        return said.role == "assistant" or self._retells(said, asking=command.respond) or command.seed
-
-    def _retells(self, message: Message, *, asking: bool) -> bool:
-        """Whether it is one earlier message, or several in a row. Only an unanswered one can be asked again."""
-        wanted = "".join(message.text.split())
-        for start in range(len(self._untold)):
-            told, has_images = "", False
-            for end in range(start, len(self._untold)):
-                id, known = self._untold[end]
-                told, has_images = told + "".join(known.text.split()), has_images or bool(known.images)
-                if not wanted.startswith(told):
-                    break
-                if told == wanted and (told or has_images == bool(message.images)) and (id in self._owed or not asking):
-                    del self._untold[: end + 1]
-                    return True
-        return False
-
-
-def _is_note(command: Followed) -> bool:
-    """Text in brackets stands for what cannot be replayed: a tool round, or speech with no transcript."""
-    text = command.content.text if isinstance(command.content, Message) and not command.respond else ""
-    return text.startswith("[") and (text.endswith("]") or text.partition("\n")[0].endswith("]"))
 
 
 class Follower:
@@ -77,7 +33,7 @@ class Follower:
         self._link = Link.to(ledger)
         self._adapter = new_adapter(setup, self._link)
         self._speaker = Speaker(ledger, setup.output_format, hold_audio=False)
-        self._retelling: _Retelling | None = None  # while a later connection may still be getting its seed
+        self._repeats = Repeats(ledger, [])
         self._overtaken: set[str] = set()  # inputs that were unacknowledged when a later item was
         self._configured = False
         self._early: list[bytes] = []  # a result for a call that is not yet whole, and what was sent after it
@@ -113,7 +69,7 @@ class Follower:
             self._early.append(frame)
             return
         try:
-            commands = list(self._adapter.follow(jsontext.decode(_OBJECT, frame)))
+            commands = [self._read_note(each) for each in self._adapter.follow(jsontext.decode(_OBJECT, frame))]
         except jsontext.Malformed as error:
             commands = []
             self._ledger.record(ev.FrameSkipped(Problem("malformed_frame", str(error))))
@@ -122,15 +78,45 @@ class Follower:
             case [Followed(ToolOutput(call_id=call_id))] if may_wait and self._is_coming(call_id):
                 self._early, self._early_call = [frame], call_id
                 return
-        retold = self._retelling.sift(commands) if self._retelling else [False] * len(commands)
-        for command, is_history in zip(commands, retold, strict=True):
-            if is_history and isinstance(command.content, Said):
+        for command, is_history in zip(commands, self._repeats.sift(commands), strict=True):
+            if id := self._repeats.sent_again(command):
+                self._send_again(id, command)
+            elif is_history and isinstance(command.content, Said):
                 self._retell(command.content, command.respond)
             else:
                 self._follow(command)
             self._take()
         self._adapter.flush()
         self._take()
+
+    def _read_note(self, command: Followed) -> Followed:
+        """turnlog's own, that is. The others in a seed are known for history by their brackets."""
+        said = wording.read_note(command.content) if isinstance(command.content, Message) else command.content
+        if isinstance(said, ToolOutput):
+            id, ledger = self._repeats.call_id(said), self._ledger
+            is_awaited = id in ledger.rounds.unfinished or id in ledger.outbox.waiting
+            return command._replace(content=structs.replace(said, call_id=id)) if is_awaited else command
+        as_read = command._replace(content=said)
+        return (
+            command
+            if self._repeats.is_seeding and not (command.respond or self._repeats.sent_again(as_read))
+            else as_read
+        )
+
+    def _send_again(self, id: str, command: Followed) -> None:
+        self._give_up_waiting(ahead_of=id)
+        if command.seed:
+            self._ledger.record(ev.InputJoined(id))
+        else:
+            self._ledger.record(ev.InputSent(id))
+            self._adapter.send(id, command.content)
+        if command.respond:
+            self._request(list(self._ledger.conversation.causes()))
+
+    def _give_up_waiting(self, ahead_of: str = "") -> None:
+        """These were unacknowledged at a drop, and the client has gone on without sending them again as they were."""
+        for id in list(takewhile(ahead_of.__ne__, self._ledger.outbox.waiting)):
+            self._ledger.record(ev.InputJoined(id, confirmed=False))
 
     def _is_coming(self, call_id: str) -> bool:
         return call_id not in self._ledger.rounds.calls and bool(self._ledger.lifecycle.responses)
@@ -144,14 +130,11 @@ class Follower:
         ending = self._adapter.diagnose(code, reason)
         self._close()
         self._ending = ending
-        # Whether the other client sends these again is its own affair; if it does, they count as seed.
-        for id, content in self._ledger.outbox.in_flight.copy().items():
-            if isinstance(content, Said):
-                self._ledger.record(ev.InputJoined(id, confirmed=False))
-        self._ledger.drop(ev.ConnectionDropped(ending.reason, ending.error, code))
-        self._ledger.forget_unseeded_calls()
-        history, owed = self._ledger.conversation.seed()[0], self._ledger.conversation.causes()
-        self._retelling = _Retelling(history, owed, self._ledger.rounds.unfinished) if history else None
+        ledger = self._ledger
+        cut_speech = [words for id in ledger.lifecycle.turns if (words := ledger.conversation.transcript(id).strip())]
+        ledger.drop(ev.ConnectionDropped(ending.reason, ending.error, code))
+        ledger.forget_unseeded_calls()
+        self._repeats = Repeats(ledger, self._repeats.expected + cut_speech)
         self._link.serial = self._ledger.log.length
         self._adapter = self._new_adapter(self._setup, self._link)
 
@@ -185,6 +168,8 @@ class Follower:
 
     def _follow(self, command: Followed) -> None:
         ledger, content = self._ledger, command.content
+        if command.respond or getattr(content, "role", "") == "user":
+            self._give_up_waiting()
         if isinstance(content, ToolOutput) and (call := ledger.rounds.calls.get(content.call_id)):
             if call.output:
                 return
@@ -207,7 +192,7 @@ class Follower:
             self._request([*self._unasked_results(), id])
 
     def _request(self, wanted: list[str]) -> None:
-        self._retelling = None
+        self._repeats.is_seeding = False
         if causes := tuple(cause for cause in wanted if cause and cause not in self._ledger.outbox.asked):
             self._ledger.record(ev.ReplyRequested(causes))
             self._adapter.request(causes)
@@ -238,8 +223,12 @@ class Follower:
                 in_flight = self._ledger.outbox.in_flight
                 if isinstance(item, ev.InputJoined) and isinstance(in_flight.get(item.id), Said):
                     self._overtaken.update(takewhile(item.id.__ne__, in_flight))
+                if isinstance(item, ev.ResponseStarted) or (isinstance(item, ev.SpeechStarted) and item.expects_reply):
+                    self._give_up_waiting()
                 self._ledger.record(item)
+                if isinstance(item, ev.ToolFinished) and item.call_id in self._ledger.outbox.waiting:
+                    self._ledger.record(ev.InputJoined(item.call_id))  # the provider ran it
                 if isinstance(item, ev.ResponseStarted | ev.ConnectionOpened):
                     self._ending = None
                 if isinstance(item, ev.ResponseStarted) or (isinstance(item, ev.ConnectionOpened) and item.resumed):
-                    self._retelling = None
+                    self._repeats.is_seeding = False

@@ -1,5 +1,6 @@
 """Decides when the call leaves an open connection, and when to have another ready: for a freeze, a stall or a move."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -49,10 +50,15 @@ class Lookout:
         else:
             connection.wanted_standby = step
 
+    def busy_until(self) -> float:
+        """A provider may send nothing while the caller speaks, and may end a turn only once it has been heard."""
+        spoke_at = self.resending.last_sound_at() if self.ledger.lifecycle.turn_for_commit() else -math.inf
+        return max(spoke_at, self.speaker.playback.ends_at())
+
     def _output_is_due(self) -> bool:
         ledger = self.ledger
         is_owed = bool(ledger.conversation.causes()) and not ledger.rounds.unfinished
-        return is_owed or bool(ledger.connections.setup.turn_detection and self.resending.has_sound())
+        return is_owed or bool(ledger.connections.setup.turn_detection and self.resending.last_sound_at() > -math.inf)
 
     def _end_stalled_responses(self, connection: Connection, error: Problem) -> None:
         """What was said is not said again."""

@@ -77,11 +77,11 @@ class Resending:
 
     def is_quiet(self) -> bool:
         """No speech can be on its way of which the provider has yet to tell."""
-        return not self.has_sound(self._clock.now - UNSEEN_SECONDS)
+        return self.last_sound_at() <= self._clock.now - UNSEEN_SECONDS
 
-    def has_sound(self, since: float = -math.inf) -> bool:
-        recent = (piece for at, piece in self._kept if at > since)
-        return any(isinstance(piece, bytes) and is_loud(piece, self._encoding) for piece in recent)
+    def last_sound_at(self) -> float:
+        kept = reversed(self._kept)
+        return next((at for at, data in kept if isinstance(data, bytes) and is_loud(data, self._encoding)), -math.inf)
 
     def note(self, event: ev.Event) -> None:
         """Call this once the event is in the log."""

@@ -5,6 +5,7 @@ has asked something further meanwhile, which would wait behind it.
 """
 
 import math
+from collections.abc import Callable
 
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
@@ -63,8 +64,8 @@ class Watchdog:
             self.stall_deadline = min(behind) + seconds / 2
         return now >= self.stall_deadline
 
-    def check(self, now: float) -> Problem | None:
-        """Give up what has waited too long. Returns the reason, or `None` if nothing was given up."""
+    def check(self, now: float, busy_until: Callable[[], float]) -> Problem | None:
+        """Give up what has waited too long since the line fell quiet. Returns the reason, if there was any such."""
         ledger = self._ledger
         if now < self.deadline < math.inf or self._timeout == math.inf:
             return None
@@ -74,7 +75,8 @@ class Watchdog:
         if ledger.rounds.unfinished or ledger.outbox.held - ledger.lifecycle.responses.keys():
             self.progress_at = now  # tools and checks have timeouts of their own
         owed = ledger.conversation.causes().items()
-        due = {cause: max(since, self.progress_at) + self._timeout for cause, since in owed}
+        quiet_since = max(self.progress_at, busy_until()) if now >= self.deadline else self.progress_at
+        due = {cause: max(since, quiet_since) + self._timeout for cause, since in owed}
         self.deadline = min((at for at in due.values() if at > now), default=math.inf)
         if stalled := tuple(cause for cause, at in due.items() if at <= now):
             error = Problem("reply_timeout", f"the provider made no progress for {self._timeout:g} s")

@@ -125,16 +125,19 @@ def _lines(values: Iterator[tuple[str, bytes]], rules: Rules, source: str) -> It
 
 
 def _recorded_frames(reader: LogReader) -> Iterator[Line]:
-    model, found = None, False
+    """A handoff is logged while the last model still serves the call."""
+    model = next_model = None
+    found = False
     for record in reader:
         match record.event:
             case ev.SessionConfigured(setup=setup):
-                model = setup.model
+                next_model = setup.model
             case ev.FrameRecorded(direction=direction, frame=frame):
-                found = True
+                model, found = model or next_model, True
                 way: Literal["send", "recv"] = "send" if direction == "send" else "recv"
                 yield Line(way, msgspec.Raw(frame), at=record.at, model=model, place=f"record {record.seq}")
             case ev.ConnectionDropped(close_code=code, error=error):
+                model = None
                 yield Line("close", code=code, reason=error.message if error else "", at=record.at)
     if not found:
         raise LogError(f'{reader.name} is a log already, and was not written with record="frames".')

@@ -97,6 +97,14 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
         settings |= {"steers": True} | ({} if "call_id" in settings else {"instructions": "Be brief."})
     if "steers" in settings and "call_id" not in settings and sometimes(0.1):
         settings["compact_at"] = 100
+    if sometimes(0.15):
+        settings["record"] = "frames"
+    if sometimes(0.1):
+        settings["reply_timeout"] = 11
+    if "call_id" not in settings and sometimes(0.1):
+        settings["history"] = [{"role": "user", "content": "h1x"}, {"role": "assistant", "content": "h2x"}]
+    if "audio_format" in settings and sometimes(0.1):
+        settings["audio_format"] = "alaw"
     return Scene(models, settings)
 
 

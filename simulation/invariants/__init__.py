@@ -5,8 +5,10 @@ from contextlib import AbstractContextManager
 import turnlog
 from turnlog.projections.entries import Entry
 from turnlog.simulation.invariants import (
+    conduct,
     exports,
     history,
+    imports,
     listener,
     recovery,
     replies,
@@ -25,13 +27,15 @@ __all__ = ["CODES", "EXEMPTIONS", "Judge", "Violation"]
 _NAMES = {
     "history": "prefix order turn_missing phantom_turn transcript_lost rejected_kept tool_pairing unconfirmed"
     " not_restored misrestored blocked_sent",
-    "response": "missing truncated duplicated mixed reordered",
-    "reply": "text status inferred lost",
-    "audio": "missing extra clear cut context uncancelled length resent",
+    "response": "missing truncated duplicated mixed reordered call",
+    "reply": "text status inferred lost retry",
+    "audio": "missing extra clear cut context uncancelled length resent microphone",
     "silence": "frozen outage stalled",
     "usage": "total attribution requests",
-    "wait": "early late hang",
-    "wire": "order duplicate lost refused setup",
+    "wait": "early late hang timeout",
+    "wire": "order duplicate lost refused setup unchecked",
+    "call": "moved ended limit",
+    "import": "history usage",
     "tool": "once approval",
     "report": "playback silence latency explain summary control",
     "export": "messages transcript script",
@@ -97,6 +101,7 @@ class Judge(Observed):
             self._refold.check(app.records, "fold.differs")
             self._listener.each_step()
             listener.cancels(self)
+            conduct.no_wait_outlasts_the_timeout(self)
 
     def watching_microphone(self) -> AbstractContextManager[None]:
         return steering.microphone(self)
@@ -108,6 +113,7 @@ class Judge(Observed):
         self.ended_in_outage, self.is_at_rest, state = self.app.ended, True, self.state
         waits.hangs(self)
         steering.hang_up(self)
+        conduct.limits(self)
         if not self.app.ended:
             demand(not state.owed, "wait.hang", f"{state.owed} is owed, with nothing to come")
             demand(not state.pending, "history.turn_missing", f"{state.pending} never became final")
@@ -127,6 +133,8 @@ class Judge(Observed):
             *(responses.lifecycle, responses.contents, responses.usage, replies.lost, listener.lengths),
             *(history.turns, history.transcripts, history.rejections, history.tool_pairing, history.order),
             *(seeds.nothing_blocked, wire.delivery, wire.confirmations, wire.tool_runs),
+            *(conduct.moves, conduct.ending, conduct.retries, conduct.timeouts, conduct.checked_first),
+            *(responses.calls, wire.microphone),
             *(recovery.resent_once, exports.messages, exports.transcript),
             *(steering.directions, steering.notes, steering.asides, steering.idles, steering.captions),
         ):
@@ -136,5 +144,7 @@ class Judge(Observed):
         Refold(session).check(records, "replay.differs")
         if "history" not in self.settings:  # the app gives that again
             exports.script(self, records)
+        if self.settings.get("record") == "frames" and self.state is session:
+            imports.rebuilt(self)
         if not self.app.process:
             reports.Reports(self).check(records)

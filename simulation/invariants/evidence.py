@@ -64,12 +64,12 @@ class Observed:
     exemptions: Counter[str] = field(default_factory=Counter)
     store: Store | None = None  # after a crash
     ended_in_outage: bool = False
-    provider_stalled: bool = False  # a script sets this if it means to run into the reply timeout
     is_at_rest: bool = False  # the script is over
     closed_by_app: bool = False  # before that
     ignored_barge_ins: set[Frame] = field(default_factory=set)  # a reply that may not be interrupted was under way
     heard_again: set[Item] = field(default_factory=set)  # speech that a later connection got the audio of
     sounds: list[float] = field(default_factory=list)  # when the app sent audio that was not silence
+    microphone: bytes = b""  # all the audio that it sent
     pauses: int = 0  # how often it sent silence
     spoke: bool = False  # the app has sent audio
     left_at: float = math.inf  # when this process was first seen to be closing, after which nothing plays
@@ -144,6 +144,11 @@ class Observed:
         return [tick for tick, what in self.app.flagged if any(sign in what for sign in signs)]
 
     @property
+    def timeouts(self) -> list[turnlog.Record]:
+        given_up = (record for record in self.app.records if isinstance(record.event, turnlog.events.ReplyGivenUp))
+        return [record for record in given_up if getattr(record.event, "status", "") == "timed_out"]
+
+    @property
     def goes_on_without_us(self) -> bool:
         return "call_id" in self.settings and self.provider == "gpt-live"
 
@@ -189,7 +194,9 @@ def received_words(response: Response) -> list[str]:
 
 
 def stalls(call: Observed) -> Iterator[turnlog.Record]:
-    return (r for r in call.app.records if getattr(getattr(r.event, "error", None), "code", "") == "stalled")
+    """And timeouts."""
+    codes = ((r, getattr(getattr(r.event, "error", None), "code", "")) for r in call.app.records)
+    return (record for record, code in codes if code in ("stalled", "reply_timeout"))
 
 
 def heard_transcript(item: Item) -> list[str]:

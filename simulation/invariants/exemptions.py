@@ -35,7 +35,7 @@ def had_to_guess(call: Observed, input: Input, since: float, reply: turnlog.Repl
         or _delegations_may_be_swapped(call)
         or _filler_was_cut(call, input, reply)
         or (_holds_live_speech(call, reply) and _speech_was_unmarked(call, input.tick, since, work))
-        or _request_crossed_own_reply(call, input, reply.response_ids)
+        or request_crossed_own_reply(call, reply.response_ids)
     )
 
 
@@ -56,7 +56,7 @@ def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | 
         return call.excuse("long_silence")
     if any(_silence_before(call, record.at, at) >= _STALL_SECONDS for record in stalls(call)):
         return call.excuse("long_silence")
-    return _turn_was_ambiguous(call, tick) or _prompt_followed_hosted_call(call, tick)
+    return _turn_was_ambiguous(call, tick) or prompt_followed_hosted_call(call, tick)
 
 
 def went_unanswered(call: Observed, speech: Item, until: float) -> bool:
@@ -81,7 +81,7 @@ def _silence_since(call: Observed, at: float) -> float:
     return call.world.loop.time() - max([at, *(when for when, frame in call.world.reads if frame in signs)])
 
 
-def _request_crossed_own_reply(call: Observed, input: Input, taken_for_it: tuple[str, ...]) -> bool:
+def request_crossed_own_reply(call: Observed, taken_for_it: tuple[str, ...]) -> bool:
     """A reply that the provider starts by itself began late, and the request that it beat was not refused in time."""
     own = [r for r in call.truth.responses if r.id in taken_for_it and not r.requested]
     crossed = any(refusal.sent_tick < read_tick(r.shown) for r in own for refusal in call.truth.refusals)
@@ -89,7 +89,7 @@ def _request_crossed_own_reply(call: Observed, input: Input, taken_for_it: tuple
     return crossed and call.provider != "gpt-live" and call.excuse("unnamed_delegation")
 
 
-def _prompt_followed_hosted_call(call: Observed, tick: int) -> bool:
+def prompt_followed_hosted_call(call: Observed, tick: int) -> bool:
     """xAI answers a hosted call by itself, unless its reply to speech or to a request takes that up too."""
     hosted = {id for id, made in call.made.items() if made.hosted}
     later = [r for r in call.truth.responses if read_since(tick, r.shown) and call.provider_of(r) == "xai"]

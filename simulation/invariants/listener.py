@@ -51,11 +51,7 @@ class Listener:
         self._unsure += [call.world.tick] * read_since(since, *cancelled)  # its end may tell of the barge-in again
         interruptions = [tick for tick in app.interruptions if tick >= since]
         cuts = [*map(read_tick, barge_ins), *interruptions]
-        may_cut = (
-            any(tick >= since for tick in (*call.doubts, *self._unsure))
-            or app.speech_was_blocked
-            or call.provider_stalled
-        )
+        may_cut = any(tick >= since for tick in (*call.doubts, *self._unsure)) or app.speech_was_blocked
         may_cut |= bool(app.played) and any(sent.given or sent.guarded for sent in app.inputs)  # its reports stopped
         cleared = any(chunk.clear for chunk in chunks)
         holds_audio = call.guardrail and call.guardrail.hold_audio  # then a cut may find nothing to clear

@@ -9,6 +9,7 @@ from turnlog.simulation.invariants.evidence import Observed, demand, read, read_
 from turnlog.simulation.world.app import Input
 
 _ANSWERS = ("answered", "silent")
+_BUSY_REFUSALS = 6
 _REPORT_SECONDS = 10  # not imported, or the check would follow a defect in the product's
 
 
@@ -24,6 +25,8 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
             return reply.error.code == "commit_unanswered" or input.may_be_empty or audio_was_lost
         if call.goes_on_without_us and reply.error and reply.error.code.endswith("outputs_required"):
             return any(made.completed and not made.completed.read for made in call.made.values())  # we were away
+        if sum(refusal.sent_tick > input.tick for refusal in call.truth.refusals) >= _BUSY_REFUSALS:
+            return True
         calls = {made.id for response in work for made in response.calls}
         signs = [*calls, input.text] if input.text else calls  # a hosted call's result can go as text
         refused = (i for i in call.truth.refused if i.call_id in calls or any(sign in i.text for sign in signs))

@@ -85,12 +85,14 @@ class Reports:
     def _controls(self, records: list[turnlog.Record], heard: list[tuple[str, Stretch]], until: float) -> None:
         directions = [(id, reply) for id, wait, reply in self._waits if wait.to and wait.to.direction]
         shown = {control.id: control for control in controls(records)} if directions else {}
+        cuts = (record.event for record in records if isinstance(record.event, ev.PlaybackCut))
+        only_tail_was_cut = {cut.response_id for cut in cuts if 0 < cut.audio_ms - cut.heard_ms < 20}  # a converter's
         for id, reply in directions:
             control = shown.get(id)
             demand(control and control.status == reply.status, "report.control", f"{id} was {reply.status}: {control}")
             last = next((chunk for chunk in self._app.chunks[::-1] if chunk.response_id in reply.response_ids), None)
             pieces = [stretch for whose, stretch in heard if last and whose == last.response_id]
-            if last and pieces and pieces[-1][1] < until:
+            if last and pieces and pieces[-1][1] < until and last.response_id not in only_tail_was_cut:
                 is_whole = (
                     reply.status == "answered" and not last.clear and _seconds(pieces) > last.end_ms / 1000 - 0.02
                 )

@@ -1,6 +1,7 @@
 """Each response is recorded once and whole, and is billed as the provider billed it."""
 
 import itertools
+import re
 from collections import Counter
 
 from msgspec import structs
@@ -12,6 +13,19 @@ from turnlog.simulation.servers.truth import Json, Response
 
 ev = turnlog.events
 QUIET_SECONDS = 2
+_STATUSES = {
+    ev.ResponseEnded: "completed interrupted incomplete failed lost",
+    ev.ReplyGivenUp: "interrupted failed refused blocked silent lost timed_out",
+    ev.TranscriptEnded: "final failed given_up off",
+    ev.ToolFinished: "ok error timed_out cancelled rejected blocked not_run unknown",
+    ev.CallVoided: "interrupted failed blocked",
+}
+_COUNTS = {  # what the protocols call them
+    "cached_tokens": "cached_tokens|cachedContentTokenCount",
+    "cache_write_tokens": "cache_write_tokens",
+    "reasoning_tokens": "reasoning_tokens",
+    "thought_tokens": "thoughtsTokenCount",
+}
 
 
 def _entries(call: Observed) -> list[en.AssistantEntry]:
@@ -83,6 +97,8 @@ def _paused(call: Observed, response: Response) -> bool:
 def lifecycle(call: Observed) -> None:
     state: dict[str, str] = {}
     for record in call.app.records:
+        if known := _STATUSES.get(type(record.event)):
+            demand(getattr(record.event, "status", "") in known.split(), "lifecycle", f"{record} has no such status")
         match event := record.event:
             case ev.ResponseStarted():
                 demand(event.response_id not in state, "lifecycle", f"{event.response_id} started twice")
@@ -96,6 +112,23 @@ def lifecycle(call: Observed) -> None:
     demand(not closed or "open" not in state.values(), "lifecycle", f"a response never ended: {state}")
 
 
+def calls(call: Observed) -> None:
+    """One that never became whole is in history as that, and the pieces of arguments are those of their call."""
+    entries, streamed = {entry.id: entry for entry in _entries(call)}, dict[str | None, str]()
+    for event in (record.event for record in call.app.records if isinstance(record.event, ev.ArgumentsStreamed)):
+        streamed[event.call_id] = streamed.get(event.call_id, "") + event.text
+    given_up = {getattr(record.event, "response_id", None) for record in stalls(call)}
+    ended = (response for response in call.truth.responses if response.id and read(response.ended))
+    for response in (r for r in ended if r.id not in given_up and not call.spans_a_drop(r)):
+        parts = entries[response.id].parts if response.id in entries else ()
+        recorded = sum(isinstance(part, en.ToolCall | en.RejectedCallPart) for part in parts)
+        made = [each for each in response.calls if not each.hosted]
+        demand(recorded >= len(made), "response.call", f"{response.id} made {len(made)} calls, and has {recorded}")
+        for each in (each for each in made if each.completed and each.id in streamed):
+            is_own = {*words(streamed[each.id])} <= {*words(str(each.arguments))}
+            demand(is_own, "response.call", f"{streamed[each.id]} was streamed for {each.arguments}")
+
+
 def usage(call: Observed) -> None:
     got, entries = call.state.usage, _entries(call)
     for aside in (used for id, used in got.by_response.items() if id.startswith("aside")):
@@ -105,6 +138,11 @@ def usage(call: Observed) -> None:
     bills = [bill for response in call.truth.responses for bill in response.bills if bill.frame.read]
     want = (sum(bill.input_tokens for bill in bills), sum(bill.output_tokens for bill in bills))
     demand((got.input_tokens, got.output_tokens) == want, "usage.total", f"{got}, but {want} was billed")
+    demand(got.total_tokens == sum(want), "usage.total", f"{got.total_tokens} tokens in all, but {want} was billed")
+    frames = [str(bill.frame.payload) for bill in bills]
+    for name, pattern in _COUNTS.items():
+        count = sum(int(found[1]) for frame in frames if (found := re.search(rf"'(?:{pattern})': (\d+)", frame)))
+        demand(getattr(got, name) == count, "usage.total", f"{got}, but {count} {name} were billed")
     for used in got.by_response.values():
         demand(_parts_add_up(used), "usage.total", f"the parts of {used} do not add up")
     seconds = sum(seconds for frame, seconds in call.truth.seconds if frame.read)
@@ -127,7 +165,9 @@ def _parts_add_up(share: turnlog.Usage) -> bool:
     """The simulated providers split these counts in full, or not at all."""
     cached = share.cached_text_tokens + share.cached_audio_tokens + share.cached_image_tokens
     output = share.output_text_tokens + share.output_audio_tokens
-    return cached in (0, share.cached_tokens) and output in (0, share.output_tokens)
+    input = share.input_text_tokens + share.input_audio_tokens + share.input_image_tokens
+    is_split = not share.input_image_tokens or input == share.input_tokens  # xAI names no images
+    return is_split and cached in (0, share.cached_tokens) and output in (0, share.output_tokens)
 
 
 def _cut_across_result(call: Observed, response: Response) -> bool:

@@ -16,7 +16,7 @@ from turnlog.simulation.invariants.evidence import (
     words,
 )
 from turnlog.simulation.servers.truth import Item, Response
-from turnlog.simulation.world.app import Wait
+from turnlog.simulation.world.app import NO_TIMEOUT, Wait
 
 # Seconds: once its answer is over, and if none comes. Only silence ends a reply that the wire does not mark.
 _LONGEST_WAITS: dict[str, tuple[float, float]] = {"gemini": (3, 14), "gpt-live": (4, 13)}
@@ -26,7 +26,11 @@ def hangs(call: Observed) -> None:
     for wait in call.app.waits:
         demand(wait.done, "wait.hang", f"{_named(wait)} is open, with {call.state.owed} owed")
         timed_out = wait.reply is not None and wait.reply.status == "timed_out"
-        demand(not timed_out or call.provider_stalled, "wait.hang", f"only the timeout ended {_named(wait)}")
+        demand(
+            not timed_out or call.settings["reply_timeout"] < NO_TIMEOUT,
+            "wait.hang",
+            f"only the timeout ended {_named(wait)}",
+        )
 
 
 def late(call: Observed, idle_seconds: float) -> None:
@@ -53,7 +57,7 @@ def late(call: Observed, idle_seconds: float) -> None:
         runs_on |= any(other.words[-1][0].read_at > wait.at - after_answer for other in others)
         runs_on |= call.provider == "gemini" and call.spoke  # speech may have been answered in the same turn
         runs_on |= call.provider == "gpt-live" and len(call.truth.conversations) > 1  # a seed is no prompt
-        is_plain = call.provider in ACKNOWLEDGING or any(response.words for response in answer)
+        is_plain = call.provider in ACKNOWLEDGING or any(r.words and r.status != "lost" for r in answer)
         is_over = answer and all(answers.complete(call, response) for response in answer if response.calls)
         bound = after_answer if is_over and is_plain and not runs_on else after_silence
         demand(idle_seconds < bound + 0.1, "wait.late", f"{_named(wait)} is open after {idle_seconds:g} idle seconds")
@@ -67,9 +71,10 @@ def _a_move_awaits_a_transcript(call: Observed) -> bool:
 
 
 def _request_may_wait(call: Observed) -> bool:
-    """For the reply that speech may yet start, or until a rate limit has passed."""
+    """For the reply that speech or a hosted call may yet start, or until a rate limit has passed."""
     spoke = call.spoke or any(item.kind == "speech" for item in call.truth.items)
-    return spoke or any(response.status == "failed" for response in call.truth.responses)
+    failed = any(response.status == "failed" for response in call.truth.responses)
+    return spoke or failed or exemptions.prompt_followed_hosted_call(call, 0)
 
 
 def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
@@ -90,11 +95,13 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
             work += [other for other in call.truth.responses if other.id]
         justified = _need_not_be_awaited(call, read_tick(response.shown), work, [response])
         justified = justified or exemptions.runs_on_from_interrupted_speech(call, response)
+        justified = justified or (reply.inferred and exemptions.request_crossed_own_reply(call, reply.response_ids))
         justified = justified or exemptions.seemed_filler_of_failed_work(call, response)
         demand(justified, "wait.early", f"a wait returned before the end of {response.id or [*contents(response)]}")
     for speech, subject in _unanswered_speech(call, wait.tick):
         justified = _need_not_be_awaited(call, read_tick(speech.shown), [*answers.true_answer(call, [subject])], None)
         justified = justified or exemptions.runs_on_from_earlier_turn(call, speech)
+        justified = justified or any("turn_" in str(record.event) for record in call.timeouts)  # before its end
         justified = justified or (call.is_gone(speech) and exemptions.went_unanswered(call, speech, wait.at))
         demand(justified, "wait.early", f"a wait returned before the reply to the speech {speech.text}")
 
@@ -106,6 +113,7 @@ def _named(wait: Wait) -> str:
 def _need_not_be_awaited(call: Observed, since: int, work: list[Response], begun: list[Response] | None) -> bool:
     """A wait for everything returns only its last reply, so any ending of this work will do."""
     ended = any(endings.statuses(call, since, work)) or endings.seed_had_blocked_speech(call)
+    ended = ended or any(record.at >= call.time_of(since) for record in call.timeouts)
     return ended or exemptions.could_not_tell(call, since, call.time_of(since), begun)
 
 

@@ -1,15 +1,19 @@
 """What the app sent arrives once and in order, nothing is sent that was known to be wrong, and tools run once."""
 
+import base64
+import re
 from collections import Counter
 
 import turnlog
 from turnlog.core.log.values import Update
 from turnlog.projections.entries import ToolResultEntry, UserEntry
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, read, words
+from turnlog.simulation.providers import PROVIDERS
 from turnlog.simulation.servers.truth import Item
 from turnlog.simulation.world.app import Input
 
 ev = turnlog.events
+_AUDIO = re.compile(rb'{"(?:type":"[\w.]*input_audio\w*\.append","audio|realtimeInput":{"audio":.*"data)":"([^"]*)"')
 
 
 def _typed(call: Observed) -> list[Input]:
@@ -50,6 +54,8 @@ def refusals(call: Observed, start: int) -> None:
     for refusal in call.truth.refusals[start:]:
         crossed = refusal.warning is not None and not read(refusal.warning, refusal.sent_tick)
         exemption = "crossed_on_the_wire" if crossed else None if refusal.knowable else "no_warning"
+        if call.timeouts and "already" in refusal.reason:  # it is at work on what was given up, and has not shown it
+            exemption = exemption or "long_silence"
         demand(exemption and call.excuse(exemption), "wire.refused", refusal.reason)
 
 
@@ -78,6 +84,8 @@ def confirmations(call: Observed) -> None:
     arrived = {key for item in items for key in (*words(item.text), item.call_id)}
     sent = (item for item in call.truth.items if item.kind == "text" and not item.connection)
     acknowledged = {i.text for i in sent if call.provider_of(i) in ACKNOWLEDGING and read(i.shown)}
+    replied = (sent for sent in call.app.inputs if sent.reply and sent.reply.text and not sent.reply.inferred)
+    acknowledged.update(sent.text or "" for sent in replied if len(call.world.providers) == 1 and not call.spoke)
     for entry in call.state.history:
         if isinstance(entry, UserEntry) and entry.status == "unconfirmed" and not entry.spoken:
             demand(entry.text not in acknowledged, "history.unconfirmed", f"{entry.text} was acknowledged")
@@ -102,3 +110,17 @@ def setup(call: Observed) -> None:
     declared = {name: [*schema.get("properties", ())] for name, schema in server.tools.items()}
     has_them = declared == {name: ["key"] for name in app.tool_names} or call.settings["tools"][:1] != [call.tool]
     demand(has_them, "wire.setup", f"the provider has the tools {declared}")
+
+
+def microphone(call: Observed) -> None:
+    """Audio that is not converted or muted goes out sample for sample, or the log says how much did not."""
+    app, format, providers = call.app, call.app.session.input_format, call.world.providers
+    is_converted = any((format.encoding, format.rate) not in PROVIDERS[name].outputs for name in providers)
+    if is_converted or app.steers or app.process or not call.microphone:
+        return
+    written = b"".join(base64.b64decode(found[1]) for frame in call.world.written if (found := _AUDIO.match(frame)))
+    discarded = sum(record.event.ms for record in app.records if isinstance(record.event, ev.AudioDiscarded))
+    missing = (len(call.microphone) - len(written)) / format.bytes_per_ms
+    demand(missing <= discarded + 1, "audio.microphone", f"{missing:g} ms never went, and the log has {discarded}")
+    if len(providers) == 1 and providers != ["gpt-live"]:  # or some goes twice, or silence fills its gaps
+        demand(call.microphone.startswith(written), "audio.microphone", "the provider got other samples")

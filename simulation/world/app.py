@@ -10,6 +10,8 @@ from typing import Any
 import turnlog
 from turnlog.simulation.world.world import World
 
+NO_TIMEOUT = 600  # as `reply_timeout`, it is beyond the end of any script
+
 _ENDS = (turnlog.events.ConnectionDropped, turnlog.events.SessionEnded)
 _DOCUMENTED = (
     turnlog.UnsupportedError,

@@ -10,7 +10,7 @@ from turnlog.simulation import invariants
 from turnlog.simulation.providers import provider_named
 from turnlog.simulation.servers import sound
 from turnlog.simulation.servers.live.server import LiveServer
-from turnlog.simulation.world.app import App, Input, Job, Wait
+from turnlog.simulation.world.app import NO_TIMEOUT, App, Input, Job, Wait
 from turnlog.simulation.world.steering import Steering
 from turnlog.simulation.world.steps import WorldSteps
 from turnlog.simulation.world.world import World
@@ -18,6 +18,17 @@ from turnlog.stores import MemoryStore
 
 _HEALING_SECONDS = 45  # far below the reply timeout, so that a wait which only the timeout would end is a hang
 _HEALING_STEPS = 2000
+_PASSED_ON = (
+    "tools",
+    "guardrails",
+    "reply_timeout",
+    "limits",
+    "reconnect",
+    "delegate",
+    "mic_batch_ms",
+    "url",
+    "record",
+)
 _PNG = b"\x89PNG\r\n\x1a\n"
 
 
@@ -50,7 +61,7 @@ class Call(WorldSteps):
         self.truth, self.steer = self.world.truth, Steering(self)
         self.tool = turnlog.Tool(self.app.tool(), **tool or {})
         self.guardrail = None if guardrail is None else turnlog.Guardrail(self.app.check, **guardrail)
-        self.settings: dict[str, Any] = {"tools": [self.tool], "reply_timeout": 600, **settings}
+        self.settings: dict[str, Any] = {"tools": [self.tool], "reply_timeout": NO_TIMEOUT, **settings}
         if self.guardrail:
             self.settings["guardrails"] = [self.guardrail]
         if settings.get("call_id") and isinstance(host := self.world.server_of(self.models[0]), LiveServer):
@@ -116,8 +127,10 @@ class Call(WorldSteps):
         self.judge.pauses += not loud
         is_heard = loud and ms >= 100 and not self.app.steers  # a control may silence it
         self._spoken_on = self.world.pipe if is_heard else self._spoken_on
+        audio = (sound.hum if loud else sound.silence)(ms, format.encoding, format.rate)
+        self.judge.microphone += audio * (self.session.state in ("connected", "reconnecting"))
         with self.judge.watching_microphone():
-            self.do(self.session.send_audio((sound.hum if loud else sound.silence)(ms, format.encoding, format.rate)))
+            self.do(self.session.send_audio(audio))
 
     def commit_audio(self, *, respond: bool = True) -> Input | None:
         # With voice detection, or on xAI, the provider too takes audio out of the buffer.
@@ -237,6 +250,7 @@ class Call(WorldSteps):
     # Time, and larger faults
 
     def advance(self, seconds: float) -> None:
+        self.world.freezes += [self.world.loop.time()] * (self.world.holding_frames and seconds > 1)
         end = self.world.loop.time() + seconds
         while (left := end - self.world.loop.time()) > 1e-9:
             self.world.loop.run_for(min(left, 0.5))
@@ -271,8 +285,7 @@ class Call(WorldSteps):
         for task in app.tasks:
             task.cancel()
         world.advance(4, step=4)  # for the old session to go, unseen by the provider
-        passed_on = ("tools", "guardrails", "reply_timeout", "limits", "reconnect", "delegate", "mic_batch_ms", "url")
-        app.start(app.hold_open(turnlog.resume(store, **{k: v for k, v in self.settings.items() if k in passed_on})))
+        app.start(app.hold_open(turnlog.resume(store, **{k: v for k, v in self.settings.items() if k in _PASSED_ON})))
         world.next_send_fails, world.failing_dials = False, 0
         before = self.session
         while self.session is before and not app.ended:

@@ -71,6 +71,7 @@ class WorldSteps(ABC):
         """Nothing more gets through this connection, and it does not close."""
         if (pipe := self.world.pipe) and not pipe.frozen:
             pipe.frozen_at = self.world.loop.time()
+            self.world.freezes.append(pipe.frozen_at)
 
     def outage(self, seconds: float, *, hanging: bool = False) -> None:
         """The connection drops, and for this long its provider refuses each dial, or lets it hang."""

@@ -55,7 +55,7 @@ class _Pipe:
                 self.server.disconnect()
                 world.loop.call_soon(self.listener.on_closed, 1006, "the connection was lost")
                 return
-            if _AUDIO.match(frame) and any(len({*frame[end - 60 : end]}) > 3 for end in (len(frame) // 2 + 60, -10)):
+            if _AUDIO.match(frame) and any(len({*frame[end - 60 : end]}) > 4 for end in (len(frame) // 2 + 60, -10)):
                 world.sounds.append((len(world.providers) - 1, world.tick))
             world.results += [frame] if b'"functionResponses"' in frame else []
             world.unacknowledged_texts += [frame] if _UNACKNOWLEDGED_TEXT.match(frame) else []
@@ -137,6 +137,7 @@ class World(Network):
         self.results: list[bytes] = []  # those written to Gemini, whether they arrived or not
         self.unacknowledged_texts: list[bytes] = []  # likewise, on the protocols that acknowledge none
         self.turn_starts: list[int] = []  # the tick of each push-to-talk turn that was begun on Gemini
+        self.freezes: list[float] = []
         self.losses: list[int] = []  # the tick at which each connection ended
         self.holding_sends = self.holding_frames = self.next_send_fails = self.withholds_pongs = False
         self.thawed = False  # a frozen link gave up its old frames as it closed

@@ -140,6 +140,7 @@ def test_what_the_session_acts_on_is_not_redacted(value):
     with Call("openai", options=options, record="frames") as call:
         sent = model_calls(call, ("lookup", {"key": value}), text=f"Deploy to {value}")
         assert [run.key for run in call.app.runs] == [value]
+        del call.settings["record"]  # the value is hidden in the frames' types too, so they cannot be imported
         call.heal()
         assert (sent.reply.status, sent.reply.tool_calls[0].arguments) == ("answered", {"key": value})
 

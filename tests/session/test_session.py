@@ -89,7 +89,6 @@ def test_an_ordinary_close_settles_waits_and_refuses_sends(provider):
 
 def test_the_reply_timeout_counts_time_without_progress_and_not_a_tools():
     with Call("openai", reply_timeout=5) as call:
-        call.judge.provider_stalled = True
         question = call.send()
         call.provider.begin()
         for _ in range(3):

@@ -1,0 +1,78 @@
+"""Tells what another client repeats on a later connection from what is new. Clients word their history differently."""
+
+from turnlog.core.adapter import Followed
+from turnlog.core.log.values import Content, Message, PastCall, Said, ToolOutput
+from turnlog.core.state.ledger import Ledger
+
+
+class Repeats:
+    def __init__(self, ledger: Ledger, expected: list[str]) -> None:
+        """Make it after a drop, with the texts that may yet be told after the seed, such as speech that it cut."""
+        self._ledger = ledger
+        told = [*ledger.conversation.seed()[0], *ledger.outbox.waiting.items()]
+        self._untold = [(id, said) for id, said in told if isinstance(said, Message) and said.role != "assistant"]
+        self._owed = set(ledger.conversation.causes())
+        in_doubt = [said.text for said in ledger.outbox.waiting.values() if isinstance(said, Message) and said.text]
+        self.expected = [*dict.fromkeys([*expected, *in_doubt])]
+        self._renamed: dict[str, str] = {}  # call ids that were too long for the next provider
+        self.is_seeding = bool(told)
+
+    def sent_again(self, command: Followed) -> str | None:
+        """The id of the input that this repeats, if that may not have arrived."""
+        waiting, said = self._ledger.outbox.waiting, command.content
+        if isinstance(said, ToolOutput):
+            return said.call_id if said.call_id in waiting else None
+        return next((id for id, content in waiting.items() if content == said and isinstance(said, Said)), None)
+
+    def call_id(self, said: ToolOutput) -> str:
+        return self._renamed.get(said.call_id, said.call_id)
+
+    def sift(self, commands: list[Followed]) -> list[bool]:
+        """Which of one frame's commands are history. A message ahead of history in the same frame is history too."""
+        if not self.is_seeding:
+            return [self._is_expected(command.content) for command in commands]
+        known = [self._knows(command) for command in commands]
+        return [
+            known[index] or (isinstance(command.content, Message) and (any(known[index:]) or _is_note(command)))
+            for index, command in enumerate(commands)
+        ]
+
+    def _is_expected(self, said: Content) -> bool:
+        if not (isinstance(said, Message) and said.text in self.expected):
+            return False
+        self.expected.remove(said.text)
+        return True
+
+    def _knows(self, command: Followed) -> bool:
+        said, rounds = command.content, self._ledger.rounds
+        if isinstance(said, PastCall) and said.call_id not in rounds.calls:
+            for call in rounds.calls.values():
+                if (call.name, call.arguments) == (said.name, said.arguments):
+                    self._renamed[said.call_id] = call.id
+        if isinstance(said, ToolOutput):
+            return said.call_id not in rounds.unfinished
+        if not isinstance(said, Message):
+            return isinstance(said, PastCall)
+        is_expected = self._is_expected(said)
+        return said.role == "assistant" or self._retells(said, asking=command.respond) or command.seed or is_expected
+
+    def _retells(self, message: Message, *, asking: bool) -> bool:
+        """Whether it is one earlier message, or several in a row. Only an unanswered one can be asked again."""
+        wanted = "".join(message.text.split())
+        for start in range(len(self._untold)):
+            told, has_images = "", False
+            for end in range(start, len(self._untold)):
+                id, known = self._untold[end]
+                told, has_images = told + "".join(known.text.split()), has_images or bool(known.images)
+                if not wanted.startswith(told):
+                    break
+                if told == wanted and (told or has_images == bool(message.images)) and (id in self._owed or not asking):
+                    del self._untold[start * (message.role == "context") : end + 1]  # a summary goes ahead
+                    return True
+        return False
+
+
+def _is_note(command: Followed) -> bool:
+    """Text in brackets stands for what cannot be replayed: a tool round, or speech with no transcript."""
+    text = command.content.text if isinstance(command.content, Message) and not command.respond else ""
+    return text.startswith("[") and (text.endswith("]") or text.partition("\n")[0].endswith("]"))

@@ -1,0 +1,120 @@
+"""The session leaves a connection, gives a reply up or ends the call only for a cause, and keeps to its limits."""
+
+import re
+
+import turnlog
+from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, read, words
+from turnlog.simulation.servers.truth import Close
+
+ev = turnlog.events
+
+_STALL_SECONDS = 7
+_OVERLOAD_TRIES = 4
+_NO_NEWS = ("connection.", "provider.", "usage.", "recorded.", "reply.request")
+
+
+def _frames_between(call: Observed, since: float, until: float) -> list[object]:
+    return [frame.payload for at, frame in call.world.reads if since - 1e-3 <= at <= until + 1e-3]
+
+
+def _silence_until(call: Observed, end: float) -> float:
+    """Of the model. Frames that come as a socket closes are too late to count."""
+    frames = (frame for response in call.truth.responses for frame, _ in (*response.words, *response.audio))
+    return end - max((frame.read_at for frame in frames if frame.read_at < end - 0.11), default=0)
+
+
+def moves(call: Observed) -> None:
+    """Each costs the caller a silence, and the model all that was not words."""
+    opened_at, changed = 0.0, False
+    for record in call.app.records:
+        match record.event:
+            case ev.ConnectionOpened():
+                opened_at = record.at
+            case ev.Compacted() | ev.Blocked():
+                changed = True
+            case ev.SessionConfigured() if record.seq:
+                changed |= call.app.steers or not {*call.world.providers} <= {*ACKNOWLEDGING}
+            case ev.ConnectionDropped(reason="rollover"):
+                is_warned = "'goAway'" in str(_frames_between(call, opened_at, record.at))
+                is_brief = any("lifetime" in variant for variant in call.world.variants.values())
+                is_due = is_warned or record.at - opened_at > (20 if is_brief else 400)
+                demand(changed or is_due, "call.moved", f"a good connection was left at {record.at:g}")
+            case ev.ConnectionDropped(reason="read_failed", error=error) if error and error.code == "link_frozen":
+                froze = any(at <= record.at for at in call.world.freezes)
+                demand(froze, "call.moved", f"a link that worked was taken for frozen at {record.at:g}")
+            case ev.ConnectionDropped(reason="read_failed", error=error) if error and "question" in error.message:
+                is_stalled = _silence_until(call, record.at) > _STALL_SECONDS - 0.01
+                demand(is_stalled, "call.moved", f"a model that was speaking was taken for stalled at {record.at:g}")
+
+
+def ending(call: Observed) -> None:
+    last, world = call.app.records[-1].event, call.world
+    if isinstance(last, ev.SessionEnded) and last.reason == "hangup":
+        told = "call_id" in call.settings or "'session.closed'" in str(_frames_between(call, 0, world.loop.time()))
+        demand(told, "call.ended", "nobody hung up")
+    elif isinstance(call.app.error, turnlog.ProviderError) and not world.unavailable:
+        ends = [frame.payload for _, frame in world.reads[-8:]]
+        refused = any(
+            end.code != 1006 if isinstance(end, Close) else "error" in str(end) or "content" in str(end) for end in ends
+        )
+        demand(refused, "call.ended", f"the provider refused nothing, and the call ended in {call.app.error}")
+
+
+def limits(call: Observed) -> None:
+    """Called at rest."""
+    most: turnlog.Limits = call.settings.get("limits") or turnlog.Limits()
+    bills = [bill for response in call.truth.responses for bill in response.bills if bill.frame.read]
+    tokens = sum(bill.input_tokens + bill.output_tokens for bill in bills)
+    demand(call.app.ended or tokens <= (most.tokens or tokens), "call.limit", f"it goes on after {tokens} tokens")
+    generated = 0
+    for event in (record.event for record in call.app.records if most.responses):
+        generated += isinstance(event, ev.ResponseStarted) and not event.given
+        is_asked = isinstance(event, ev.ReplyRequested) and {*call.world.providers} <= {"openai", "azure"}
+        demand(
+            not is_asked or generated < (most.responses or 0), "call.limit", f"response {generated + 1} was asked for"
+        )
+
+
+def retries(call: Observed) -> None:
+    """An overload reaches the app only once it has lasted, or if the caller has heard part of the reply."""
+    failed = [response for response in call.truth.responses if response.status == "failed" and read(response.ended)]
+    could_be_hidden = len(failed) < _OVERLOAD_TRIES and not any(r.words or r.audio or r.calls for r in failed)
+    for reply in call.app.replies if could_be_hidden and "call_id" not in call.settings else ():
+        is_overload = reply.status == "failed" and reply.error and reply.error.code == "rate_limit_exceeded"
+        may_fail = not is_overload or call.app.interruptions or re.search(r"in \d+m\d", str(reply.error))  # minutes
+        demand(may_fail or call.app.flagged, "reply.retry", f"{reply} was not asked for again")
+
+
+def timeouts(call: Observed) -> None:
+    seconds = call.settings["reply_timeout"]
+    for record in call.timeouts:
+        demand(_silence_until(call, record.at) > seconds - 0.01, "wait.timeout", f"{record}, though the model spoke")
+        ran = any(job.at < record.at - 0.01 and job.ended_at > record.at - seconds + 0.01 for job in call.app.runs)
+        demand(not ran or call.app.process, "wait.timeout", f"{record}, though a tool ran")
+
+
+def no_wait_outlasts_the_timeout(call: Observed) -> None:
+    app, seconds, now = call.app, call.settings["reply_timeout"], call.world.loop.time()
+    if not (seconds and any(wait.to and not wait.done and now - wait.at > seconds for wait in app.waits)):
+        return
+    has_own_bound = call.tool.approval or "options" in call.settings or any(s.given or s.guarded for s in app.inputs)
+    if has_own_bound or not all(job.outcome.done() for job in (*app.runs, *app.checks)):
+        return
+    news = [r.at for r in app.records if r.event.type == "connection.opened" or not r.event.type.startswith(_NO_NEWS)]
+    playing = sum(len(chunk.data) for chunk in app.chunks) / app.session.output_format.bytes_per_ms / 1000
+    quiet = min(now - max(*news, *call.sounds), _silence_until(call, now + 1) - 1) - playing
+    demand(quiet < seconds + 0.6, "wait.timeout", f"a wait is open after {quiet:g} s without progress")
+
+
+def checked_first(call: Observed) -> None:
+    """With a guardrail that blocks, no message or result reaches the provider without its verdict."""
+    if not (guardrail := call.guardrail) or guardrail.mode != "block":
+        return
+    outcomes = (job.outcome for job in call.app.runs if job.outcome.done() and not job.outcome.cancelled())
+    guarded = {word for outcome in outcomes for word in words(str(outcome.exception() or outcome.result()))}
+    guarded = guarded if "tool_result" in guardrail.on else set()
+    guarded.update(word for sent in call.app.inputs if "input" in guardrail.on for word in words(sent.text or ""))
+    for item in (item for item in call.truth.items if item.kind != "image"):
+        for word in guarded.intersection(words(item.text)):
+            checks = (job for job in call.app.checks if word in job.subject and job.outcome.done())
+            demand(any(job.tick < item.sent_tick for job in checks), "wire.unchecked", f"{word} had no verdict")
