@@ -170,6 +170,8 @@ class Follower:
         ledger, content = self._ledger, command.content
         if command.respond or getattr(content, "role", "") == "user":
             self._give_up_waiting()
+        if getattr(content, "role", "") == "user":
+            self._repeats.expected = []  # what is repeated comes ahead of what is new
         if isinstance(content, ToolOutput) and (call := ledger.rounds.calls.get(content.call_id)):
             if call.output:
                 return

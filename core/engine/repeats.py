@@ -13,7 +13,8 @@ class Repeats:
         self._untold = [(id, said) for id, said in told if isinstance(said, Message) and said.role != "assistant"]
         self._owed = set(ledger.conversation.causes())
         in_doubt = [said.text for said in ledger.outbox.waiting.values() if isinstance(said, Message) and said.text]
-        self.expected = [*dict.fromkeys([*expected, *in_doubt])]
+        self.expected = [*dict.fromkeys([*expected, *in_doubt])]  # also of the next connection
+        self._told: set[str] = set()  # those of them that this one has had
         self._renamed: dict[str, str] = {}  # call ids that were too long for the next provider
         self.is_seeding = bool(told)
 
@@ -38,9 +39,9 @@ class Repeats:
         ]
 
     def _is_expected(self, said: Content) -> bool:
-        if not (isinstance(said, Message) and said.text in self.expected):
+        if not (isinstance(said, Message) and said.text in self.expected and said.text not in self._told):
             return False
-        self.expected.remove(said.text)
+        self._told.add(said.text)
         return True
 
     def _knows(self, command: Followed) -> bool:

@@ -68,6 +68,10 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
     else:
         if all(profile.push_to_talk for profile in profiles) and sometimes(0.3):
             settings["turn_detection"] = None
+        elif names in (["openai"], ["gemini"]) and sometimes(0.1):
+            settings["turn_detection"] = {"type": "server_vad", "interrupt_response": False}
+        if names == ["gpt-live"] and sometimes(0.15):
+            settings["profile"] = {"fork": True}
         if {*names} <= {"openai", "azure"} and sometimes(0.2):
             settings["output"] = "text"
         if "gemini" not in names and sometimes(0.7):
@@ -88,11 +92,14 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
         ]
         settings["guardrail"] = {"timeout": 600} | choose(kinds)
     if sometimes(0.05):
-        settings["limits"] = choose([turnlog.Limits(responses=2), turnlog.Limits(tokens=400)])
+        limits = [turnlog.Limits(responses=2), turnlog.Limits(tokens=400), turnlog.Limits(seconds=5)]
+        settings["limits"] = choose(limits)
     if sometimes(0.08):
         settings["mic_batch_ms"] = 300
-    if sometimes(0.03):
-        settings["reconnect"] = False
+    if sometimes(0.06):
+        settings["reconnect"] = choose([False, turnlog.Reconnect(resend=0)])
+    if "gpt-live" not in names and sometimes(0.05):
+        settings["transcription"] = False
     if sometimes(0.4):
         settings |= {"steers": True} | ({} if "call_id" in settings else {"instructions": "Be brief."})
     if "steers" in settings and "call_id" not in settings and sometimes(0.1):
@@ -133,6 +140,8 @@ class Run(BaseRun):
             options += _steering_steps(call)
         if call.open_waits:
             options.append((Step("cancel_wait"), 0.3))
+        if world.pipe and world.pipe.server.ready and world.pipe.server.can("say"):
+            options.append((Step("provider.say", kwargs={"ms": 3000}), 0.5))
         if call.app.chunks:
             options.append((Step("played"), 0.2))
         for count, steps in (

@@ -44,7 +44,7 @@ Options = list[tuple[Step, float]]  # each step with its weight
 
 def spelled(args: Sequence[Any], kwargs: dict[str, Any]) -> str:
     shown = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
-    return ", ".join(shown).replace("Limits(", "turnlog.Limits(")
+    return ", ".join(shown).replace("Limits(", "turnlog.Limits(").replace("Reconnect(", "turnlog.Reconnect(")
 
 
 class BaseRun(ABC):

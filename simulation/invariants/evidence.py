@@ -199,6 +199,11 @@ def stalls(call: Observed) -> Iterator[turnlog.Record]:
     return (record for record, code in codes if code in ("stalled", "reply_timeout"))
 
 
+def given_up(call: Observed) -> set[str]:
+    """The ids of the responses that a stall or a timeout ended."""
+    return {r.event.response_id for r in stalls(call) if isinstance(r.event, turnlog.events.ResponseEnded)}
+
+
 def heard_transcript(item: Item) -> list[str]:
     return next((words(text) for frame, text in reversed(item.transcripts) if frame.read), [])
 

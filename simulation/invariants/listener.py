@@ -12,7 +12,15 @@ from msgspec import structs
 import turnlog
 from turnlog.projections.entries import AssistantEntry, CutEntry
 from turnlog.simulation.invariants import endings, exemptions
-from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, read, read_since, read_tick
+from turnlog.simulation.invariants.evidence import (
+    ACKNOWLEDGING,
+    Observed,
+    demand,
+    given_up,
+    read,
+    read_since,
+    read_tick,
+)
 from turnlog.simulation.providers import PROVIDERS
 from turnlog.simulation.servers import sound
 from turnlog.simulation.servers.truth import Frame, Response
@@ -105,6 +113,8 @@ class Listener:
 
     def _receive(self, response: Response, frame: Frame, ms: int) -> None:
         call, began, now = self._call, read_tick(response.shown), read_tick(frame)
+        if response.id and call.timeouts and response.id in given_up(call):
+            return  # it was given up, and told to stop
         objections = call.objections_to(response)
         if objections and exemptions.paused_after_objected_words(call, response, frame):
             objections = []

@@ -24,7 +24,7 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
         if input.text is None and call.world.pipe and call.world.pipe.frozen and reply.error:
             return reply.error.code == "commit_unanswered" or input.may_be_empty or audio_was_lost
         if call.goes_on_without_us and reply.error and reply.error.code.endswith("outputs_required"):
-            return any(made.completed and not made.completed.read for made in call.made.values())  # we were away
+            return any(not read(made.completed) for made in call.made.values())  # we were away
         if sum(refusal.sent_tick > input.tick for refusal in call.truth.refusals) >= _BUSY_REFUSALS:
             return True
         calls = {made.id for response in work for made in response.calls}

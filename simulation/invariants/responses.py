@@ -8,7 +8,16 @@ from msgspec import structs
 
 import turnlog
 from turnlog.projections import entries as en
-from turnlog.simulation.invariants.evidence import Observed, demand, read, read_tick, received_words, stalls, words
+from turnlog.simulation.invariants.evidence import (
+    Observed,
+    demand,
+    given_up,
+    read,
+    read_tick,
+    received_words,
+    stalls,
+    words,
+)
 from turnlog.simulation.servers.truth import Json, Response
 
 ev = turnlog.events
@@ -80,9 +89,13 @@ def _runs_on(call: Observed, earlier: Response, later: Response) -> bool:
 
 
 def _paused(call: Observed, response: Response) -> bool:
-    """One stretch of GPT-Live's speech looks like two after a long pause, a cut, or the start of a prompt's work."""
+    """One stretch of GPT-Live's speech looks like two after a long pause, a cut, or the start of a prompt's work.
+
+    So does a turn of Gemini's that goes on after its timeout.
+    """
     if call.provider_of(response) != "gpt-live":
-        return False
+        went_on = any(response.shown and response.shown.read_at < record.at for record in call.timeouts)
+        return went_on and call.provider_of(response) == "gemini" and call.excuse("long_silence")
     times, frames = _read_times(call, response), [frame for frame, _ in response.words if frame.read]
     long_pause = any(b - a >= QUIET_SECONDS for a, b in itertools.pairwise(times))
     first, last = read_tick(frames[0]), read_tick(frames[-1])
@@ -117,9 +130,8 @@ def calls(call: Observed) -> None:
     entries, streamed = {entry.id: entry for entry in _entries(call)}, dict[str | None, str]()
     for event in (record.event for record in call.app.records if isinstance(record.event, ev.ArgumentsStreamed)):
         streamed[event.call_id] = streamed.get(event.call_id, "") + event.text
-    given_up = {getattr(record.event, "response_id", None) for record in stalls(call)}
     ended = (response for response in call.truth.responses if response.id and read(response.ended))
-    for response in (r for r in ended if r.id not in given_up and not call.spans_a_drop(r)):
+    for response in (r for r in ended if r.id not in given_up(call) and not call.spans_a_drop(r)):
         parts = entries[response.id].parts if response.id in entries else ()
         recorded = sum(isinstance(part, en.ToolCall | en.RejectedCallPart) for part in parts)
         made = [each for each in response.calls if not each.hosted]

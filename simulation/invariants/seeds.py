@@ -50,6 +50,9 @@ def complete(call: Observed) -> None:
     retold = (event.content for event in events if isinstance(event, ev.InputQueued) and event.id in refused)
     has |= {word for content in retold for word in words(getattr(content, "text", ""))}
     missing = [word for id, word in heard_words(call) if id not in left_out and word not in has]
+    unfinished = {word for r in call.truth.responses if r.status == "lost" for word in contents(r)}
+    if missing and call.settings.get("profile") == {"fork": True} and {*missing} <= unfinished:
+        missing *= not call.excuse("long_silence")  # the voice seemed to have finished, and a fork leaves that out
     demand(not missing, "history.not_restored", f"the provider lacks {missing}")
     # GPT-Live's voice and backend are each told once; the voice's copy is the context.
     told = [fact for fact in conversation if getattr(fact, "kind", "") != "context"]

@@ -75,3 +75,13 @@ def test_work_that_is_only_guessed_to_be_for_a_message_is_no_receipt_for_it():
         do.play(call, "delegate finish")
         assert not logged(call, ev.InputJoined)
         call.provider.user_starts()
+
+
+def test_a_continuation_that_waits_behind_slow_work_is_not_asked_for_twice():
+    with Call("azure-gpt-live:gpt-live-1", variants={"gpt-live": {"azure": True}}, call_id="rtc_1") as call:
+        call.send()
+        do.play(call, "backend_begin call")
+        call.tool_returns()
+        call.advance(35)
+        call.provider.call()
+    assert not logged(call, ev.ProviderComplained)

@@ -242,3 +242,30 @@ def test_the_answer_to_a_result_does_not_confirm_a_text_that_was_sent_after_the_
         call.send()
         call.send_audio()
     assert [joined.confirmed for joined in logged(call, ev.InputJoined)][:3] == [True, True, False]
+
+
+HOSTED = {"tools": [{"type": "mcp", "server_label": "docs", "require_approval": "never"}]}
+
+
+def test_a_request_that_crosses_a_hosted_result_leaves_that_to_be_asked_for():
+    with Call("xai", options=HOSTED) as call:
+        question = call.send()
+        do.play(call, "begin call_hosted")
+        call.hold_frames()
+        call.request_reply()
+        do.play(call, "run_hosted finish end_hosted")
+    assert question.reply.status == "answered"
+
+
+def test_a_reply_that_is_taken_for_ours_because_the_refusal_is_late_is_inferred():
+    with Call("azure", call_id="rtc_1") as call:
+        do.play(call, "user_starts user_stops begin start_call finish")
+        call.hold_sends()
+        call.tool_returns()
+        call.provider.user_starts()
+        wait = call.wait()
+        call.provider.user_stops()
+        call.release()
+        call.provider.delay_next_refusal()
+        call.advance(35)
+    assert (wait.reply.status, wait.reply.inferred) == ("answered", True)

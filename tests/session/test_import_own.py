@@ -1,0 +1,80 @@
+"""Importing turnlog's own frames gives the history that the session had."""
+
+import pytest
+from captures import CLOSE, Gemini, imported, reimported, story
+
+from turnlog.simulation import Call
+from turnlog.simulation.findings import script as do
+from turnlog.simulation.findings.finding import GEMINI_2_5, GEMINI_3_8
+
+
+def outline(history):
+    said = (entry for entry in history if entry.kind != "cut")
+    return [(e.kind, getattr(e, "text", None), getattr(e, "output", None), getattr(e, "delivered", None)) for e in said]
+
+
+def assert_rebuilt(call):
+    assert outline(reimported(call.session.log).history) == outline(call.session.history)
+
+
+@pytest.mark.parametrize("provider", ["openai", "xai"])
+def test_a_hosted_calls_result_stands_ahead_of_its_answer(provider):
+    options = {"tools": [{"type": "mcp", "server_label": "docs", "require_approval": "never"}]}
+    with Call(provider, options=options, record="frames") as call:
+        call.send()
+        do.play(call, "begin call_hosted")
+    assert_rebuilt(call)
+
+
+def test_a_result_that_is_sent_again_after_a_freeze_is_delivered():
+    with Call("openai", record="frames") as call:
+        call.send()
+        do.play(call, "begin call")
+        call.freeze()
+        call.tool_returns()
+    assert_rebuilt(call)
+
+
+@pytest.mark.parametrize("models", [[GEMINI_3_8], ["vertex:gemini-live-2.5-flash", "openai"]])
+def test_a_result_that_a_later_connection_gets_as_text_or_by_another_id_is_its_calls(models):
+    with Call(models, record="frames") as call:
+        call.send()
+        do.play(call, "begin call")
+        call.fail_over() if models[1:] else call.drop()
+    assert_rebuilt(call)
+
+
+def test_frames_are_read_as_the_last_models_until_a_handoff_takes_place():
+    with Call(["openai", "gemini"], record="frames") as call:
+        call.send()
+        call.provider.begin()
+        call.steer.hand_off()
+        call.provider.say()
+        call.heal()
+        call.send()
+    assert_rebuilt(call)
+
+
+@pytest.mark.parametrize("provider", ["xai", GEMINI_3_8])
+def test_context_and_keys_are_not_the_callers_words(provider):
+    with Call(provider, record="frames") as call:
+        call.steer.send_context()
+        call.steer.send_keys()
+    assert [entry.kind for entry in call.session.history][:2] == ["context", "keys"]
+    assert_rebuilt(call)
+
+
+def test_a_message_that_is_sent_again_behind_a_reply_is_there_once():
+    with Call(GEMINI_2_5, record="frames") as call:
+        call.send()
+        do.play(call, "begin call")
+        call.send("Hello?")
+        call.send_audio()
+        call.provider.crash()
+    assert story(reimported(call.session.log).history).count("U Hello?") == 1
+
+
+def test_words_that_were_in_doubt_can_be_said_anew_later():
+    g = Gemini()
+    frames = [g.setup(), g.ask("Yes"), CLOSE, g.setup(), g.ask("Q"), g.reply("Sure?"), g.ask("Yes"), g.reply("Done")]
+    assert story(imported(GEMINI_3_8, frames).history) == "U Yes | U Q | A Sure? | U Yes | A Done"
