@@ -245,7 +245,13 @@ class Obligations(Fold):
         debts = self._waiting_on(event.causes)
         for debt in debts:
             debt.responses += [event.response_id] if event.response_id else []
-        self._give_up(debts, event.status, event.error, event.inferred)
+        # Words that had to be heard were cut off, and the model has not said them again.
+        unsaid = [debt for debt in debts if event.status == "silent" and not event.response_id and self._was_cut(debt)]
+        self._give_up(unsaid, "interrupted", event.error, event.inferred)
+        self._give_up([debt for debt in debts if debt not in unsaid], event.status, event.error, event.inferred)
+
+    def _was_cut(self, debt: _Debt) -> bool:
+        return debt.status == "interrupted" and self.directions.get(debt.id, _PLAIN).must_be_heard
 
     @on(ev.InputRejected)
     def _rejected(self, event: ev.InputRejected) -> None:

@@ -56,6 +56,7 @@ class Backend:
         self._working: list[_Work] = []
         self._ids: dict[str, str] = {}  # ours, by the wire's
         self._billed: set[str] = set()
+        self._abandoned: _Work | None = None  # by us; nothing can stop it, and its calls would block all later work
         self._overloads = Overloads(port)
         self._requests: list[_Request] = []
         self._echoed = False  # this server returns our event ids, so work without one is not from our request
@@ -182,6 +183,9 @@ class Backend:
         work = named or (owned[-1 if delegation else 0] if owned else None)
         if not work and self._port.setup.call_id and not self._ids and event.type != "response.created":
             work = self._start(None, delegation, self._voice.delegated(0))  # it began before we attached
+        if (rest := self._abandoned) and not (work or event.response):
+            work = self._start(rest.wire_id, rest.delegation, [])
+        self._abandoned = None
         if event.type == "response.created" and wire_id and wire_id not in self._ids:
             self._created(wire_id, delegation, work)
         elif event.type in _TERMINALS and event.response:
@@ -292,6 +296,7 @@ class Backend:
         self._requests.clear()
         self._paused.clear()
         for work in self._working.copy():
+            self._abandoned = work
             self._end(work, error)
 
     def close(self) -> None:

@@ -171,7 +171,7 @@ class Follower:
         if command.respond or getattr(content, "role", "") == "user":
             self._give_up_waiting()
         if getattr(content, "role", "") == "user":
-            self._repeats.expected = []  # what is repeated comes ahead of what is new
+            self._repeats.note_new_message()
         if isinstance(content, ToolOutput) and (call := ledger.rounds.calls.get(content.call_id)):
             if call.output:
                 return

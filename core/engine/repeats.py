@@ -25,6 +25,10 @@ class Repeats:
             return said.call_id if said.call_id in waiting else None
         return next((id for id, content in waiting.items() if content == said and isinstance(said, Said)), None)
 
+    def note_new_message(self) -> None:
+        """What is repeated comes ahead of it. But what was repeated here may be again, after another drop."""
+        self.expected = [text for text in self.expected if text in self._told]
+
     def call_id(self, said: ToolOutput) -> str:
         return self._renamed.get(said.call_id, said.call_id)
 

@@ -76,7 +76,8 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
             settings["output"] = "text"
         if "gemini" not in names and sometimes(0.7):
             settings["audio_format"] = "ulaw"
-    if tool := choose([{}, {"background": True}, {"approval": True}, {"idempotent": True}], [4, 3, 1, 1]):
+    approved: list[dict[str, Any]] = [{"approval": True}, {"approval": True, "approval_timeout": 10}]
+    if tool := choose([{}, {"background": True}, *approved, {"idempotent": True}], [4, 3, 0.7, 0.3, 1]):
         settings["tool"] = tool
     if names in (["openai"], ["azure"], ["xai"]) and sometimes(0.15):
         approval = "always" if tool.get("approval") else "never"
@@ -90,7 +91,7 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
             {"hold_audio": True},
             {"on": ["input"]},
         ]
-        settings["guardrail"] = {"timeout": 600} | choose(kinds)
+        settings["guardrail"] = {"timeout": choose([600, 10])} | choose(kinds)
     if sometimes(0.05):
         limits = [turnlog.Limits(responses=2), turnlog.Limits(tokens=400), turnlog.Limits(seconds=5)]
         settings["limits"] = choose(limits)

@@ -19,7 +19,8 @@ def _frames_between(call: Observed, since: float, until: float) -> list[object]:
 
 def _silence_until(call: Observed, end: float) -> float:
     """Of the model. Frames that come as a socket closes are too late to count."""
-    frames = (frame for response in call.truth.responses for frame, _ in (*response.words, *response.audio))
+    sent = (each for response in call.truth.responses for each in (*response.words, *response.audio))
+    frames = (frame for frame, said in sent if said != ".")
     return end - max((frame.read_at for frame in frames if frame.read_at < end - 0.11), default=0)
 
 

@@ -152,8 +152,10 @@ class Observed:
     def goes_on_without_us(self) -> bool:
         return "call_id" in self.settings and self.provider == "gpt-live"
 
-    def spans_a_drop(self, response: Response) -> bool:
-        """Then it is recorded as two responses."""
+    def is_split(self, response: Response) -> bool:
+        """It went on after a drop or a timeout, and is recorded as two responses."""
+        if response.id and self.provider_of(response) == "gpt-live" and self.timeouts and response.id in given_up(self):
+            return True
         if not (self.goes_on_without_us and self.is_gone(response)):
             return False
         return not read(response.ended, self.world.losses[response.connection])

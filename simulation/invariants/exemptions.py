@@ -42,7 +42,7 @@ def had_to_guess(call: Observed, input: Input, since: float, reply: turnlog.Repl
 def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | None) -> bool:
     """`tick` and `at` say when the reply became owed, and `work` which responses may be for it."""
     provider = call.provider
-    if any(map(call.spans_a_drop, work or ())) and _silence_since(call, at) >= _SILENCE_SECONDS[provider]:
+    if any(map(call.is_split, work or ())) and _silence_since(call, at) >= _SILENCE_SECONDS[provider]:
         return call.excuse("long_silence")  # its end may have come while we were away
     if provider == "gpt-live" and _speech_was_unmarked(call, tick, at, work):
         return True
@@ -63,6 +63,12 @@ def went_unanswered(call: Observed, speech: Item, until: float) -> bool:
     """The silence after it had lasted so long by then that no reply was awaited any more."""
     seconds = _silence_while_owed(call, until, call.time_of(read_tick(speech.shown)))
     return seconds >= _SILENCE_SECONDS.get(call.provider_of(speech), math.inf) and call.excuse("long_silence")
+
+
+def was_not_repeated(call: Observed, at: float) -> bool:
+    """The provider cut words short, was asked for them again, and has said nothing since."""
+    seconds = _silence_while_owed(call, call.world.loop.time(), at)
+    return seconds >= _SILENCE_SECONDS.get(call.provider, math.inf) and call.excuse("long_silence")
 
 
 def _silence_while_owed(call: Observed, end: float, owed_at: float) -> float:

@@ -55,7 +55,7 @@ def order(call: Observed) -> None:
         )
         for fact in conversation:
             key, known_at = _key(fact), _known_at(call, fact)
-            second_part = isinstance(fact, Response) and call.spans_a_drop(fact) and not _key_was_read(call, fact)
+            second_part = isinstance(fact, Response) and call.is_split(fact) and not _key_was_read(call, fact)
             if key in position and key not in placed and fact.connection == connection and known_at < math.inf:
                 ran_on = call.world.providers[connection] not in ACKNOWLEDGING and key not in openings
                 if _transcript_may_have_shifted(call, conversation, fact):
@@ -136,7 +136,7 @@ def _key(fact: Item | Response) -> str:
 def _key_was_read(call: Observed, response: Response) -> bool:
     """On the connection that it began on."""
     first = next(itertools.chain((frame for frame, _ in response.words), (c.completed for c in response.calls)), None)
-    return read(first, call.world.losses[response.connection])
+    return call.is_gone(response) and read(first, call.world.losses[response.connection])
 
 
 def _known_at(call: Observed, fact: Item | Response) -> float:
@@ -173,7 +173,10 @@ def turns(call: Observed) -> None:
         demand(spoken or not shown, "history.turn_missing", detail)
         commits = [input for input in call.app.inputs if input.text is None]
         wordless = [turn for turn in confirmed if not turn.text]
-        demand(len(wordless) <= len(speech) + len(commits), "history.phantom_turn", detail)
+        extra = len(wordless) - len(speech) - len(commits)
+        to_results = sum(any(item.kind == "tool_result" for item in r.answers) for r in call.truth.responses)
+        may_seem_speech = call.settings.get("transcription") is False and call.spoke and extra < to_results
+        demand(extra <= 0 or (may_seem_speech and call.excuse("second_answer")), "history.phantom_turn", detail)
 
 
 def transcripts(call: Observed) -> None:

@@ -119,7 +119,7 @@ class Listener:
         if objections and exemptions.paused_after_objected_words(call, response, frame):
             objections = []
         if cuts := [tick for tick in (*call.cuts, *objections) if began < tick < now]:
-            anew = call.spans_a_drop(response) or exemptions.speech_may_have_moved_on(call, response, max(cuts), frame)
+            anew = call.is_split(response) or exemptions.speech_may_have_moved_on(call, response, max(cuts), frame)
             self._most += ms * anew
             return
         doubtful = call.app.speech_was_blocked or any(began < tick < now for tick, _ in call.app.flagged)

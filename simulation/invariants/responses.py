@@ -59,7 +59,7 @@ def contents(call: Observed) -> None:
         order = [word for entry in entries for word in words(entry.text) if word in said]
         demand(order == said, "response.reordered", f"{said} is recorded as {order}")
         pieces = {home[key].id for key in keys}
-        if len(pieces) > 1 and not call.spans_a_drop(response):
+        if len(pieces) > 1 and not call.is_split(response):
             demand(_paused(call, response), "response.duplicated", f"{keys} is in {len(pieces)} entries")
         for id in pieces:
             if authors.setdefault(id, response) is not response:
@@ -131,7 +131,7 @@ def calls(call: Observed) -> None:
     for event in (record.event for record in call.app.records if isinstance(record.event, ev.ArgumentsStreamed)):
         streamed[event.call_id] = streamed.get(event.call_id, "") + event.text
     ended = (response for response in call.truth.responses if response.id and read(response.ended))
-    for response in (r for r in ended if r.id not in given_up(call) and not call.spans_a_drop(r)):
+    for response in (r for r in ended if r.id not in given_up(call) and not call.is_split(r)):
         parts = entries[response.id].parts if response.id in entries else ()
         recorded = sum(isinstance(part, en.ToolCall | en.RejectedCallPart) for part in parts)
         made = [each for each in response.calls if not each.hosted]
@@ -167,7 +167,7 @@ def usage(call: Observed) -> None:
             share = got.by_response.get(id, turnlog.Usage()).input_tokens
             billed = sum(bill.input_tokens for bill in response.bills if bill.frame.read)
             demand(
-                share == billed or call.spans_a_drop(response) or _cut_across_result(call, response),
+                share == billed or call.is_split(response) or _cut_across_result(call, response),
                 "usage.attribution",
                 f"{id} has {share} input tokens, but was billed {billed}",
             )

@@ -45,7 +45,8 @@ def own_reply(call: Observed, input: Input, wait: Wait, reply: turnlog.Reply) ->
     if input.guarded and reply.status == "interrupted" and not reply.tool_calls:
         by_app = [*call.app.interruptions, *(tick for tick, _ in call.app.flagged)]
         cut_by_app = any(tick > input.tick for tick in by_app) or call.app.played or call.app.speech_was_blocked
-        demand(cut_by_app or call.app.ended, "steer.heard", f"{reply} may not be interrupted")
+        stayed_silent = reply.inferred and not cut_by_app and exemptions.was_not_repeated(call, wait.at)
+        demand(cut_by_app or stayed_silent or call.app.ended, "steer.heard", f"{reply} may not be interrupted")
 
 
 def directions(call: Observed) -> None:

@@ -54,7 +54,7 @@ def refusals(call: Observed, start: int) -> None:
     for refusal in call.truth.refusals[start:]:
         crossed = refusal.warning is not None and not read(refusal.warning, refusal.sent_tick)
         exemption = "crossed_on_the_wire" if crossed else None if refusal.knowable else "no_warning"
-        if call.timeouts and "already" in refusal.reason:  # it is at work on what was given up, and has not shown it
+        if call.timeouts and re.search("already|kills it", refusal.reason):  # it is still at work on what was given up
             exemption = exemption or "long_silence"
         demand(exemption and call.excuse(exemption), "wire.refused", refusal.reason)
 

@@ -75,6 +75,7 @@ class Job:
 class App:
     world: World
     session: turnlog.Session = field(init=False)
+    guardrail: turnlog.Guardrail | None = None
     process: int = 0  # counts crashes and handovers
     suspended: bool = False  # this process has left the call, and the next has yet to resume it
     inputs: list[Input] = field(default_factory=list)
@@ -198,8 +199,19 @@ class App:
     async def check(self, check: turnlog.Check) -> turnlog.Verdict:
         outcome = self._job(self.checks, str(check.subject))
         self.checks[-1].is_speech = check.kind == "input" and check.text not in (sent.text for sent in self.inputs)
-        verdict: turnlog.Verdict = await outcome
+        job = self.checks[-1]
+        try:
+            verdict: turnlog.Verdict = await outcome
+        except asyncio.CancelledError:
+            if self.guardrail and self.world.loop.time() >= job.at + self.guardrail.timeout - 1e-3:
+                self.object_to(job, is_failure=True)
+            raise
         return verdict
+
+    def object_to(self, check: Job, *, is_failure: bool = False) -> None:
+        if self.guardrail and self.guardrail.mode == "block" and not (is_failure and self.guardrail.fail == "open"):
+            self.flagged.append((self.world.next_tick(), check.subject))
+            self.speech_was_blocked |= check.is_speech
 
     def _job(self, jobs: list[Job], subject: str, key: str = "") -> asyncio.Future[Any]:
         loop = self.world.loop

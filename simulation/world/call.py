@@ -61,6 +61,7 @@ class Call(WorldSteps):
         self.truth, self.steer = self.world.truth, Steering(self)
         self.tool = turnlog.Tool(self.app.tool(), **tool or {})
         self.guardrail = None if guardrail is None else turnlog.Guardrail(self.app.check, **guardrail)
+        self.app.guardrail = self.guardrail
         self.settings: dict[str, Any] = {"tools": [self.tool], "reply_timeout": NO_TIMEOUT, **settings}
         if self.guardrail:
             self.settings["guardrails"] = [self.guardrail]
@@ -232,20 +233,14 @@ class Call(WorldSteps):
         self.settle()
 
     def check_flags(self, which: int = 0) -> None:
-        self._object(which, True).outcome.set_result(turnlog.Verdict(True, "flagged"))
+        self.app.object_to(check := self.open_checks[which])
+        check.outcome.set_result(turnlog.Verdict(True, "flagged"))
         self.settle()
 
     def check_raises(self, which: int = 0) -> None:
-        fails_closed = self.guardrail is not None and self.guardrail.fail == "closed"
-        self._object(which, fails_closed).outcome.set_exception(RuntimeError("the checker is down"))
+        self.app.object_to(check := self.open_checks[which], is_failure=True)
+        check.outcome.set_exception(RuntimeError("the checker is down"))
         self.settle()
-
-    def _object(self, which: int, counts: bool) -> Job:
-        job = self.open_checks[which]
-        if counts and self.guardrail and self.guardrail.mode == "block":
-            self.app.flagged.append((self.world.next_tick(), job.subject))
-            self.app.speech_was_blocked |= job.is_speech
-        return job
 
     # Time, and larger faults
 

@@ -90,3 +90,14 @@ def test_gemini_may_end_its_turn_only_when_a_long_answer_has_played():
         call.provider.say(ms=12_000)
         call.advance(12.5)
     assert question.reply.status == "answered"
+
+
+@pytest.mark.parametrize("before", ["", "start_call"])
+def test_a_call_of_gpt_live_work_that_was_given_up_does_not_block_the_next_question(before):
+    with Call("gpt-live", reply_timeout=5) as call:
+        call.send()
+        do.play(call, f"backend_begin {before}")
+        call.advance(6)
+        call.provider.call()
+        second = call.send()
+    assert second.reply.status == "answered"

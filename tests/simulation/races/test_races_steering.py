@@ -269,3 +269,12 @@ def test_the_end_of_a_response_that_the_app_had_cut_still_tells_of_a_barge_in():
         call.interrupt()
         call.deliver_frame()
         assert call.app.chunks[-1].clear
+
+
+def test_uninterruptible_words_that_were_cut_and_never_repeated_do_not_count_as_said():
+    with Call("gpt-live", steers=True) as call:
+        notice = call.steer.say(interruptible=False)
+        call.send_audio(40, loud=False)
+        do.play(call, "begin say user_starts")
+        call.advance(35)
+    assert (notice.reply.status, notice.reply.inferred) == ("interrupted", True)
