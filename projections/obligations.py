@@ -69,7 +69,7 @@ class _Generation:
     calls: list[str] = field(default_factory=list)
     rejection: Problem | None = None
     cut: bool = False
-    call_was_cut: bool = False
+    lost_call: tuple[str, Problem | None] | None = None  # the status and error of one that will get no answer
 
 
 class Obligations(Fold):
@@ -212,8 +212,8 @@ class Obligations(Fold):
         entry = self._history.responses.get(event.response_id)
         if entry and (entry.text or entry.audio_ms):
             return "answered", event.error
-        if generation.call_was_cut and self.causes().keys().isdisjoint(generation.calls):
-            return "interrupted", event.error
+        if generation.lost_call and self.causes().keys().isdisjoint(generation.calls):
+            return generation.lost_call[0], event.error or generation.lost_call[1]
         return "failed" if event.error else "silent", event.error
 
     @on(ev.PlaybackFinished, ev.PlaybackCut)
@@ -255,15 +255,21 @@ class Obligations(Fold):
 
     @on(ev.InputRejected)
     def _rejected(self, event: ev.InputRejected) -> None:
+        self._lose_call(event.id, "refused", event.error)
         self._withdraw(event.id, "refused", event.error)
 
     @on(ev.CallVoided)
     def _voided(self, event: ev.CallVoided) -> None:
-        for generation in self._generations.values():
-            generation.call_was_cut |= event.status == "interrupted" and event.call_id in generation.calls
+        if event.status == "interrupted":
+            self._lose_call(event.call_id, event.status, None)
         self._withdraw(event.call_id, event.status, event.error)
         if event.status == "failed":
             self._owe_what_outlives({event.call_id})
+
+    def _lose_call(self, call_id: str, status: str, error: Problem | None) -> None:
+        for generation in self._generations.values():
+            if call_id in generation.calls:
+                generation.lost_call = (status, error)
 
     @on(ev.SpeechAbandoned)
     def _abandoned(self, event: ev.SpeechAbandoned) -> None:

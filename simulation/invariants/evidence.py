@@ -16,7 +16,7 @@ from turnlog.projections.state import State
 from turnlog.simulation.providers import PROVIDERS
 from turnlog.simulation.servers.realtime.server import RealtimeServer
 from turnlog.simulation.servers.truth import Call, Frame, Item, Response
-from turnlog.simulation.world.app import App
+from turnlog.simulation.world.app import NO_TIMEOUT, App
 from turnlog.stores import Store
 
 # Each applies only where the truth shows that the wire could not tell.
@@ -145,6 +145,8 @@ class Observed:
 
     @property
     def timeouts(self) -> list[turnlog.Record]:
+        if self.settings["reply_timeout"] == NO_TIMEOUT:
+            return []  # `wait.hang` reports any; this spares each step a look at the whole log
         given_up = (record for record in self.app.records if isinstance(record.event, turnlog.events.ReplyGivenUp))
         return [record for record in given_up if getattr(record.event, "status", "") == "timed_out"]
 
@@ -154,8 +156,10 @@ class Observed:
 
     def is_split(self, response: Response) -> bool:
         """It went on after a drop or a timeout, and is recorded as two responses."""
-        if response.id and self.provider_of(response) == "gpt-live" and self.timeouts and response.id in given_up(self):
-            return True
+        if response.shown and not self.is_live_speech(response) and self.provider_of(response) not in ACKNOWLEDGING:
+            ended_at = response.ended.read_at if response.ended else math.inf
+            if any(response.shown.read_at < record.at < ended_at for record in self.timeouts):
+                return True
         if not (self.goes_on_without_us and self.is_gone(response)):
             return False
         return not read(response.ended, self.world.losses[response.connection])

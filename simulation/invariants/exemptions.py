@@ -67,7 +67,8 @@ def went_unanswered(call: Observed, speech: Item, until: float) -> bool:
 
 def was_not_repeated(call: Observed, at: float) -> bool:
     """The provider cut words short, was asked for them again, and has said nothing since."""
-    seconds = _silence_while_owed(call, call.world.loop.time(), at)
+    said = (frame.read_at for response in call.truth.responses for frame, _ in response.words if frame.read)
+    seconds = call.world.loop.time() - max([at, *said])
     return seconds >= _SILENCE_SECONDS.get(call.provider, math.inf) and call.excuse("long_silence")
 
 

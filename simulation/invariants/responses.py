@@ -89,13 +89,9 @@ def _runs_on(call: Observed, earlier: Response, later: Response) -> bool:
 
 
 def _paused(call: Observed, response: Response) -> bool:
-    """One stretch of GPT-Live's speech looks like two after a long pause, a cut, or the start of a prompt's work.
-
-    So does a turn of Gemini's that goes on after its timeout.
-    """
+    """One stretch of GPT-Live's speech looks like two after a long pause, a cut, or the start of a prompt's work."""
     if call.provider_of(response) != "gpt-live":
-        went_on = any(response.shown and response.shown.read_at < record.at for record in call.timeouts)
-        return went_on and call.provider_of(response) == "gemini" and call.excuse("long_silence")
+        return False
     times, frames = _read_times(call, response), [frame for frame, _ in response.words if frame.read]
     long_pause = any(b - a >= QUIET_SECONDS for a, b in itertools.pairwise(times))
     first, last = read_tick(frames[0]), read_tick(frames[-1])

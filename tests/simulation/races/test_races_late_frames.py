@@ -269,3 +269,11 @@ def test_a_reply_that_is_taken_for_ours_because_the_refusal_is_late_is_inferred(
         call.provider.delay_next_refusal()
         call.advance(35)
     assert (wait.reply.status, wait.reply.inferred) == ("answered", True)
+
+
+def test_a_result_that_is_refused_before_its_response_ends_refuses_the_reply():
+    with Call("xai", options=HOSTED) as call:
+        question = call.send()
+        do.play(call, "begin call_hosted refuse_next_item")
+        call.advance(35)
+    assert (question.reply.status, question.reply.error.code) == ("refused", "string_above_max_length")
