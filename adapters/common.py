@@ -133,7 +133,3 @@ def names_overload(reason: str) -> bool:
 
 def names_fatal_error(reason: str) -> bool:
     return any(code in reason for code in _FATAL)
-
-
-def is_tool_note(text: str) -> bool:
-    return text.startswith(("[Tool call ", "[Tool result "))

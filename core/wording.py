@@ -42,6 +42,10 @@ def tool_note(said: PastCall | ToolOutput) -> str:
     return f"[Tool result {said.call_id}: {said.name} returned {jsontext.as_text(said.output)}]"
 
 
+def is_tool_note(text: str) -> bool:
+    return text.startswith(("[Tool call ", "[Tool result "))
+
+
 def read_note(message: Message) -> Message | ToolOutput:
     """What a message in a capture stands for."""
     text = message.text
@@ -52,4 +56,4 @@ def read_note(message: Message) -> Message | ToolOutput:
     for role, opening in _NOTES.items():
         if text.startswith(opening):
             return Message(role, text[len(opening) : -1], message.images)
-    return Message("context", text) if text.startswith("[Tool call ") else message
+    return Message("context", text) if is_tool_note(text) else message

@@ -13,7 +13,7 @@ from turnlog.adapters.gemini import config, wire
 from turnlog.adapters.gemini.calls import Calls
 from turnlog.adapters.gemini.port import Port
 from turnlog.adapters.gemini.speech import Speech
-from turnlog.core import jsontext
+from turnlog.core import jsontext, wording
 from turnlog.core.adapter import Followed
 from turnlog.core.log.values import Commit, ImageRef, Json, Message, PastCall, Request, Said, ToolOutput, ToolSpec
 
@@ -153,7 +153,7 @@ def _message(port: Port, role: str | None, parts: list[wire.Part]) -> Iterator[M
     if text or blobs:
         images = tuple(_images(port, blobs))
         yield Message(
-            "assistant" if role == "model" else "context" if common.is_tool_note(text) else "user", text, images
+            "assistant" if role == "model" else "context" if wording.is_tool_note(text) else "user", text, images
         )
 
 

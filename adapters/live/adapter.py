@@ -151,7 +151,6 @@ class LiveAdapter(Port):
         return not self.setup.call_id
 
     def close(self) -> None:
-        self.tick()  # an error among the last frames may have failed the work
         self._backend.close()
         if self.setup.call_id:
             self._voice.end_if_paused()

@@ -284,10 +284,11 @@ class Backend:
 
     def suspect(self, error: Problem) -> None:
         """An error that names no delegation. If the running response gets no terminal, it was that one's end."""
-        if self._working:
+        if self._working and "handoff incomplete" in error.message.lower():
+            self._end(self._working[0], error)  # at once, or it would be given the items of the next
+        elif self._working:
             work = self._working[0]
-            seconds = 0 if "handoff incomplete" in error.message.lower() else _TERMINAL_SECONDS
-            self._port.after(work, seconds, lambda: self._end(work, error))
+            self._port.after(work, _TERMINAL_SECONDS, lambda: self._end(work, error))
         elif self._requests:
             request = self._requests[0]
             self._port.after(request, _TERMINAL_SECONDS, lambda: self.refused(request.name, error))

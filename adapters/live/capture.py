@@ -7,6 +7,7 @@ from msgspec import structs
 from turnlog.adapters import common
 from turnlog.adapters.live import wire
 from turnlog.adapters.live.port import Port
+from turnlog.core import wording
 from turnlog.core.adapter import Followed, Link
 from turnlog.core.log.values import AudioFormat, Json, Message, Request, Said, ToolOutput
 
@@ -46,5 +47,5 @@ def _said(item: wire.Item, link: Link) -> Said | None:
         return ToolOutput(item.call_id, "", "ok", item.output)
     text = "\n".join(part.text for part in item.parts if part.text)
     images = common.stored_images([part.image_url for part in item.parts], link)
-    role = item.role if item.role in ("user", "assistant") and not common.is_tool_note(text) else "context"
+    role = item.role if item.role in ("user", "assistant") and not wording.is_tool_note(text) else "context"
     return Message(role, text, images) if item.parts else None

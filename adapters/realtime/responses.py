@@ -61,6 +61,7 @@ class Responses:
         self._recent: dict[str, _Response] = {}  # may still be playing, and so be cut
         self._ids: dict[str | None, str] = {}
         self._billed: set[str] = set()
+        self._may_owe_more = False  # the last reply was taken to answer two things, which may get one each
         self.active: _Response | None = None
         self.overdue: ev.Causes = ()  # of an expected reply that did not begin in time, and may only be slow
 
@@ -87,15 +88,17 @@ class Responses:
 
     def _attribute(self, response: _Response, metadata: Json | None) -> None:
         response.otherwise, self.overdue = () if metadata else self.overdue, ()
+        may_owe_more, self._may_owe_more = self._may_owe_more, False
         if request := self._requests.claim_by_name(metadata):
             response.answers = request.answered
         elif not metadata and (expected := self._speech.take_expected_reply()) is not None:
             response.answers = expected
             response.inferred = any(cause in self._hosted for cause in expected)
+            self._may_owe_more = response.inferred and len(expected) > 1
         else:
             response.guessed = self._requests.claim_by_order(metadata)
             response.answers = response.guessed.answered if response.guessed else response.otherwise
-            response.inferred = bool(response.guessed and response.otherwise)
+            response.inferred = bool(response.guessed and (response.otherwise or may_owe_more))
 
     def _find(self, wire_id: str | None) -> _Response | None:
         if response := self._open.get(wire_id):

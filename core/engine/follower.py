@@ -5,9 +5,8 @@ from itertools import takewhile
 from typing import Any
 
 import msgspec
-from msgspec import structs
 
-from turnlog.core import jsontext, wording
+from turnlog.core import jsontext
 from turnlog.core.adapter import Adapter, AudioReceived, Ending, Failed, Followed, Link
 from turnlog.core.audio.speaker import Speaker
 from turnlog.core.engine.repeats import Repeats
@@ -69,7 +68,7 @@ class Follower:
             self._early.append(frame)
             return
         try:
-            commands = [self._read_note(each) for each in self._adapter.follow(jsontext.decode(_OBJECT, frame))]
+            commands = [*map(self._repeats.with_notes_read, self._adapter.follow(jsontext.decode(_OBJECT, frame)))]
         except jsontext.Malformed as error:
             commands = []
             self._ledger.record(ev.FrameSkipped(Problem("malformed_frame", str(error))))
@@ -88,20 +87,6 @@ class Follower:
             self._take()
         self._adapter.flush()
         self._take()
-
-    def _read_note(self, command: Followed) -> Followed:
-        """turnlog's own, that is. The others in a seed are known for history by their brackets."""
-        said = wording.read_note(command.content) if isinstance(command.content, Message) else command.content
-        if isinstance(said, ToolOutput):
-            id, ledger = self._repeats.call_id(said), self._ledger
-            is_awaited = id in ledger.rounds.unfinished or id in ledger.outbox.waiting
-            return command._replace(content=structs.replace(said, call_id=id)) if is_awaited else command
-        as_read = command._replace(content=said)
-        return (
-            command
-            if self._repeats.is_seeding and not (command.respond or self._repeats.sent_again(as_read))
-            else as_read
-        )
 
     def _send_again(self, id: str, command: Followed) -> None:
         self._give_up_waiting(ahead_of=id)
@@ -131,7 +116,9 @@ class Follower:
         self._close()
         self._ending = ending
         ledger = self._ledger
-        cut_speech = [words for id in ledger.lifecycle.turns if (words := ledger.conversation.transcript(id).strip())]
+        spoken = [said for id, said in ledger.conversation.seed()[0] if id.startswith("turn_")]
+        cut_speech = [ledger.conversation.transcript(id).strip() for id in ledger.lifecycle.turns]
+        cut_speech += [said.text for said in spoken[-1:] if isinstance(said, Message)]
         ledger.drop(ev.ConnectionDropped(ending.reason, ending.error, code))
         ledger.forget_unseeded_calls()
         self._repeats = Repeats(ledger, self._repeats.expected + cut_speech)

@@ -1,5 +1,8 @@
 """Tells what another client repeats on a later connection from what is new. Clients word their history differently."""
 
+from msgspec import structs
+
+from turnlog.core import wording
 from turnlog.core.adapter import Followed
 from turnlog.core.log.values import Content, Message, PastCall, Said, ToolOutput
 from turnlog.core.state.ledger import Ledger
@@ -12,8 +15,8 @@ class Repeats:
         told = [*ledger.conversation.seed()[0], *ledger.outbox.waiting.items()]
         self._untold = [(id, said) for id, said in told if isinstance(said, Message) and said.role != "assistant"]
         self._owed = set(ledger.conversation.causes())
-        in_doubt = [said.text for said in ledger.outbox.waiting.values() if isinstance(said, Message) and said.text]
-        self.expected = [*dict.fromkeys([*expected, *in_doubt])]  # also of the next connection
+        in_doubt = [said.text for said in ledger.outbox.waiting.values() if isinstance(said, Message)]
+        self.expected = [*dict.fromkeys(filter(None, [*expected, *in_doubt]))]  # also of the next connection
         self._told: set[str] = set()  # those of them that this one has had
         self._renamed: dict[str, str] = {}  # call ids that were too long for the next provider
         self.is_seeding = bool(told)
@@ -29,8 +32,15 @@ class Repeats:
         """What is repeated comes ahead of it. But what was repeated here may be again, after another drop."""
         self.expected = [text for text in self.expected if text in self._told]
 
-    def call_id(self, said: ToolOutput) -> str:
-        return self._renamed.get(said.call_id, said.call_id)
+    def with_notes_read(self, command: Followed) -> Followed:
+        """A note of turnlog's is read as what it stands for. One in a seed keeps the brackets that mark it as old."""
+        said = wording.read_note(command.content) if isinstance(command.content, Message) else command.content
+        if isinstance(said, ToolOutput):
+            id = self._renamed.get(said.call_id, said.call_id)
+            is_awaited = id in self._ledger.rounds.unfinished or id in self._ledger.outbox.waiting
+            return command._replace(content=structs.replace(said, call_id=id)) if is_awaited else command
+        as_read = command._replace(content=said)
+        return as_read if command.respond or self.sent_again(as_read) or not self.is_seeding else command
 
     def sift(self, commands: list[Followed]) -> list[bool]:
         """Which of one frame's commands are history. A message ahead of history in the same frame is history too."""

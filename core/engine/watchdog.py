@@ -13,6 +13,7 @@ from turnlog.core.state.ledger import Ledger
 
 NO_PROGRESS = (
     ev.ProviderComplained,
+    ev.InputRejected,
     ev.ResumptionPointSaved,
     ev.UsageReported,
     ev.RequestLapsed,

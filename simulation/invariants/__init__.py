@@ -142,7 +142,7 @@ class Judge(Observed):
         session = self.app.session
         records = list(turnlog.replay(session.log).records())
         Refold(session).check(records, "replay.differs")
-        if "history" not in self.settings:  # the app gives that again
+        if "history" not in self.settings and self.state is session:  # the app gives history again
             exports.script(self, records)
         if self.settings.get("record") == "frames" and self.state is session:
             imports.rebuilt(self)

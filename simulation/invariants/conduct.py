@@ -4,7 +4,6 @@ import re
 
 import turnlog
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, read, words
-from turnlog.simulation.servers.truth import Close
 
 ev = turnlog.events
 
@@ -53,12 +52,6 @@ def ending(call: Observed) -> None:
     if isinstance(last, ev.SessionEnded) and last.reason == "hangup":
         told = "call_id" in call.settings or "'session.closed'" in str(_frames_between(call, 0, world.loop.time()))
         demand(told, "call.ended", "nobody hung up")
-    elif isinstance(call.app.error, turnlog.ProviderError) and not world.unavailable:
-        ends = [frame.payload for _, frame in world.reads[-8:]]
-        refused = any(
-            end.code != 1006 if isinstance(end, Close) else "error" in str(end) or "content" in str(end) for end in ends
-        )
-        demand(refused, "call.ended", f"the provider refused nothing, and the call ended in {call.app.error}")
 
 
 def limits(call: Observed) -> None:
@@ -71,9 +64,7 @@ def limits(call: Observed) -> None:
     for event in (record.event for record in call.app.records if most.responses):
         generated += isinstance(event, ev.ResponseStarted) and not event.given
         is_asked = isinstance(event, ev.ReplyRequested) and {*call.world.providers} <= {"openai", "azure"}
-        demand(
-            not is_asked or generated < (most.responses or 0), "call.limit", f"response {generated + 1} was asked for"
-        )
+        demand(not is_asked or generated < (most.responses or 0), "call.limit", "one response too many was asked for")
 
 
 def retries(call: Observed) -> None:

@@ -22,6 +22,9 @@ def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[st
             yield "interrupted"
         if read_since(tick, *(made.voided for made in response.calls)):
             yield from ("interrupted", "failed")
+        refused = (item for item in call.truth.refused if read_since(tick, item.refused))
+        if any(made.id == item.call_id or made.id in item.text for item in refused for made in response.calls):
+            yield "refused"
         speech = [item for item in response.answers if item.kind == "speech"]
         late = (*call.objections_to(response), *call.objections_to(*_speech_asked_for(call, response)))
         if any(at > tick for at in late) or call.objections_to(*speech):

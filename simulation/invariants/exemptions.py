@@ -156,6 +156,15 @@ def _another_reply_came_first(call: Observed, input: Input) -> bool:
     return foreign and call.excuse("unseen_prompt")
 
 
+def spoken_over_a_reply(call: Observed, speech: Item) -> bool:
+    """With no cut and no mark of its start, it looks like the speech that the reply answers."""
+    may_not_cut = (call.settings.get("turn_detection") or {}).get("interrupt_response") is False
+    is_unmarked = bool(speech.transcripts) and speech.shown is speech.transcripts[0][0]
+    earlier = (r for r in call.truth.responses if call.provider_of(r) == "gemini" and speech not in r.saw)
+    overlaps = any(not read(last_frame(call, response), read_tick(speech.shown)) for response in earlier)
+    return may_not_cut and is_unmarked and overlaps and call.excuse("unmarked_transcript")
+
+
 def _dropped_in_doubt(call: Observed, input: Input) -> bool:
     """Its reply may have been another prompt's, and the connection ended before a silence could show which."""
     gone = any(call.provider_of(r) == "gemini" and call.is_gone(r) and read(r.shown) for r in work_for(call, input))

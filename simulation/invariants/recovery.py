@@ -67,10 +67,7 @@ class Recovery:
             if isinstance(event := record.event, ev.SpeechResent):
                 later = (r.event for r in call.app.records[record.seq :] if isinstance(r.event, ev.ConnectionDropped))
                 losses = len(world.losses) - sum(drop.reason != "dial_failed" for drop in later)
-                used = [
-                    *(on for on, _ in world.sounds),
-                    *(i.connection for i in call.truth.items if i.kind == "speech"),
-                ]
+                used = [on for on, _ in world.sounds] + [i.connection for i in call.truth.items if i.kind == "speech"]
                 broken = max((on for on in used if on < losses), default=losses - 1)  # not an unused standby
                 self._resent |= dict.fromkeys(event.turn_ids, broken)
             elif isinstance(event, ev.SpeechAbandoned) and event.continued_as and event.turn_id in self._resent:

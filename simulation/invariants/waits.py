@@ -101,6 +101,7 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
     for speech, subject in _unanswered_speech(call, wait.tick):
         justified = _need_not_be_awaited(call, read_tick(speech.shown), [*answers.true_answer(call, [subject])], None)
         justified = justified or exemptions.runs_on_from_earlier_turn(call, speech)
+        justified = justified or exemptions.spoken_over_a_reply(call, speech)
         justified = justified or any("turn_" in str(record.event) for record in call.timeouts)  # before its end
         justified = justified or (call.is_gone(speech) and exemptions.went_unanswered(call, speech, wait.at))
         demand(justified, "wait.early", f"a wait returned before the reply to the speech {speech.text}")

@@ -85,3 +85,16 @@ def test_a_continuation_that_waits_behind_slow_work_is_not_asked_for_twice():
         call.advance(35)
         call.provider.call()
     assert not logged(call, ev.ProviderComplained)
+
+
+def test_work_that_failed_is_not_given_a_call_that_is_read_along_with_its_error():
+    with Call("gpt-live", variants={"gpt-live": {"other_fields": True}}, call_id="rtc_1") as call:
+        call.request_reply()
+        call.provider.backend_begin()
+        call.hold_frames()
+        call.provider.backend_fail_without_terminal()
+        second = call.request_reply()
+        do.play(call, "user_starts user_stops")
+        call.freeze()
+        do.play(call, "delegate call")
+    assert (len(call.app.runs), second.reply.status) == (1, "answered")

@@ -277,3 +277,14 @@ def test_a_result_that_is_refused_before_its_response_ends_refuses_the_reply():
         do.play(call, "begin call_hosted refuse_next_item")
         call.advance(35)
     assert (question.reply.status, question.reply.error.code) == ("refused", "string_above_max_length")
+
+
+def test_a_reply_is_inferred_if_xai_may_still_have_owed_one_of_its_own():
+    variant = {"barge_in_completes": False, "answers_overlap": True, "slow_cancel": False}
+    with Call("xai", variants={"xai": variant}, call_id="rtc_1", options=HOSTED) as call:
+        call.provider.user_starts()
+        call.hold_frames()
+        call.provider.user_stops()
+        question = call.send()
+        do.play(call, "begin call_hosted run_hosted end_hosted user_starts begin say user_stops finish begin")
+    assert (question.reply.status, question.reply.inferred) == ("interrupted", True)

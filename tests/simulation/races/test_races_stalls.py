@@ -112,3 +112,14 @@ def test_a_question_behind_a_stall_does_not_wait_for_a_slow_tool(provider, asks_
         call.advance(8)
         assert (len(call.world.providers), len(call.open_runs)) == (1 + asks_more, 1)
     assert (first.reply.status, len(call.app.runs)) == ("answered", 1)
+
+
+def test_the_refusal_of_a_note_does_not_put_off_a_stall():
+    with Call("xai") as call:
+        call.send()
+        call.provider.begin()
+        call.send()
+        call.provider.refuse_next_item()
+        call.send(respond=False)
+        call.advance(12)
+    assert times_of(call, ev.ConnectionDropped) == [7]
