@@ -33,6 +33,7 @@ def had_to_guess(call: Observed, input: Input, since: float, reply: turnlog.Repl
         or (reply.inferred and (_another_reply_came_first(call, input) or _dropped_in_doubt(call, input)))
         or _request_crossed_further_work(call, input, reply.response_ids)
         or _delegations_may_be_swapped(call)
+        or _earlier_request_outlived_a_drop(call, input, reply.response_ids)
         or _filler_was_cut(call, input, reply)
         or (_holds_live_speech(call, reply) and _speech_was_unmarked(call, input.tick, since, work))
         or request_crossed_own_reply(call, reply.response_ids)
@@ -184,6 +185,7 @@ def answered_out_of_turn(call: Observed, subject: Subject) -> bool:
 
     ended = [response for response in call.truth.responses if read(response.ended)]
     latest = [response for response in ended if response.words][-1:] + ended[-1:]
+    latest += [r for r in call.truth.responses[-1:] if read(r.shown) and call.app.interruptions]  # given up early
     return any(call.provider_of(r) == "gemini" and to_later(r) for r in latest) and call.excuse("out_of_turn")
 
 
@@ -310,6 +312,14 @@ def _delegations_may_be_swapped(call: Observed) -> bool:
             if not any(read(r.shown, began) and r in work for r in work_for(call, input) if _is_for(r, input)):
                 return call.excuse("unnamed_delegation")
     return False
+
+
+def _earlier_request_outlived_a_drop(call: Observed, input: Input, taken_for_it: tuple[str, ...]) -> bool:
+    """On an attached call on Azure, its work names no request, and is read only after the next has gone."""
+    if not (call.goes_on_without_us and call.world.losses and call.models[0].startswith("azure")):
+        return False
+    others = (r for r in call.truth.responses if r.requested and r not in work_for(call, input))
+    return any(response.id in taken_for_it for response in others) and call.excuse("unnamed_delegation")
 
 
 def _is_for(response: Response, input: Input) -> bool:
