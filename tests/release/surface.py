@@ -149,7 +149,8 @@ def _command_line() -> Iterator[tuple[str, dict]]:
 def _json_keys(logs: list[Path]) -> Iterator[tuple[str, dict]]:
     with tempfile.TemporaryDirectory() as empty:
         outputs = [("replay", printed("replay", log, "--events", "--explain")) for log in logs]
-        outputs += [("explore", printed("explore", "--runs", 1, "--save", empty)), ("drift", printed("drift", empty))]
+        # Several runs, since one may draw no fault and so show no key under `faults`.
+        outputs += [("explore", printed("explore", "--runs", 5, "--save", empty)), ("drift", printed("drift", empty))]
     for command, output in [*outputs, ("findings", printed("findings"))]:
         yield from ((f"turnlog {command} --json: {path}", {}) for path in _paths(output))
 
