@@ -155,9 +155,10 @@ class Follower:
 
     def _follow(self, command: Followed) -> None:
         ledger, content = self._ledger, command.content
-        if command.respond or getattr(content, "role", "") == "user":
+        is_callers = getattr(content, "role", "") == "user"
+        if command.respond or is_callers:
             self._give_up_waiting()
-        if getattr(content, "role", "") == "user":
+        if is_callers:
             self._repeats.note_new_message()
         if isinstance(content, ToolOutput) and (call := ledger.rounds.calls.get(content.call_id)):
             if call.output:

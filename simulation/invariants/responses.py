@@ -127,7 +127,8 @@ def calls(call: Observed) -> None:
     for event in (record.event for record in call.app.records if isinstance(record.event, ev.ArgumentsStreamed)):
         streamed[event.call_id] = streamed.get(event.call_id, "") + event.text
     ended = (response for response in call.truth.responses if response.id and read(response.ended))
-    for response in (r for r in ended if r.id not in given_up(call) and not call.is_split(r)):
+    abandoned = given_up(call)
+    for response in (r for r in ended if r.id not in abandoned and not call.is_split(r)):
         parts = entries[response.id].parts if response.id in entries else ()
         recorded = sum(isinstance(part, en.ToolCall | en.RejectedCallPart) for part in parts)
         made = [each for each in response.calls if not each.hosted]
