@@ -86,11 +86,10 @@ class Silences:
         if isinstance(event, ev.ConnectionDropped):
             for changes in (self._changes, *(owing.changes for owing in self._over[-1:])):
                 self._scene.reblame(record, changes)
-        elif isinstance(event, ev.ResponseEnded) and (causes := self._obligations.causes()):
-            self._still_owed.setdefault(event.response_id, min(causes.values()))
+        elif isinstance(event, ev.ResponseEnded) and self._obligations.causes():
+            self._still_owed.setdefault(event.response_id, self._owed_since())
         elif isinstance(event, ev.ResponseStarted) and event.given:  # it may end ahead of one that it waited for
-            since = min(self._obligations.causes().values(), default=record.at)
-            self._still_owed |= dict.fromkeys(self.timeline.responses, since)
+            self._still_owed |= dict.fromkeys(self.timeline.responses, self._owed_since())
         self._unnoted = record if self._obligations.open_ids else None
         if self._changes and not self._unnoted:
             self._stop_owing(self._outcome())
@@ -113,6 +112,10 @@ class Silences:
             self._stop_owing("open")
         self._cut_out()
         return self.done
+
+    def _owed_since(self) -> float:
+        """Not by cause: a call is younger than the question that waits on it."""
+        return min((each.since for each in self._obligations.owed if each.waits_on), default=self.timeline.at)
 
     def _note(self, record: Record) -> None:
         ids, self._unnoted = self._obligations.open_ids, None

@@ -312,3 +312,14 @@ def test_the_apps_audio_that_waits_behind_a_response_with_nothing_more_to_say_is
         call.advance(2.5)
         call.interrupt()
     assert silences(call.session) == [(0.2, 2.3, "sound")]
+
+
+def test_the_wait_between_filler_and_a_later_call_is_a_silence():
+    with Call("gpt-live", variants={"gpt-live": {"idle_frames": False}}) as call:
+        call.send()
+        call.advance(0.1)
+        do.play(call, "backend_begin begin say")
+        call.advance(0.7)
+        do.play(call, "call backend_finish")
+        call.advance(2.5)
+    assert silences(call.session) == [(0, 0.1, "sound"), (0.3, 3, "sound")]
