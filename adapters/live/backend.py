@@ -15,6 +15,7 @@ calls, even if their results are on the way. Some failures have no terminal even
 
 from dataclasses import dataclass, field
 
+from turnlog.adapters import common
 from turnlog.adapters.live import wire
 from turnlog.adapters.live.port import Port
 from turnlog.adapters.live.receipts import Receipts
@@ -262,7 +263,8 @@ class Backend:
         if again:
             self._paused.pop(work.delegation, None)
         elif error:
-            if (caller := self._voice.caller).turn and caller.turn.id in work.answers:
+            may_ask_again = self._port.following and common.names_overload(str(error))  # the captured client, that is
+            if (caller := self._voice.caller).turn and caller.turn.id in work.answers and not may_ask_again:
                 caller.end_turn()  # that turn is settled, so further words need a reply of their own
             self.open_calls.difference_update(work.calls)
             self._paused.pop(work.delegation, None)  # it has failed, so a request for its earlier calls is new work

@@ -78,3 +78,11 @@ def test_words_that_were_in_doubt_can_be_said_anew_later():
     g = Gemini()
     frames = [g.setup(), g.ask("Yes"), CLOSE, g.setup(), g.ask("Q"), g.reply("Sure?"), g.ask("Yes"), g.reply("Done")]
     assert story(imported(GEMINI_3_8, frames).history) == "U Yes | U Q | A Sure? | U Yes | A Done"
+
+
+def test_a_turn_goes_on_through_a_rate_limited_delegation():
+    with Call("gpt-live", record="frames") as call:
+        call.send_audio()
+        call.provider.user_starts("Where is")
+        do.play(call, "user_stops delegate backend_hit_rate_limit transcribe shed_load")
+    assert [entry.text for entry in reimported(call.session.log).history if entry.kind == "user"] == ["Where is"]
