@@ -38,6 +38,7 @@ from turnlog.core.engine.keypad import Keypad
 from turnlog.core.engine.liveness import Liveness
 from turnlog.core.engine.repeats import Repeats
 from turnlog.core.engine.resending import Resending
+from turnlog.core.engine.sender import Sender
 from turnlog.core.engine.watchdog import Watchdog
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Message, ToolOutput
@@ -659,6 +660,12 @@ def a_server_that_goes_away_is_taken_to_hang_up(real, adapter, code, reason):
     return ending._replace(next="hang_up") if code == 1001 else ending
 
 
+@defect("call.ended", "openai", RealtimeAdapter, "diagnose")
+def a_lost_socket_is_taken_for_a_refusal(real, adapter, code, reason):
+    ending = real(adapter, code, reason)
+    return ending._replace(next="give_up") if code == 1006 else ending
+
+
 @defect("call.limit", "openai", Runtime, "_check_limits")
 def tokens_are_not_counted_against_the_limit(real, runtime):
     pass
@@ -683,6 +690,11 @@ def a_result_is_not_held_for_its_verdict(real, ledger, kind, id):
 @defect("audio.microphone", "openai", RealtimeAdapter, "send_audio")
 def the_microphone_is_sent_backwards(real, adapter, data):
     real(adapter, data[::-1])
+
+
+@defect("audio.microphone", "openai", Sender, "_goes_with_audio")
+def the_microphone_waits_behind_a_clear_that_waits_its_turn(real, sender, mark):
+    return False
 
 
 @defect("response.call", "openai", History, "_call")

@@ -30,7 +30,7 @@ class Sender:
         self._connection, self._adapter, self._clock = connection, connection.adapter, ledger.log.clock
 
     def send_waiting(self) -> None:
-        """Inputs go in order, so one that must wait holds up the rest. Tool results may overtake it.
+        """Inputs go in order, so one that must wait holds up the rest. Tool results and marks may overtake it.
 
         But a result does not overtake a handoff, or the agent that is leaving would answer it.
         """
@@ -51,6 +51,8 @@ class Sender:
                     self._send(id, content)
                 else:
                     behind_resent |= id in self._outbox.resending
+            elif queue and queue[0] == id and self._goes_with_audio(content) and adapter.takes(content):
+                self._send(id, content, marked=True)
             elif blocked or (isinstance(content, Request) and content.given and id in directions):
                 continue  # given audio is played, not sent
             elif isinstance(content, Message) and behind_resent and not self._commit_is_due():
@@ -66,6 +68,11 @@ class Sender:
                 if not (blocked := (marked and queue[0] != id) or not adapter.takes(_worded(content))):
                     self._send(id, content, marked)
         self._send_queued_audio()
+
+    def _goes_with_audio(self, mark: Content) -> bool:
+        """The caller's voice waits behind it. A clear joins nothing, and detected speech overtakes messages anyway."""
+        detects = self._adapter.setup.turn_detection and self._ledger.connections.setup.turn_detection
+        return isinstance(mark, Clear) or bool(detects)
 
     def _can_be_handed_on(self, call_id: str) -> bool:
         """The provider has a hosted call's result already, and the next connection is not told of a broken call."""

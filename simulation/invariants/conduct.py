@@ -4,11 +4,14 @@ import re
 
 import turnlog
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, read, words
+from turnlog.simulation.servers.truth import Close
 
 ev = turnlog.events
 
 _STALL_SECONDS = 7
 _OVERLOAD_TRIES = 4
+_LAST_FRAMES = 8
+_REFUSAL = re.compile(r"'error': \{|'reason': 'content'")
 _NO_NEWS = ("connection.", "provider.", "usage.", "recorded.", "reply.request")
 
 
@@ -52,6 +55,10 @@ def ending(call: Observed) -> None:
     if isinstance(last, ev.SessionEnded) and last.reason == "hangup":
         told = "call_id" in call.settings or "'session.closed'" in str(_frames_between(call, 0, world.loop.time()))
         demand(told, "call.ended", "nobody hung up")
+    elif isinstance(call.app.error, turnlog.ProviderError):
+        ends = [frame.payload for _, frame in world.reads[-_LAST_FRAMES:]]
+        refused = any(end.code != 1006 if isinstance(end, Close) else _REFUSAL.search(str(end)) for end in ends)
+        demand(refused or world.refused_dials, "call.ended", f"nothing was refused, and it ended in {call.app.error}")
 
 
 def limits(call: Observed) -> None:

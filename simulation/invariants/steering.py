@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import turnlog
+from turnlog.core.engine.connection import OPEN
 from turnlog.projections import entries as en
 from turnlog.simulation.invariants import exemptions
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, contents, demand, read, words
@@ -95,6 +96,10 @@ def microphone(call: Observed) -> Iterator[None]:
         demand(
             not sound.is_loud(audio[len(audio) // 2 & ~1 :], encoding), "steer.mute", "the provider heard the caller"
         )
+    is_open = (link := engine.connection) and link.phase is OPEN
+    if is_open and not (call.push_to_talk or call.provider == "gpt-live"):  # which takes audio only at its pace
+        is_gated = call.provider == "gemini" and bool(call.made)  # some models take none during a call
+        demand(is_gated or not engine.microphone.size, "audio.microphone", "the caller's voice is being held back")
 
 
 def hang_up(call: Observed) -> None:

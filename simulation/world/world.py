@@ -142,6 +142,7 @@ class World(Network):
         self.holding_sends = self.holding_frames = self.next_send_fails = self.withholds_pongs = False
         self.thawed = False  # a frozen link gave up its old frames as it closed
         self.failing_dials = 0
+        self.refused_dials = 0  # so far, with an HTTP status
         self.unavailable: set[str] = set()  # providers that refuse the upgrade for good
         self.context = contextvars.copy_context()
         self.context.run(NETWORK.set, self)
@@ -242,6 +243,7 @@ class World(Network):
         headers = {header.lower(): value for header, value in endpoint.headers.items()}
         upgrade = (f"{address.path}?{address.query}".rstrip("?"), headers)
         if status := 403 if name in self.unavailable else None if self.pipe else server.accept(*upgrade):
+            self.refused_dials += 1
             raise DialFailed(Problem(f"http_{status}"), status)
         pipe: _Pipe
         if self.pipe:

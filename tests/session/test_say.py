@@ -65,6 +65,20 @@ def test_what_is_said_comes_in_the_order_of_the_calls(provider):
         assert call.transcript() == ["assistant: One.", "assistant: Two.", "assistant: Three."]
 
 
+@pytest.mark.parametrize("mark", ["clear_audio", "commit_audio"])
+def test_the_caller_can_still_cut_in_on_given_audio_after_a_clear_or_a_commit(mark):
+    with Steered("openai") as call:
+        id = call.run(call.session.say(DISCLOSURE, speech(20_000)))
+        call.run(call.session.send("This waits its turn", respond=False))
+        call.run(call.session.send_audio(sound.silence(200, "pcm16", 24000)))
+        call.run(getattr(call.session, mark)())
+        began = call.now
+        call.user_says("Stop")
+
+        assert call.reply_to(id).status == "interrupted"
+        assert call.now - began < 2
+
+
 @everywhere
 def test_a_barge_in_cuts_given_audio_and_the_model_is_told_only_what_was_heard(provider):
     with Steered(provider) as call:
