@@ -122,11 +122,9 @@ class Runner:
         if (obstacle := self._obstacle(call)) or runtime.phase is not LIVE:
             return obstacle
         runtime.record(ev.ToolStarted(call.id))
-        if not await runtime.journal.make_durable() or runtime.over:
-            return None
-        if not (obstacle := self._obstacle(call)):
+        if await runtime.journal.make_durable() and not runtime.over:
             await self._supervise(call, bound, tool.tool.timeout)
-        return obstacle
+        return None
 
     async def _hosted_outcome(self, call: Call) -> Outcome | None:
         """The provider runs it and reports its result. Only the bounds on its time are ours."""
@@ -186,6 +184,9 @@ class Runner:
 
         CURRENT.set(run)
         try:
+            if obstacle := self._obstacle(run.call):  # a frame can be read between the start of this task and here
+                run.outcome = obstacle
+                return
             result = begin() if inspect.iscoroutinefunction(bound) else await self._runtime.network.in_thread(begin)
             run.task = anyio.get_current_task()
             run.outcome = delivered(await result if isinstance(result, Awaitable) else result)

@@ -70,6 +70,8 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
             settings["turn_detection"] = None
         elif names in (["openai"], ["gemini"]) and sometimes(0.1):
             settings["turn_detection"] = {"type": "server_vad", "interrupt_response": False}
+        elif names in (["openai"], ["azure"]) and sometimes(0.1):
+            settings["turn_detection"] = {"type": "server_vad", "create_response": False}
         if names == ["gpt-live"] and sometimes(0.15):
             settings["profile"] = {"fork": True}
         if {*names} <= {"openai", "azure"} and sometimes(0.2):
@@ -143,6 +145,8 @@ class Run(BaseRun):
             options.append((Step("cancel_wait"), 0.3))
         if world.pipe and world.pipe.server.ready and world.pipe.server.can("say"):
             options.append((Step("provider.say", kwargs={"ms": 3000}), 0.5))
+        if world.pipe and not world.pipe.frozen:
+            options += [(Step("congest", fault=True), 0.3), (Step("garble", fault=True), 0.15)]
         if call.app.chunks:
             options.append((Step("played"), 0.2))
         for count, steps in (

@@ -385,4 +385,20 @@ def text_joins_a_tool_round(call: Call) -> None:
     )
 
 
+@_finding(
+    GEMINI,
+    "The provider cancels a call after its task has been started, and before that task's first step.",
+    "The last look at what stops a call is in the same step as the call of the tool's function.",
+).scenario(turn_detection=None)
+def a_call_is_cancelled_as_its_task_starts(call: Call) -> None:
+    call.hold_frames()
+    call.send()
+    call.provider.begin()
+    call.congest()
+    call.send_audio()
+    call.provider.call_several()
+    call.release()
+    expect("the runs", call.app.runs, [])
+
+
 FINDINGS = tuple(_found)

@@ -79,6 +79,11 @@ class Observed:
         self.world, self.truth = self.app.world, self.app.world.truth
         self.push_to_talk = self.settings.get("turn_detection", True) is None
 
+    def detection_does(self, what: str) -> bool:
+        """As the call began."""
+        detection = self.settings.get("turn_detection")
+        return detection.get(what) is not False if isinstance(detection, dict) else not self.push_to_talk
+
     @property
     def state(self) -> State:
         """A process that resumed a call and could not connect has no session, only the log."""

@@ -159,7 +159,7 @@ def _another_reply_came_first(call: Observed, input: Input) -> bool:
 
 def spoken_over_a_reply(call: Observed, speech: Item) -> bool:
     """With no cut and no mark of its start, it looks like the speech that the reply answers."""
-    may_not_cut = (call.settings.get("turn_detection") or {}).get("interrupt_response") is False
+    may_not_cut = not (call.push_to_talk or call.detection_does("interrupt_response"))
     is_unmarked = bool(speech.transcripts) and speech.shown is speech.transcripts[0][0]
     earlier = (r for r in call.truth.responses if call.provider_of(r) == "gemini" and speech not in r.saw)
     overlaps = any(not read(last_frame(call, response), read_tick(speech.shown)) for response in earlier)

@@ -97,7 +97,7 @@ def _transcript_may_have_shifted(call: Observed, conversation: list[Item | Respo
         return False
     if _cut_a_second_answer(conversation[: conversation.index(fact)], fact):
         return True
-    if (call.settings.get("turn_detection") or {}).get("interrupt_response") is False:
+    if not (call.push_to_talk or call.detection_does("interrupt_response")):
         return fact.shown is fact.transcripts[0][0]  # no cut tells speech over a reply from the speech that it answers
     turns = [
         item for item in conversation[: conversation.index(fact) + 1] if isinstance(item, Item) and item.transcripts

@@ -1,5 +1,6 @@
 """`turnlog import` makes of a call's frames alone the conversation that the session had."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 
@@ -12,7 +13,9 @@ from turnlog.stores import MemoryStore
 
 def rebuilt(call: Observed) -> None:
     session = call.app.session
-    import_capture(MemoryStore(session.log.read()), store := MemoryStore())
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        import_capture(MemoryStore(session.log.read()), store := MemoryStore())
+    demand(call.world.garbled or not warned, "import.history", f"it warns: {[str(each.message) for each in warned]}")
     imported = turnlog.replay(store)
     least, most = _said(session.history), _said(session.history, in_doubt=True)
     theirs = _said(imported.history, in_doubt=True)

@@ -96,7 +96,7 @@ def microphone(call: Observed) -> Iterator[None]:
         demand(
             not sound.is_loud(audio[len(audio) // 2 & ~1 :], encoding), "steer.mute", "the provider heard the caller"
         )
-    is_open = (link := engine.connection) and link.phase is OPEN
+    is_open = (link := engine.connection) and link.phase is OPEN and not link.congested
     if is_open and not (call.push_to_talk or call.provider == "gpt-live"):  # which takes audio only at its pace
         is_gated = call.provider == "gemini" and bool(call.made)  # some models take none during a call
         demand(is_gated or not engine.microphone.size, "audio.microphone", "the caller's voice is being held back")

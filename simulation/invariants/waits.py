@@ -128,7 +128,7 @@ def _unfinished_responses(call: Observed, tick: int) -> Iterator[Response]:
 
 def _unanswered_speech(call: Observed, tick: int) -> Iterator[tuple[Item, answers.Subject]]:
     """Likewise. Only voice detection makes speech owed, and only its words can outlive a connection."""
-    for item in call.truth.items if not call.push_to_talk else ():
+    for item in call.truth.items if call.detection_does("create_response") else ():
         heard = heard_transcript(item)
         known = item.kind == "speech" and read(item.shown, tick) and (heard or not call.is_gone(item))
         cleared = item.sent_tick <= call.cleared_at + 1 or read(item.shown, call.cleared_at)

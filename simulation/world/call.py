@@ -251,6 +251,19 @@ class Call(WorldSteps):
             self.world.loop.run_for(min(left, 0.5))
             self.settle()
 
+    def congest(self) -> None:
+        """Like `hold_sends`, and the socket's buffer is full."""
+        self.hold_sends()
+        self.world.congest(True)
+        self.settle()
+
+    def garble(self) -> None:
+        """The client reads a frame that is not JSON, which may have been anything."""
+        if pipe := self.world.pipe:
+            self.world.garbled += 1
+            self.world.loop.call_soon(pipe.listener.on_frames, [b'{"type":'], context=self.world.context)
+        self.settle()
+
     def fail_over(self) -> None:
         """The provider goes down for good."""
         self.world.unavailable.add(self.world.providers[-1])

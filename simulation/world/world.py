@@ -33,7 +33,7 @@ class _Pipe:
     def __init__(self, world: "World", server: Server, listener: Listener) -> None:
         self.world, self.server, self.listener = world, server, listener
         self.up: deque[tuple[int, bytes]] = deque()
-        self.pings, self.ponged = 0, False
+        self.pings, self.ponged, self.is_congested = 0, False, False
         self.frozen_at: float | None = None  # since then nothing gets through, and it does not close
 
     @property
@@ -137,6 +137,7 @@ class World(Network):
         self.results: list[bytes] = []  # those written to Gemini, whether they arrived or not
         self.unacknowledged_texts: list[bytes] = []  # likewise, on the protocols that acknowledge none
         self.turn_starts: list[int] = []  # the tick of each push-to-talk turn that was begun on Gemini
+        self.garbled = 0  # frames
         self.freezes: list[float] = []
         self.losses: list[int] = []  # the tick at which each connection ended
         self.holding_sends = self.holding_frames = self.next_send_fails = self.withholds_pongs = False
@@ -227,6 +228,11 @@ class World(Network):
             pipe.server.outgoing.append(Frame(Close(code, reason)))
             self.loop.call_soon(self.deliver_frames, context=self.context)
 
+    def congest(self, is_full: bool) -> None:
+        if (pipe := self.pipe) and pipe.is_congested != is_full:
+            pipe.is_congested = is_full
+            self.loop.call_soon(pipe.listener.on_congestion, is_full, context=self.context)
+
     # The session's side
 
     @asynccontextmanager
@@ -302,6 +308,7 @@ class World(Network):
             self.pipe.server.advance(self.wall_time())
         if not self.holding_sends:
             self.deliver_sends()
+            self.congest(False)
         if not self.holding_frames:
             self.deliver_frames()
         if not (self.holding_sends or self.holding_frames):
