@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 
+from msgspec import structs
+
 from turnlog.adapters import common
 from turnlog.adapters.live import capture, config, wire
 from turnlog.adapters.live.audio import AudioClock
@@ -37,7 +39,7 @@ _NOT_THE_BACKEND = (
     "call_output",
     "session_closed",
 )
-_TASK_FAILED = "That could not be completed."  # it is said aloud, so the error itself stays in the log
+_TASK_FAILED = "That could not be completed."
 _TYPED = "The user typed: "
 _ANSWER_NOW = "Reply to the user's latest message now."
 _GO_ON = "Carry the conversation on."
@@ -106,6 +108,7 @@ class LiveAdapter(Port):
             forked = {"store": True, "audio": {"format": session["audio"]["format"]}}
             self.write({"type": "session.start", "session": forked})
         else:
+            seed = [(id, self._speakable(said)) for id, said in seed]
             messages, left_out = config.seed_input(seed, self.profile.seed_tokens)
             if left_out:
                 self.emit(ev.SeedTrimmed(tuple(left_out), "the provider takes only text, and only so much"))
@@ -292,12 +295,17 @@ class LiveAdapter(Port):
     def can_update(self, setup: Setup) -> bool:
         return setup.instructions == self.setup.instructions
 
+    def _speakable(self, said: Said) -> Said:
+        """With no backend in between, the voice would read an error out."""
+        has_error = isinstance(said, ToolOutput) and said.status != "ok" and self.setup.delegate
+        return structs.replace(said, output=_TASK_FAILED) if has_error else said
+
     def send(self, id: str, content: Content) -> None:
+        content = self._speakable(content) if isinstance(content, ToolOutput) else content
         if isinstance(content, ToolOutput) and id in self._backend.open_calls:
             self._backend.open_calls.remove(id)
             if not self._has_backend:
-                result = jsontext.as_text(content.output) if content.status == "ok" else _TASK_FAILED
-                self._append("commentary", id, result, delegation_id=id)
+                self._append("commentary", id, jsontext.as_text(content.output), delegation_id=id)
                 self.emit(ev.ReplyRequested((id,)))
                 self._receipts.ask(id, prompts=(id,))
                 return
@@ -366,6 +374,7 @@ class LiveAdapter(Port):
             self._backend.request(causes, self.followed_id if self.following else self.event_id("ask", "reply"))
         else:
             self._append("instructions", "", _ANSWER_NOW)
+            self._voice.prompts = causes
             self._receipts.ask(NO_INPUT, prompts=causes)
 
     def takes_direction(self, ahead_of_results: bool = False) -> bool:

@@ -115,6 +115,8 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
         settings["history"] = [{"role": "user", "content": "h1x"}, {"role": "assistant", "content": "h2x"}]
     if "audio_format" in settings and sometimes(0.1):
         settings["audio_format"] = "alaw"
+    if names == ["gpt-live"] and not settings.keys() & {"call_id", "tool", "record"} and sometimes(0.4):
+        settings["delegate"] = True
     return Scene(models, settings)
 
 
@@ -135,6 +137,8 @@ class Run(BaseRun):
         if call.app.ended:
             return []
         options = APP_STEPS + wire_steps(world)
+        if "delegate" not in call.settings:
+            options.append(_NEW_TOOL_STEP)
         if "call_id" not in call.settings:
             options += _MICROPHONE_STEPS
         if call.settings.get("turn_detection", True) is None:
@@ -236,7 +240,6 @@ APP_STEPS = [
     (Step("interrupt"), 0.8),
     (Step("interrupt", (130,)), 0.3),
     (Step("update"), 0.2),
-    (Step("update", kwargs={"tools": True}), 0.15),
     (Step("wait"), 2),
     (Step("close"), 0.08),
     (Step("advance", (0.1,)), 1.5),
@@ -250,6 +253,7 @@ APP_STEPS = [
     (Step("crash", fault=True), 0.15),
     (Step("suspend", fault=True), 0.15),
 ]
+_NEW_TOOL_STEP = (Step("update", kwargs={"tools": True}), 0.15)
 _STEERING_STEPS = [
     (Step("steer.say"), 0.7),
     (Step("steer.say", kwargs={"interruptible": False}), 0.6),

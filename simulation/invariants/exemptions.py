@@ -27,6 +27,9 @@ _UTTERANCE_GAP_SECONDS = 0.59  # after which GPT-Live's speech is audible again,
 
 def had_to_guess(call: Observed, input: Input, since: float, reply: turnlog.Reply) -> bool:
     work = None if input.direction else work_for(call, input)
+    if "delegate" in call.settings:  # the voice has a prompt at once, and no frame marks it until it is handed on
+        handed_on = (r for r in work or () if r.id and read(r.shown) and not call.is_gone(r))
+        work = [r for r in handed_on if input.text and _is_for(r, input)] or None
     return (
         could_not_tell(call, input.tick, since, work)
         or (input.text is not None and answered_out_of_turn(call, holding(input.text)))

@@ -24,7 +24,7 @@ def heard_words(call: Observed, *, whole: bool = False) -> list[tuple[str, str]]
     corrected = {e.response_id: e.heard_text for e in history if isinstance(e, en.CutEntry)}
     corrected |= {e.turn_id: e.text for e in history if isinstance(e, en.TranscriptEntry)}
     outputs = (e for e in history if isinstance(e, en.ToolResultEntry))
-    results = {e.call_id: str(e.output) for e in outputs if whole or e.delivered}
+    results = {e.call_id: str(e.output) for e in outputs if whole or (e.delivered and _is_told(call, e))}
     blocked = {e.subject_id for e in history if isinstance(e, en.BlockedEntry)}
     texts = []
     covered = max((e.covers for e in history if isinstance(e, en.SummaryEntry) and not whole), default=0)
@@ -34,6 +34,11 @@ def heard_words(call: Observed, *, whole: bool = False) -> list[tuple[str, str]]
             for made in getattr(entry, "tool_calls", ()):
                 texts += [(entry.id, str(made.arguments)), (made.call_id, results.get(made.call_id, ""))]
     return [(id, word) for id, text in texts if id not in blocked for word in words(text)]
+
+
+def _is_told(call: Observed, result: en.ToolResultEntry) -> bool:
+    """A delegate's error is kept from the voice, which would read it out."""
+    return result.status == "ok" or "delegate" not in call.settings
 
 
 def complete(call: Observed) -> None:
@@ -86,6 +91,10 @@ def faithful(call: Observed) -> None:
 
 def nothing_blocked(call: Observed) -> None:
     """Once a guardrail has objected to something, it is not sent, and no later connection resumes with it."""
+    results = (entry for entry in call.state.history if isinstance(entry, en.ToolResultEntry))
+    if withheld := {word for result in results if not _is_told(call, result) for word in words(str(result.output))}:
+        told = withheld.intersection(word for item in call.truth.items for word in contents(item))
+        demand(not told, "history.blocked_sent", f"the voice was told the error {told}")
     for tick, what in call.app.flagged:
         blocked = {word for word in words(what) if word[0] != "k"}  # the model may use a key again
         for connection, conversation in enumerate(call.truth.conversations):

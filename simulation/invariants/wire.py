@@ -66,6 +66,9 @@ def tool_runs(call: Observed) -> None:
     for job in call.app.runs:
         id = job.subject
         demand(counts[id, job.process if call.tool.idempotent else 0] == 1, "tool.once", f"{id} ran twice")
+        if "delegate" in call.settings:
+            demand(any(r.id == id and read(r.shown) for r in call.truth.responses), "tool.once", f"{id} is no task")
+            continue
         demand(id in made and read(made[id].completed, job.tick), "tool.once", f"{id} ran though it was not whole")
         demand(made[id].arguments == {"key": job.key}, "tool.once", f"{id} ran with another call's arguments")
         demand(not read(made[id].voided, job.tick), "tool.once", f"{id} started after it was cancelled")

@@ -196,6 +196,10 @@ class App:
 
         return lookup
 
+    async def delegate(self, messages: list[Any]) -> str:
+        result: str = await self._job(self.runs, turnlog.current_call().id)
+        return result
+
     async def check(self, check: turnlog.Check) -> turnlog.Verdict:
         outcome = self._job(self.checks, str(check.subject))
         self.checks[-1].is_speech = check.kind == "input" and check.text not in (sent.text for sent in self.inputs)

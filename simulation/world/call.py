@@ -41,7 +41,8 @@ class Call(WorldSteps):
         tool: Settings for the one tool, `lookup(key)`, whose runs last until `tool_returns` or `tool_raises`.
         guardrail: If given, settings for a guardrail whose checks last until `check_passes` and the like.
         steers: Whether the app reads captions. Exploration then uses the steps of `call.steer` too.
-        settings: Passed to `turnlog.connect`. With any `call_id`, the provider has a call to attach to.
+        settings: Passed to `turnlog.connect`. With any `call_id`, the provider has a call to attach to. With
+            `delegate=True`, each delegation is a run like the tool's.
     """
 
     def __init__(
@@ -63,6 +64,8 @@ class Call(WorldSteps):
         self.guardrail = None if guardrail is None else turnlog.Guardrail(self.app.check, **guardrail)
         self.app.guardrail = self.guardrail
         self.settings: dict[str, Any] = {"tools": [self.tool], "reply_timeout": NO_TIMEOUT, **settings}
+        if settings.get("delegate") is True:
+            self.settings |= {"tools": [], "delegate": self.app.delegate}
         if self.guardrail:
             self.settings["guardrails"] = [self.guardrail]
         if settings.get("call_id") and isinstance(host := self.world.server_of(self.models[0]), LiveServer):
@@ -310,8 +313,9 @@ class Call(WorldSteps):
             self.commit_audio()
         while not self.app.ended and (world.down or (world.pipe and world.pipe.frozen)):
             self.advance(0.5)
-        unreported = sum(sent.given or sent.guarded for sent in self.app.inputs) * bool(self.app.played)
-        end, busy_at = world.loop.time() + _HEALING_SECONDS + 11 * unreported, world.loop.time()  # each waits 10 s
+        unreported = sum(sent.given or sent.guarded for sent in self.app.inputs) * bool(self.app.played)  # 10 s each
+        busy_at = world.loop.time()
+        end = busy_at + _HEALING_SECONDS + 11 * unreported + 3 * len(self.session.owed)  # they take turns
         for _ in range(_HEALING_STEPS):
             if world.loop.time() >= end or self.app.ended:
                 return

@@ -25,6 +25,7 @@ from tool_support import (
 import turnlog
 from turnlog import events as ev
 from turnlog.core import limits
+from turnlog.simulation.findings import script as do
 from turnlog.simulation.world.call import Call
 
 
@@ -314,6 +315,35 @@ def test_a_delegate_that_raises_does_not_leave_the_caller_in_silence():
         assert (delegating(call, "Where is my order?").status, statuses(call)) == ("answered", ["error"])
         assert "the agent is down" in outcomes(call)[0][1]["error"]
         assert "the agent is down" not in str(call.truth.items)  # the voice would read it out
+
+
+@pytest.mark.parametrize("drops_first", [False, True])
+def test_nor_does_a_later_connection_get_the_error(drops_first):
+    with Call("gpt-live", delegate=True) as call:
+        do.talk(call)
+        call.provider.delegate()
+        call.advance(0.5)
+        call.drop() if drops_first else None
+        call.tool_raises()
+        call.heal()
+        call.drop()
+    error = outcomes(call)[0][1]["error"].split()[-1]
+    assert "could not be completed" in str(call.truth.conversations[-1]) and error not in str(call.truth.items)
+
+
+def test_a_typed_question_that_is_delegated_waits_past_the_filler_for_its_answer():
+    with Call("gpt-live", delegate=True) as call:
+        asked = call.send()
+        call.advance(0.2)
+        do.play(call, "delegate begin")
+        call.provider.say("One moment.")
+        call.provider.finish()
+        call.advance(10)
+        assert asked.reply is None
+        call.tool_returns()
+        call.provider.begin()
+        call.provider.say("It has shipped.")
+    assert (asked.reply.status, asked.reply.text) == ("answered", "It has shipped.")
 
 
 def test_a_delegate_excludes_tools_and_other_providers():

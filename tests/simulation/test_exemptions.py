@@ -77,6 +77,18 @@ def short_pause(call, begins_anew):
     return pause(call, 0.4, begins_anew)
 
 
+@twins("gpt-live", profile={"fork": True})
+def long_silence_before_a_fork(call, has_finished):
+    call.advance(0.2)
+    call.provider.begin()
+    call.provider.say("One")
+    if has_finished:
+        call.provider.finish()
+    call.advance(5)
+    call.provider.expire()
+    return len(call.server.conversation)
+
+
 @twins("gpt-live")
 def unmarked_speech(call, takes_it_up):
     call.advance(0.2)
@@ -166,6 +178,19 @@ def unnamed_delegation(call, for_speech):
     return prompts(call)
 
 
+@twins("azure-gpt-live:gpt-live-1", variants={"gpt-live": {"azure": True}}, call_id="rtc_1")
+def unnamed_delegation_after_a_drop(call, request_arrives):
+    call.hold_sends()
+    call.send("First")
+    while len(call.world.pipe.up) > (0 if request_arrives else 1):
+        call.deliver_send()
+    call.fail_next_send()
+    call.send("Second")
+    call.release()
+    call.provider.backend_begin()
+    return prompts(call)
+
+
 @twins(GEMINI_2_5)
 def unseen_prompt(call, to_speech):
     call.send_audio()
@@ -205,7 +230,7 @@ def crossed_on_the_wire(call, is_over):
     return [refusal.reason.partition(":")[0] for refusal in call.truth.refusals]
 
 
-@pytest.mark.parametrize("exemption", EXEMPTIONS)
+@pytest.mark.parametrize("exemption", sorted({*EXEMPTIONS, *TWINS}))
 def test_two_histories_give_the_same_frames(exemption):
     script, model, settings = TWINS[exemption]
     seen, facts = [], []

@@ -42,8 +42,9 @@ class Backend:
         self._line.trigger("SIM-2b")
         if not self._timeline.backend_settings:
             task = Task(turns, asked=False)
-            self._announce(task, target="client")
-            voice.client_tasks[task.id] = turns
+            shown = self._announce(task, target="client")
+            work = voice.client_tasks[task.id] = self._line.respond(turns, task.id)
+            work.shown, work.final = shown, False
             return
         idle = not (self._chain.task or self._chain.queue or self._chain.unanswered)
         self._chain.queue.append(Task(turns, asked=False))
@@ -155,8 +156,9 @@ class Backend:
 
     @property
     def _spoken_turns(self) -> list[Item]:
-        """Due turns that have not been through a delegation."""
-        return [item for item in self._voice.due or () if item.kind == "speech" and item not in self._delegated]
+        """Due turns that have not been through a delegation. With no backend, a text can be a turn too."""
+        kinds = ("speech",) if self._timeline.backend_settings else ("speech", "context")
+        return [item for item in self._voice.due or () if item.kind in kinds and item not in self._delegated]
 
     @property
     def is_unusable(self) -> bool:

@@ -210,6 +210,7 @@ class LiveServer(Composed, Line):
                 self._start(event)
             case schema.WithSession():
                 self._update(event)
+                self.voice.show_completed_tasks(self.outgoing[-1])
             case _ if kind == "response.create":
                 self.chain.create_response(event.event_id)
             case _ if kind == "session.close":

@@ -11,7 +11,7 @@ from turnlog.simulation.servers.live.chain import Chain
 from turnlog.simulation.servers.live.line import Line
 from turnlog.simulation.servers.live.schema import APPEND_TOKENS, Refused, TextAppend, tokens
 from turnlog.simulation.servers.live.timeline import GRID_MS, Timeline
-from turnlog.simulation.servers.truth import Item, Response
+from turnlog.simulation.servers.truth import Frame, Item, Response
 
 APPEND_MS = 800  # from an append to its acknowledgement, as recorded
 STALL_MS = 10_000
@@ -25,7 +25,8 @@ class Voice:
         self.due: list[Item] | None = None  # what the next words answer; empty if words are due but answer no item
         self.filler_due = False
         self.across_call = False  # the backend made a call during the running speech
-        self.client_tasks: dict[str, list[Item]] = {}  # unanswered turns, by client delegation
+        self.client_tasks: dict[str, Response] = {}  # the client's work, which its first commentary completes
+        self._unprompted: list[Item] = []  # thoughts that no instruction has followed
         self.appends: deque[tuple[str, str | None, Item | None, int]] = deque()  # kind, id, item, latest end
         self._talked_over: Response | None = None  # the speech that was running when the turn began
         self._may_stop = False  # the caller or an instruction cut in on the running speech
@@ -89,13 +90,18 @@ class Voice:
         if item:
             self._line.join(item)
         self.appends.append((kind, event.event_id, item, self._timeline.grid_ms + APPEND_MS))
-        if kind == "instructions" and self.audible:
+        if kind == "thinking":
+            self._unprompted += items
+        elif kind == "instructions" and self.audible:
             self._may_stop = True
-        elif kind == "commentary" or (kind == "instructions" and not self._timeline.backend_settings):
-            self.make_due(self.client_tasks.get(event.delegation_id or "", []) if item else [])
-        if kind == "commentary" and event.delegation_id is not None:
-            self.client_tasks[event.delegation_id] = []
+        elif kind == "instructions" and not self._timeline.backend_settings:
+            self.make_due(self._unprompted)
+            self._unprompted = []
+        elif kind == "commentary" and (work := self.client_tasks.get(event.delegation_id or "")):
+            self.make_due(work.answers if work.status == "open" else [])
+            work.status = "completed"
         elif kind == "commentary":
+            self.make_due([])
             self._commentary += event.content
 
     @move(lambda self: self._timeline.ticking and self.appends, weight=4)
@@ -106,6 +112,12 @@ class Voice:
         ack = self._timeline.emit(f"session.{kind}.appended", id, start_ms=end_ms - GRID_MS, end_ms=end_ms)
         if item:
             item.shown = item.shown or ack
+        self.show_completed_tasks(ack)
+
+    def show_completed_tasks(self, frame: Frame) -> None:
+        """Any answer to a command shows that the commentary ahead of it has arrived."""
+        for work in (work for work in self.client_tasks.values() if work.status == "completed"):
+            work.ended = work.ended or frame
 
     def make_due(self, items: list[Item]) -> None:
         self.due = [*(self.due or ()), *items]
@@ -119,7 +131,7 @@ class Voice:
         self._line.trigger("SIM-2b", any(item.kind == "speech" for item in self.due or ()))
         speech = self.speech = self._line.respond([])
         speech.saw, self.filler_due = self._known(), False
-        speech.final = not (self._chain.task or any(self.client_tasks.values()))
+        speech.final = not (self._chain.task or any(work.status == "open" for work in self.client_tasks.values()))
         self._take_up(speech)
         self._line.trigger("8763c #3", (self._chain.unanswered or self._chain.continuation) and is_unasked(speech))
 

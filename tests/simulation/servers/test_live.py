@@ -375,11 +375,13 @@ def test_client_delegation_is_answered_by_commentary():
     assert delegation["target"] == "client" and "response_id" not in delegation
     client.append("thinking", delegation_id=delegation["id"])
     client.settle()
-    assert [response.final for response in client.truth.responses] == [False]
+    work, filler = client.truth.responses
+    assert (work.id, work.status, filler.final) == (delegation["id"], "open", False)
     client.append("commentary", delegation_id=delegation["id"])
     client.settle()
-    assert [item.kind for item in client.truth.responses[1].saw] == ["speech", "context", "context"]
-    assert client.truth.responses[1].answers == client.truth.items[:1]
+    assert work.status == "completed"
+    assert [item.kind for item in client.truth.responses[2].saw] == ["speech", "context", "context"]
+    assert client.truth.responses[2].answers == client.truth.items[:1]
     client.ask("question")
     assert client.errors() == ["invalid_value"] * 2 and texts(client.truth.refused) == ["question"]
 
