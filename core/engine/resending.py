@@ -30,6 +30,7 @@ _UNHEARD = Problem("connection_lost", "the next connection heard no speech in th
 class _Turn:
     began_at: float
     end: int  # the number of the first piece that is known to come after it
+    was_owed: bool  # a reply, at any time; if not, the app may be waiting for its words
     stopped: bool = False
     commit: str = ""
 
@@ -87,7 +88,7 @@ class Resending:
         """Call this once the event is in the log."""
         match event:
             case ev.SpeechStarted(turn_id=id):
-                self._turns[id] = _Turn(self._clock.now, self._count)
+                self._turns[id] = _Turn(self._clock.now, self._count, event.expects_reply)
                 awaited, self.awaited = self.awaited, []
                 for earlier in awaited:
                     self._ledger.record(ev.SpeechAbandoned(earlier, continued_as=id))
@@ -96,6 +97,7 @@ class Resending:
                     turn.end, turn.stopped = self._count, isinstance(event, ev.SpeechStopped)
             case ev.InputJoined(turn_id=str(id)) if id in self._turns:
                 self._turns[id].commit = event.id
+                self._turns[id].was_owed |= event.id in self._ledger.conversation.causes()
             case ev.InputRejected(id=id):
                 self._kept = deque((at, b"" if piece == id else piece) for at, piece in self._kept)
             case ev.SpeechAbandoned():
@@ -193,7 +195,8 @@ class Resending:
         is_answered = any(reply.chars or name in ledger.audio_ms for name, reply in replies.items())
         is_overtaken = is_answered or any(entry not in self._turns for entry in behind)
         has_enough_words = turn.chars and (is_overtaken or self._turns[id].began_at < self._whole_since)
-        return (is_owed or is_being_spoken) and not has_enough_words
+        is_for_the_app = not (self._turns[id].was_owed or is_overtaken)
+        return (is_owed or is_being_spoken or is_for_the_app) and not has_enough_words
 
     @property
     def has_words(self) -> bool:

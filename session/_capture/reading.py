@@ -127,8 +127,10 @@ def _lines(values: Iterator[tuple[str, bytes]], rules: Rules, source: str) -> It
 def _recorded_frames(reader: LogReader) -> Iterator[Line]:
     """A handoff is logged while the last model still serves the call."""
     model = next_model = None
-    found = False
+    found, at, earlier_at = False, 0.0, 0.0
     for record in reader:
+        if record.at > at:
+            at, earlier_at = record.at, at
         match record.event:
             case ev.SessionConfigured(setup=setup):
                 next_model = setup.model
@@ -136,8 +138,8 @@ def _recorded_frames(reader: LogReader) -> Iterator[Line]:
                 model, found = model or next_model, True
                 way: Literal["send", "recv"] = "send" if direction == "send" else "recv"
                 yield Line(way, msgspec.Raw(frame), at=record.at, model=model, place=f"record {record.seq}")
-            case ev.ConnectionDropped(close_code=code, error=error):
-                model = None
-                yield Line("close", code=code, reason=error.message if error else "", at=record.at)
+            case ev.ConnectionDropped(reason=reason, close_code=code, error=error):
+                model, closed_at = None, earlier_at if reason == "crash" else at  # a crash is logged when it is found
+                yield Line("close", code=code, reason=error.message if error else "", at=closed_at)
     if not found:
         raise LogError(f'{reader.name} is a log already, and was not written with record="frames".')

@@ -145,6 +145,7 @@ class Observed:
         for response in (fact for fact in facts if isinstance(fact, Response)):
             texts.append("".join(text for frame, text in response.words if frame.read).strip())
             texts += [str(value) for made in response.calls for value in made.arguments.values()]
+            texts += [f"'id': '{response.id}'"] * ("delegate" in self.settings)  # the call that stands for it
         signs = [sign for text in texts if text for sign in words(text) or [text]]
         return [tick for tick, what in self.app.flagged if any(sign in what for sign in signs)]
 

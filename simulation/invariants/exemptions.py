@@ -271,7 +271,9 @@ def speech_may_have_moved_on(call: Observed, response: Response, cut: int, frame
     # Audio that comes ahead of its first word may be the tail of a stretch that has not yet paused.
     lately = call.time_of(read_tick(response.shown)) - _SILENCE_SECONDS["gpt-live"]
     spoken = (word for speech in filter(call.is_live_speech, call.truth.responses) for word in speech.words)
-    before = (said for said, text in spoken if text != "." and read(said, cut) and said.read_at > lately)
+    before = [said for said, text in spoken if text != "." and read(said, cut) and said.read_at > lately]
+    if before and not any(read(said, cut) for said, _ in response.words):
+        return call.excuse("short_pause")
     since = max(map(read_tick, before), default=cut)
     signs = [work.ended for work in call.truth.responses if work.id]
     signs += [item.shown for item in call.truth.items if item.kind == "speech"]

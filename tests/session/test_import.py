@@ -276,7 +276,7 @@ def explored(provider, seed):
     settings = {
         name: value
         for name, value in scene.settings.items()
-        if name not in ("guardrail", "limits", "steers", "compact_at")
+        if name not in ("guardrail", "limits", "steers", "compact_at", "delegate")
     }
     settings.setdefault("reconnect", turnlog.Reconnect(resend=0))
     run = Run(Scene(scene.models[:1], settings | {"record": "frames"}))

@@ -86,3 +86,13 @@ def test_a_turn_goes_on_through_a_rate_limited_delegation():
         call.provider.user_starts("Where is")
         do.play(call, "user_stops delegate backend_hit_rate_limit transcribe shed_load")
     assert [entry.text for entry in reimported(call.session.log).history if entry.kind == "user"] == ["Where is"]
+
+
+def test_no_timer_runs_between_a_crash_and_its_resume():
+    with Call("vertex:gemini-live-2.5-flash", turn_detection=None, record="frames") as call:
+        do.push_to_talk(call)
+        call.provider.transcribe()
+        call.send("Hello?")
+        call.advance(12)
+        call.crash()
+    assert story(reimported(call.session.log).history).count("U Hello?") == 1

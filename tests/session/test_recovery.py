@@ -226,6 +226,29 @@ def test_with_push_to_talk_the_commit_is_sent_again_behind_its_audio(provider):
         assert [entry.kind for entry in call.session.history] == ["user", "assistant"]
 
 
+def test_speech_is_sent_again_also_if_it_is_the_app_that_will_ask_for_the_reply():
+    with Steered("openai", turn_detection={"create_response": False}) as call:
+        stream(call, speech(300))
+        call.provider.user_starts()
+        call.provider.user_stops()
+        call.drop()
+        call.user_says("A table, please")
+
+        assert call.logged(ev.SpeechResent)[0].ms == 300 and call.transcript() == ["user: A table, please"]
+
+
+def test_and_so_is_speech_that_was_committed_with_no_reply():
+    with Steered("openai", turn_detection=None) as call:
+        stream(call, speech(300))
+        call.run(call.session.commit_audio(respond=False))
+        call.drop()
+        call.autopilot()
+        call.advance(15)
+
+        assert call.logged(ev.SpeechResent)[0].ms == 300 and not call.logged(ev.ResponseStarted)
+        assert [(entry.kind, entry.status) for entry in call.session.history] == [("user", "complete")]
+
+
 def test_no_more_is_kept_than_the_setting_says():
     with Steered("openai", reconnect=turnlog.Reconnect(resend=2)) as call:
         stream(call, speech(100))

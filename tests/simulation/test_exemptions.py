@@ -77,6 +77,20 @@ def short_pause(call, begins_anew):
     return pause(call, 0.4, begins_anew)
 
 
+@twins("gpt-live", variants={"gpt-live": {"audio_leads": True, "idle_frames": False}})
+def short_pause_in_audio_that_leads_its_word(call, begins_anew):
+    call.advance(0.2)
+    call.provider.speak_unprompted()
+    call.hold_frames()
+    if begins_anew:
+        call.provider.finish()
+        call.provider.begin()
+    call.provider.say("Two")
+    call.deliver_frame()
+    call.drop()
+    return len(call.truth.responses)
+
+
 @twins("gpt-live", profile={"fork": True})
 def long_silence_before_a_fork(call, has_finished):
     call.advance(0.2)
