@@ -4,6 +4,7 @@ A defect stands in for one method of the product. It gets the real method first,
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from contextlib import contextmanager
 
@@ -560,6 +561,12 @@ def a_summary_is_added_and_replaces_nothing(real, history, summary):
 @defect("steer.idle", "openai", waiting, "for_idle")
 async def idleness_is_only_a_timer(real, runtime, seconds):
     await anyio.sleep(seconds)
+
+
+@defect("audio.wait", "openai", Playback, "finishes_at")
+def a_reply_counts_as_played_once_it_is_generated(real, playback, paused):
+    end = real(playback, paused)
+    return end if end == math.inf else None
 
 
 @defect("steer.caption", "openai", Captions, "advance")

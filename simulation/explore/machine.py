@@ -109,6 +109,8 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
         settings["compact_at"] = 100
     if sometimes(0.15):
         settings["record"] = "frames"
+    elif "call_id" not in settings and sometimes(0.05):
+        settings["record"] = "audio"
     if sometimes(0.1):
         settings["reply_timeout"] = 11
     if "call_id" not in settings and sometimes(0.1):
@@ -152,7 +154,11 @@ class Run(BaseRun):
         if world.pipe and not world.pipe.frozen:
             options += [(Step("congest", fault=True), 0.3), (Step("garble", fault=True), 0.15)]
         if call.app.chunks:
-            options.append((Step("played"), 0.2))
+            options += [(Step("played"), 0.2), (Step("wait_for_playback"), 0.6)]
+        if call.settings.get("output") == "text":
+            options += [(Step("interrupt", kwargs={"played_chars": chars}), 0.3) for chars in (0, 5, 11)]
+        if any("gemini" in model for model in call.models):
+            options.append((Step("send_video_frame"), 0.15))
         for count, steps in (
             (len(call.open_runs), (("tool_returns", 7), ("tool_raises", 1))),
             (len(call.open_approvals), (("approve", 7), ("reject", 2))),

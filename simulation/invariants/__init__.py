@@ -29,7 +29,7 @@ _NAMES = {
     " not_restored misrestored blocked_sent",
     "response": "missing truncated duplicated mixed reordered call",
     "reply": "text status inferred lost retry",
-    "audio": "missing extra clear cut context uncancelled length resent microphone",
+    "audio": "missing extra clear cut context uncancelled length resent microphone wait",
     "silence": "frozen outage stalled",
     "usage": "total attribution requests",
     "wait": "early late hang timeout",

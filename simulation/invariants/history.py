@@ -97,12 +97,14 @@ def _transcript_may_have_shifted(call: Observed, conversation: list[Item | Respo
         return False
     if _cut_a_second_answer(conversation[: conversation.index(fact)], fact):
         return True
-    if not (call.push_to_talk or call.detection_does("interrupt_response")):
-        return fact.shown is fact.transcripts[0][0]  # no cut tells speech over a reply from the speech that it answers
+    never_cuts = not (call.push_to_talk or call.detection_does("interrupt_response"))
+    if never_cuts and fact.shown is fact.transcripts[0][0]:
+        return True  # no cut tells speech over a reply from the speech that it answers
     turns = [
         item for item in conversation[: conversation.index(fact) + 1] if isinstance(item, Item) and item.transcripts
     ]
-    starts = call.world.turn_starts if call.push_to_talk else [read_tick(frame) for frame in call.truth.barge_ins]
+    marks = [item.shown for item in call.truth.items if item.kind == "speech"] if never_cuts else call.truth.barge_ins
+    starts = call.world.turn_starts if call.push_to_talk else [*map(read_tick, marks)]
     stops = (turn.sent_tick if call.push_to_talk else read_tick(turn.shown) for turn in turns)
     lasts = (read_tick(turn.transcripts[-1][0]) for turn in turns)
     if any(stop < start < last for stop, last in zip(stops, lasts, strict=True) for start in starts):

@@ -46,6 +46,7 @@ class Reports:
             self._playback(_before(until, [(piece.id, (piece.start, piece.end)) for piece in pieces]), heard)
             self._silences(fold.done, [stretch for _, stretch in heard], until)
             self._controls(records, heard, until)
+            self._playback_waits(heard, until)
 
     def _heard(self, until: float) -> list[tuple[str, Stretch]]:
         """The listener plays each chunk at once, or behind what it has."""
@@ -69,6 +70,16 @@ class Reports:
             is_as_long = abs(_seconds(truly) - _seconds(shown)) < 0.02  # a converter keeps its last samples back
             is_in_place = _seconds(truly) - _overlap(truly, shown) < _UNLOGGED_BREAK_SECONDS * max(1, len(shown))
             demand(is_as_long and is_in_place, "report.playback", f"{id} was heard in {truly}, not in {shown}")
+
+    def _playback_waits(self, heard: list[tuple[str, Stretch]], until: float) -> None:
+        """One ends with the last sound, or with the end of a response that might have had more."""
+        news = [record.at for record in self._app.records if not isinstance(record.event, ev.FrameRecorded)]
+        for began, ended in (wait for wait in self._app.playback_waits if wait[1] < until):
+            quiet_at = max((end for _, (start, end) in heard if start < ended - _ROUNDING_SECONDS), default=0)
+            demand(quiet_at < ended + 0.02, "audio.wait", f"a wait ended at {ended:g}, and the sound at {quiet_at:g}")
+            due = max(began, quiet_at, *(at for at in news if at < ended + _ROUNDING_SECONDS))
+            is_timely = ended < due + _UNLOGGED_BREAK_SECONDS + 0.02 or "call_id" in self._call.settings
+            demand(is_timely, "audio.wait", f"a wait ended at {ended:g}, with no sound or news since {due:g}")
 
     def _silences(self, silences: list[Silence], sounds: list[Stretch], until: float) -> None:
         quiet = [(silence.start, silence.start + silence.seconds) for silence in silences]
@@ -136,7 +147,8 @@ class Reports:
         for stage in stages:
             demand(_is_near(stage.start, at), "report.explain", f"{stage} does not begin at {at:g}")
             at = stage.start + stage.seconds
-            if stage.kind == "tool" and "lookup" in stage.waited_on:
+            is_closing = stage.start > self._call.left_at - _STEP_SECONDS  # then a call waits, and never starts
+            if stage.kind == "tool" and "lookup" in stage.waited_on and not is_closing:
                 ran = _overlap([(stage.start, at)], [*self._runs.values()]) > stage.seconds - _ROUNDING_SECONDS
                 demand(ran, "report.explain", f"no tool was running in {stage}")
             if stage.kind == "guardrail":

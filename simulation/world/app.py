@@ -91,6 +91,7 @@ class App:
     played: list[turnlog.AudioChunk] = field(default_factory=list)
     chunks: list[turnlog.AudioChunk] = field(default_factory=list)
     chunk_times: list[float] = field(default_factory=list)
+    playback_waits: list[tuple[float, float]] = field(default_factory=list)  # from when to when
     replies: list[turnlog.Reply] = field(default_factory=list)
     records: list[turnlog.Record] = field(default_factory=list)
     steers: bool = False  # it reads captions, and exploration uses the controls
@@ -164,10 +165,15 @@ class App:
         if respond:
             sent.wait = self.wait(sent)
 
-    async def interrupt(self, played_ms: int | None) -> None:
+    async def interrupt(self, played_ms: int | None, played_chars: int | None) -> None:
         tick = self.world.next_tick()
-        await self.session.interrupt(played_ms)
+        await self.session.interrupt(played_ms, played_chars=played_chars)
         self.interruptions[tick] = played_ms  # only if it was not refused
+
+    async def wait_for_playback(self) -> None:
+        began = self.world.loop.time()
+        await self.session.wait_for_playback()
+        self.playback_waits.append((began, self.world.loop.time()))
 
     async def update(self, instructions: str, tools: list[turnlog.Tool] | None) -> None:
         await self.session.update(instructions=instructions, tools=tools)

@@ -152,8 +152,14 @@ class Call(WorldSteps):
         self._spoken_on, self.judge.cleared_at = None, self.world.next_tick()
         self.do(self.session.clear_audio())
 
-    def interrupt(self, played_ms: int | None = None) -> None:
-        self.do(self.app.interrupt(played_ms))
+    def send_video_frame(self) -> None:
+        self.do(self.session.send_video_frame(turnlog.Image(_PNG)))
+
+    def interrupt(self, played_ms: int | None = None, *, played_chars: int | None = None) -> None:
+        self.do(self.app.interrupt(played_ms, played_chars))
+
+    def wait_for_playback(self) -> None:
+        self.do(self.app.wait_for_playback())
 
     def update(self, *, tools: bool = False) -> None:
         """With `tools`, a handoff: a tool of a new name, which works like the first, becomes the only one."""

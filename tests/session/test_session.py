@@ -306,6 +306,16 @@ def test_a_video_frame_reaches_gemini_and_not_the_log():
         assert ([item.kind for item in call.server.conversation], events(call, "image.stored")) == (["image"], [])
 
 
+def test_a_video_frame_is_dropped_until_a_handoff_to_gemini_has_taken_effect():
+    with Call(["openai", "gemini"], steers=True) as call:
+        call.steer.say()
+        call.steer.hand_off()
+        call.send_video_frame()
+        call.heal()
+        call.send_video_frame()
+        assert [item.connection for item in call.truth.items if item.kind == "image"] == [1]
+
+
 def test_an_attached_call_is_not_seeded_again_and_ends_when_the_caller_hangs_up():
     with Call("openai", call_id="rtc_1") as call:
         call.provider.participant_types("From the browser")
