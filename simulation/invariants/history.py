@@ -93,8 +93,10 @@ def _could_keep_a_place(call: Observed, speech: Item | Response, reply: Response
 
 def _transcript_may_have_shifted(call: Observed, conversation: list[Item | Response], fact: Item | Response) -> bool:
     """Gemini's transcripts name no turn. Once one comes when the next turn has begun, later ones can shift too."""
-    if not (isinstance(fact, Item) and fact.transcripts and call.provider_of(fact) == "gemini"):
+    if not (isinstance(fact, Item) and call.provider_of(fact) == "gemini"):
         return False
+    if not fact.transcripts:
+        return fact in call.heard_again  # its words were dropped with it, but for any that another turn was given
     if _cut_a_second_answer(conversation[: conversation.index(fact)], fact):
         return True
     never_cuts = not (call.push_to_talk or call.detection_does("interrupt_response"))
@@ -103,7 +105,9 @@ def _transcript_may_have_shifted(call: Observed, conversation: list[Item | Respo
     turns = [
         item for item in conversation[: conversation.index(fact) + 1] if isinstance(item, Item) and item.transcripts
     ]
-    marks = [item.shown for item in call.truth.items if item.kind == "speech"] if never_cuts else call.truth.barge_ins
+    marks = (
+        [f for _, f in call.world.reads if "ACTIVITY_START" in str(f.payload)] if never_cuts else call.truth.barge_ins
+    )
     starts = call.world.turn_starts if call.push_to_talk else [*map(read_tick, marks)]
     stops = (turn.sent_tick if call.push_to_talk else read_tick(turn.shown) for turn in turns)
     lasts = (read_tick(turn.transcripts[-1][0]) for turn in turns)
