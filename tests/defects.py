@@ -704,6 +704,11 @@ def the_microphone_waits_behind_a_clear_that_waits_its_turn(real, sender, mark):
     return False
 
 
+@defect("response.status", "openai", Responses, "_end")
+def a_cancelled_response_counts_as_completed(real, responses, response, status, *args, **kwargs):
+    real(responses, response, "completed" if status == "interrupted" else status, *args, **kwargs)
+
+
 @defect("response.call", "openai", History, "_call")
 def a_broken_call_leaves_no_trace(real, history, event):
     if isinstance(event, ev.CallAssembled) or event.arguments is not None:

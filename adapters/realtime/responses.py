@@ -119,11 +119,12 @@ class Responses:
             self._item_done(response, item, index, done.status)
         details = done.status_details if isinstance(done.status_details, wire.StatusDetails) else wire.StatusDetails()
         status, error = _STATUSES.get(done.status or "", "completed"), None
+        has_output = response.texts or response.audio or len(response.calls)
         if status in ("failed", "incomplete"):
             error = details.error.problem if details.error else Problem(details.reason or f"response_{status}")
         elif details.reason == "tool_calls" and not len(response.calls):
             status, error = "failed", Problem("calls_missing", "the response ended in tool calls, but has none")
-        elif self._port.profile.eager_turns and done.output == [] and (response.texts or response.audio):
+        elif self._port.profile.eager_turns and done.output == [] and has_output:
             status = "interrupted"  # how xAI reports a barge-in
         elif status == "completed" and response.texts and not response.audio and self._port.expects_audio:
             error = _NO_AUDIO  # reported of OpenAI's older models, after a seed that has the assistant's text

@@ -27,7 +27,7 @@ __all__ = ["CODES", "EXEMPTIONS", "Judge", "Violation"]
 _NAMES = {
     "history": "prefix order turn_missing phantom_turn transcript_lost rejected_kept tool_pairing unconfirmed"
     " not_restored misrestored blocked_sent",
-    "response": "missing truncated duplicated mixed reordered call",
+    "response": "missing truncated duplicated mixed reordered call status",
     "reply": "text status inferred lost retry",
     "audio": "missing extra clear cut context uncancelled length resent microphone wait",
     "silence": "frozen outage stalled",
@@ -82,6 +82,7 @@ class Judge(Observed):
             self.exemptions = counted
         for reply in app.replies[self._replies :]:
             replies.in_order(self, reply)
+            replies.says_why(reply)
         self._replies = len(app.replies)
         for wait in app.waits:
             if wait.reply and not wait.checked and wait.reply.status not in ("closed", "timed_out"):
@@ -103,8 +104,8 @@ class Judge(Observed):
             listener.cancels(self)
             conduct.no_wait_outlasts_the_timeout(self)
 
-    def watching_microphone(self) -> AbstractContextManager[None]:
-        return steering.microphone(self)
+    def watching_microphone(self, loud: bool) -> AbstractContextManager[None]:
+        return steering.microphone(self, loud)
 
     def while_idle(self, seconds: float) -> None:
         waits.late(self, seconds)
@@ -134,7 +135,7 @@ class Judge(Observed):
             *(history.turns, history.transcripts, history.rejections, history.tool_pairing, history.order),
             *(seeds.nothing_blocked, wire.delivery, wire.confirmations, wire.tool_runs),
             *(conduct.moves, conduct.ending, conduct.retries, conduct.timeouts, conduct.checked_first),
-            *(responses.calls, wire.microphone),
+            *(responses.calls, responses.statuses, wire.microphone, conduct.heeds_warnings),
             *(recovery.resent_once, exports.messages, exports.transcript),
             *(steering.directions, steering.notes, steering.asides, steering.idles, steering.captions),
         ):

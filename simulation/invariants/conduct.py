@@ -50,6 +50,16 @@ def moves(call: Observed) -> None:
                 demand(is_stalled, "call.moved", f"a model that was speaking was taken for stalled at {record.at:g}")
 
 
+def heeds_warnings(call: Observed) -> None:
+    """A connection whose end was announced in good time is left before it."""
+    drops = [record for record in call.app.records if isinstance(record.event, ev.ConnectionDropped | ev.SessionEnded)]
+    for at, frame in call.world.reads if call.settings.get("reconnect", True) and not call.app.process else ():
+        if isinstance(frame.payload, dict) and (warning := frame.payload.get("goAway")):
+            left = float(warning["timeLeft"].removesuffix("s"))
+            until = next(record.at for record in drops if record.at >= at - 1e-3)
+            demand(left < 3 or until < at + left - 0.1, "call.moved", f"the warning at {at:g} was not heeded")
+
+
 def ending(call: Observed) -> None:
     last, world = call.app.records[-1].event, call.world
     if isinstance(last, ev.SessionEnded) and last.reason == "hangup":

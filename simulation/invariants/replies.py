@@ -53,6 +53,11 @@ def in_order(call: Observed, reply: turnlog.Reply) -> None:
     demand(got == said, "reply.text", f"{reply.text!r} was said as {said}")
 
 
+def says_why(reply: turnlog.Reply) -> None:
+    is_mishap = reply.status in ("failed", "refused", "blocked", "lost", "timed_out")
+    demand(reply.error or not is_mishap, "reply.status", f"{reply} gives no reason")
+
+
 def own_text(call: Observed, input: Input, since: float, reply: turnlog.Reply) -> None:
     if input.text and reply.status != "blocked":
         got, (answer, filler) = {*words(reply.text)}, _own_words(call, input.text)

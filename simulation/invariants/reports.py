@@ -1,5 +1,6 @@
 """What is reported of a call afterwards is what its app and its listener lived through."""
 
+import re
 from collections import Counter
 from collections.abc import Container, Iterable
 
@@ -8,13 +9,14 @@ from turnlog.projections import spans as sp
 from turnlog.projections.explain import explain
 from turnlog.projections.latency import Latency, latency_of
 from turnlog.projections.silences import Silence, Silences, Stretch
-from turnlog.projections.stages import Stage
+from turnlog.projections.stages import KINDS, Stage
 from turnlog.projections.steering import controls
 from turnlog.projections.summary import Summary, condensed, summarise
 from turnlog.simulation.invariants.evidence import Observed, demand
 
 ev = turnlog.events
 _ROUNDING_SECONDS = 0.002
+_END_OF_SPEECH = re.compile(r"speech_stopped|buffer\.committed|ACTIVITY_END")
 _STEP_SECONDS = 0.5  # the most that passes between two looks at a call
 _UNLOGGED_BREAK_SECONDS = 0.25  # gaps in a response's audio are not in the log until they add up to this
 
@@ -36,6 +38,10 @@ class Reports:
         self._summary(summary)
         self._tools(latency, summary)
         self._first_sounds(latency, records)
+        self._ends_of_speech(latency)
+        self._asides(records)
+        for silence in (silence for silence in fold.done if silence.ended in ("error", "hangup")):
+            demand((silence.ended == "error") == bool(self._app.error), "report.silence", f"{silence} did not end so")
         self._explanations(records)
         for silence in fold.done:
             self._stages(silence.stages, silence.start, silence.seconds)
@@ -124,6 +130,21 @@ class Reports:
                 is_right = span and any(_is_near(span.start + span.seconds, at) for at in firsts if at <= given_at)
                 demand(is_right, "report.latency", f"{id} was first answered at {given_at:g}: {span}")
 
+    def _ends_of_speech(self, latency: Latency) -> None:
+        """Where a frame marks the end of the caller's turn, their wait counts from there."""
+        call = self._call
+        marks = [at for at, frame in call.world.reads if _END_OF_SPEECH.search(str(frame.payload)[:200])]
+        is_marked = len(call.world.providers) == 1 and marks and not call.push_to_talk
+        for span in (span for span in latency.replies if is_marked and span.id.startswith("turn_")):
+            if any(span.start < at + _ROUNDING_SECONDS and at < span.start + span.seconds for at in marks):
+                is_right = any(_is_near(span.start, at) for at in marks)
+                demand(is_right, "report.latency", f"speech ended at {marks}: {span}")
+
+    def _asides(self, records: list[turnlog.Record]) -> None:
+        if lived := Counter((reply.status, reply.text) for reply in self._app.asides):
+            shown = Counter((each.status, each.answer) for each in controls(records) if each.kind == "aside")
+            demand(lived <= shown, "report.control", f"the asides were {lived}, not {shown}")
+
     def _tools(self, latency: Latency, summary: Summary) -> None:
         shown, listed = {span.id: span for span in latency.tools}, {tool.id: tool.seconds for tool in summary.tools}
         for id, (start, end) in self._runs.items():
@@ -146,6 +167,7 @@ class Reports:
         at = start
         for stage in stages:
             demand(_is_near(stage.start, at), "report.explain", f"{stage} does not begin at {at:g}")
+            demand(stage.kind in KINDS, "report.explain", f"{stage} is of no known kind")
             at = stage.start + stage.seconds
             is_closing = stage.start > self._call.left_at - _STEP_SECONDS  # then a call waits, and never starts
             if stage.kind == "tool" and "lookup" in stage.waited_on and not is_closing:

@@ -8,6 +8,7 @@ from msgspec import structs
 
 import turnlog
 from turnlog.projections import entries as en
+from turnlog.simulation.invariants.endings import reported_as_empty
 from turnlog.simulation.invariants.evidence import (
     Observed,
     demand,
@@ -28,6 +29,12 @@ _STATUSES = {
     ev.TranscriptEnded: "final failed given_up off",
     ev.ToolFinished: "ok error timed_out cancelled rejected blocked not_run unknown",
     ev.CallVoided: "interrupted failed blocked",
+}
+_ENDINGS = {  # by the truth's status
+    "completed": ("completed",),
+    "cancelled": ("interrupted",),
+    "failed": ("failed",),
+    "incomplete": ("incomplete", "failed"),
 }
 _COUNTS = {  # what the protocols call them
     "cached_tokens": "cached_tokens|cachedContentTokenCount",
@@ -126,9 +133,7 @@ def calls(call: Observed) -> None:
     entries, streamed = {entry.id: entry for entry in _entries(call)}, dict[str | None, str]()
     for event in (record.event for record in call.app.records if isinstance(record.event, ev.ArgumentsStreamed)):
         streamed[event.call_id] = streamed.get(event.call_id, "") + event.text
-    ended = (response for response in call.truth.responses if response.id and read(response.ended))
-    abandoned = given_up(call)
-    for response in (r for r in ended if r.id not in abandoned and not call.is_split(r)):
+    for response in _with_marked_end(call):
         parts = entries[response.id].parts if response.id in entries else ()
         recorded = sum(isinstance(part, en.ToolCall | en.RejectedCallPart) for part in parts)
         made = [each for each in response.calls if not each.hosted]
@@ -136,6 +141,25 @@ def calls(call: Observed) -> None:
         for each in (each for each in made if each.completed and each.id in streamed):
             is_own = {*words(streamed[each.id])} <= {*words(str(each.arguments))}
             demand(is_own, "response.call", f"{streamed[each.id]} was streamed for {each.arguments}")
+
+
+def statuses(call: Observed) -> None:
+    """Where a frame says how a response ended, history says the same, and does not call it a guess."""
+    entries = {entry.id: entry for entry in _entries(call)}
+    for response in (r for r in _with_marked_end(call) if r.id in entries):
+        entry, is_empty = entries[response.id or ""], not (response.words or response.calls or response.audio)
+        allowed = _ENDINGS["cancelled" if reported_as_empty(response) else response.status]
+        allowed += ("completed",) * (is_empty and call.provider_of(response) == "xai")  # its cut looks the same
+        demand(entry.status in allowed, "response.status", f"{entry.id} was {response.status}, not {entry.status}")
+        demand(entry.error or entry.status != "failed", "response.status", f"{entry.id} failed with no error")
+        is_plain = call.provider_of(response) in ("openai", "azure") and not (call.spoke or "options" in call.settings)
+        demand(not (is_plain and entry.inferred), "response.status", f"the end of {entry.id} was no guess")
+
+
+def _with_marked_end(call: Observed) -> list[Response]:
+    ended = (response for response in call.truth.responses if response.id and read(response.ended))
+    abandoned = given_up(call)
+    return [response for response in ended if response.id not in abandoned and not call.is_split(response)]
 
 
 def usage(call: Observed) -> None:
@@ -152,8 +176,9 @@ def usage(call: Observed) -> None:
     for name, pattern in _COUNTS.items():
         count = sum(int(found[1]) for frame in frames if (found := re.search(rf"'(?:{pattern})': (\d+)", frame)))
         demand(getattr(got, name) == count, "usage.total", f"{got}, but {count} {name} were billed")
+    names_images = "xai" not in call.world.providers
     for used in got.by_response.values():
-        demand(_parts_add_up(used), "usage.total", f"the parts of {used} do not add up")
+        demand(_parts_add_up(used, names_images), "usage.total", f"the parts of {used} do not add up")
     seconds = sum(seconds for frame, seconds in call.truth.seconds if frame.read)
     demand(abs(got.billed_seconds - seconds) < 1e-6, "usage.total", f"{got}, but {seconds} s was billed")
     demand(got.responses == len(bills), "usage.requests", f"{got.responses} responses, but {len(bills)} bills")
@@ -170,12 +195,12 @@ def usage(call: Observed) -> None:
             )
 
 
-def _parts_add_up(share: turnlog.Usage) -> bool:
+def _parts_add_up(share: turnlog.Usage, names_images: bool) -> bool:
     """The simulated providers split these counts in full, or not at all."""
     cached = share.cached_text_tokens + share.cached_audio_tokens + share.cached_image_tokens
     output = share.output_text_tokens + share.output_audio_tokens
     input = share.input_text_tokens + share.input_audio_tokens + share.input_image_tokens
-    is_split = not share.input_image_tokens or input == share.input_tokens  # xAI names no images
+    is_split = input in (0, share.input_tokens) or not (names_images or share.input_image_tokens)
     return is_split and cached in (0, share.cached_tokens) and output in (0, share.output_tokens)
 
 

@@ -74,7 +74,9 @@ def notes(call: Observed) -> None:
         demand(is_answered <= count <= 1, "steer.keys", f"{sent.text} is in history {count} times")
     own = {sent.id for sent in call.app.inputs}
     queued = (record.event for record in call.app.records if isinstance(record.event, ev.InputQueued))
-    logged = "".join(getattr(e.content, "text", "") for e in queued if e.id not in own and _is_keys(e))
+    presses = [event for event in queued if event.id not in own and _is_keys(event)]
+    demand(all(e.respond for e in presses) or call.provider == "xai", "steer.keys", "the caller's keys got no reply")
+    logged = "".join(getattr(event.content, "text", "") for event in presses)
     pressed = "".join(key for frame, key in call.truth.keys if frame.read)
     demand(logged == pressed or call.app.process, "steer.keys", f"{pressed} was pressed, and the log has {logged}")
 
@@ -84,18 +86,23 @@ def _is_keys(event: ev.InputQueued) -> bool:
 
 
 @contextmanager
-def microphone(call: Observed) -> Iterator[None]:
-    """Round a step in which the caller makes a sound."""
+def microphone(call: Observed, loud: bool) -> Iterator[None]:
+    """Round a step in which the app sends audio."""
     world, engine, pipe = call.world, call.app.session._engine, call.world.pipe
     backlog = engine.microphone.size or engine.microphone.batch_bytes or (pipe and pipe.up)
-    if watched := pipe and call.app.muted and not backlog:
+    if watched := pipe and not backlog:
         world.server.microphone()
+    sounds = len(world.sounds)
     yield
     if watched and world.pipe is pipe:
         audio, encoding, _ = world.server.microphone()
-        demand(
-            not sound.is_loud(audio[len(audio) // 2 & ~1 :], encoding), "steer.mute", "the provider heard the caller"
-        )
+        is_loud = sound.is_loud(audio[len(audio) // 2 & ~1 :], encoding)
+        demand(not (is_loud and call.app.muted), "steer.mute", "the provider heard the caller")
+        is_guarded = any(sent.guarded and sent.wait and not sent.wait.done for sent in call.app.inputs)
+        may_be_silent = call.app.muted or is_guarded or call.app.hung_up_at is not None or call.provider == "gpt-live"
+        demand(is_loud or may_be_silent or not (loud and audio), "steer.mute", "the caller was silenced")
+    is_full = pipe and pipe is world.pipe and pipe.is_congested
+    demand(not is_full or len(world.sounds) == sounds, "audio.microphone", "it was written to a socket that is full")
     is_open = (link := engine.connection) and link.phase is OPEN and not link.congested
     if is_open and not (call.push_to_talk or call.provider == "gpt-live"):  # which takes audio only at its pace
         is_gated = call.provider == "gemini" and bool(call.made)  # some models take none during a call

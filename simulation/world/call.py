@@ -133,7 +133,7 @@ class Call(WorldSteps):
         self._spoken_on = self.world.pipe if is_heard else self._spoken_on
         audio = (sound.hum if loud else sound.silence)(ms, format.encoding, format.rate)
         self.judge.microphone += audio * (self.session.state in ("connected", "reconnecting"))
-        with self.judge.watching_microphone():
+        with self.judge.watching_microphone(loud):
             self.do(self.session.send_audio(audio))
 
     def commit_audio(self, *, respond: bool = True) -> Input | None:
