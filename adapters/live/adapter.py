@@ -374,7 +374,7 @@ class LiveAdapter(Port):
             self._backend.request(causes, self.followed_id if self.following else self.event_id("ask", "reply"))
         else:
             self._append("instructions", "", _ANSWER_NOW)
-            self._voice.prompts = causes
+            self._voice.prompts.update(causes)
             self._receipts.ask(NO_INPUT, prompts=causes)
 
     def takes_direction(self, ahead_of_results: bool = False) -> bool:

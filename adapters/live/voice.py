@@ -70,7 +70,7 @@ class Voice:
         self.speech: _Speech | None = None
         self.due: list[str] = []
         self.directions: set[str] = set()
-        self.prompts: ev.Causes = ()  # what it was last told to answer by itself, which it may delegate too
+        self.prompts: set[str] = set()  # what it was told to answer by itself, which it may delegate too
         self._undelegated: list[str] = []  # spoken turns that a delegation could be about
         self._last_speech: dict[str, _Speech] = {}  # for what is in hand or due
 
@@ -211,7 +211,7 @@ class Voice:
     def delegated(self, offset_ms: float) -> list[str]:
         """The turns that a delegation takes over. What is being said about them is only filler."""
         unanswered = [*self.due, *(self.speech.answers if self.speech else ())]
-        causes, self._undelegated = [*(c for c in self.prompts if c in unanswered), *self._undelegated], []
+        causes, self._undelegated = [*(c for c in unanswered if c in self.prompts), *self._undelegated], []
         self.caller.model_took_turn(offset_ms)
         self.due = [cause for cause in self.due if cause not in causes]
         if speech := self.speech:

@@ -43,6 +43,7 @@ from turnlog.core.state.ledger import Ledger
 
 SAME_BREATH_SECONDS = 0.05  # between a commit and the request that goes with it
 
+_BLOCKED_CALL = Problem("call_blocked", "the call belongs to a response that a guardrail had blocked")
 _ENDLESS_ROUNDS = Problem("too_many_tool_rounds", "the model went on calling tools when it had to answer in words")
 
 
@@ -346,7 +347,7 @@ class Engine:
             ledger.record(ev.CallVoided(call_id, "failed", _ENDLESS_ROUNDS))
         ledger.finish_call(call_id, status, output)
         if status == "blocked" and call_id in ledger.conversation.causes():
-            ledger.record(ev.ReplyGivenUp((call_id,), "blocked"))
+            ledger.record(ev.ReplyGivenUp((call_id,), "blocked", _BLOCKED_CALL))
         if call.rounds_too_many > 1:
             ledger.give_up_on(call.response_id, "failed", _ENDLESS_ROUNDS, also=(call_id,))
         if call.rounds_too_many > 2 and self.connection:

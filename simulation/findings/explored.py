@@ -401,4 +401,30 @@ def a_call_is_cancelled_as_its_task_starts(call: Call) -> None:
     expect("the runs", call.app.runs, [])
 
 
+@_finding(
+    XAI,
+    "The caller cuts in on a response that has only begun a call, which is reported as completed with no output.",
+    "A call counts as output too, so the response is interrupted, and no request is made over the caller.",
+).scenario()
+def a_barge_in_cuts_a_wordless_call(call: Call) -> None:
+    asked = do.ask(call)
+    do.play(call, "begin start_call")
+    do.start_talking(call)
+    expect("the reply", do.outcome(asked), ("interrupted", ""))
+
+
+@_finding(
+    GPT_LIVE,
+    "With `delegate=`, two texts are sent while the caller speaks over the voice, which then delegates them.",
+    "A delegation takes over every prompt that the voice has not answered, typed or spoken.",
+).scenario(delegate=True)
+def two_texts_are_delegated_together(call: Call) -> None:
+    call.send_audio()
+    do.play(call, "speak_unprompted finish user_starts user_stops")
+    asked = [do.ask(call), do.ask(call)]
+    call.provider.delegate()
+    call.advance(12)
+    expect("the replies so far", [each.reply for each in asked], [None, None])
+
+
 FINDINGS = tuple(_found)

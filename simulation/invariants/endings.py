@@ -72,6 +72,5 @@ def _talked_over(call: Observed, response: Response, tick: int) -> bool:
 def reported_as_empty(response: Response) -> bool:
     """xAI reports a barge-in as a completed response with no output."""
     end = response.ended.payload if response.ended else None
-    return (
-        isinstance(end, dict) and end.get("response", {}).get("output") == [] and bool(response.words or response.calls)
-    )
+    has_output = bool(response.words) or any(not made.hosted for made in response.calls)
+    return isinstance(end, dict) and end.get("response", {}).get("output") == [] and has_output

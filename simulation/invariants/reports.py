@@ -143,7 +143,8 @@ class Reports:
     def _asides(self, records: list[turnlog.Record]) -> None:
         if lived := Counter((reply.status, reply.text) for reply in self._app.asides):
             shown = Counter((each.status, each.answer) for each in controls(records) if each.kind == "aside")
-            demand(lived <= shown, "report.control", f"the asides were {lived}, not {shown}")
+            is_right = (lived - shown).total() <= shown["closed", ""]  # an answer can come as the log ends
+            demand(is_right, "report.control", f"the asides were {lived}, not {shown}")
 
     def _tools(self, latency: Latency, summary: Summary) -> None:
         shown, listed = {span.id: span for span in latency.tools}, {tool.id: tool.seconds for tool in summary.tools}

@@ -147,7 +147,7 @@ def statuses(call: Observed) -> None:
     """Where a frame says how a response ended, history says the same, and does not call it a guess."""
     entries = {entry.id: entry for entry in _entries(call)}
     for response in (r for r in _with_marked_end(call) if r.id in entries):
-        entry, is_empty = entries[response.id or ""], not (response.words or response.calls or response.audio)
+        entry, is_empty = entries[response.id or ""], not (response.words or reported_as_empty(response))
         allowed = _ENDINGS["cancelled" if reported_as_empty(response) else response.status]
         allowed += ("completed",) * (is_empty and call.provider_of(response) == "xai")  # its cut looks the same
         demand(entry.status in allowed, "response.status", f"{entry.id} was {response.status}, not {entry.status}")

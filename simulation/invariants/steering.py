@@ -90,17 +90,18 @@ def microphone(call: Observed, loud: bool) -> Iterator[None]:
     """Round a step in which the app sends audio."""
     world, engine, pipe = call.world, call.app.session._engine, call.world.pipe
     backlog = engine.microphone.size or engine.microphone.batch_bytes or (pipe and pipe.up)
-    if watched := pipe and not backlog:
+    if watched := pipe and call.app.muted and not backlog:
         world.server.microphone()
-    sounds = len(world.sounds)
+    sounds, frames = len(world.sounds), len(world.written)
     yield
     if watched and world.pipe is pipe:
         audio, encoding, _ = world.server.microphone()
         is_loud = sound.is_loud(audio[len(audio) // 2 & ~1 :], encoding)
-        demand(not (is_loud and call.app.muted), "steer.mute", "the provider heard the caller")
+        demand(not is_loud, "steer.mute", "the provider heard the caller")
+    if loud and not backlog and pipe and pipe is world.pipe and len(world.written) > frames:
         is_guarded = any(sent.guarded and sent.wait and not sent.wait.done for sent in call.app.inputs)
         may_be_silent = call.app.muted or is_guarded or call.app.hung_up_at is not None or call.provider == "gpt-live"
-        demand(is_loud or may_be_silent or not (loud and audio), "steer.mute", "the caller was silenced")
+        demand(len(world.sounds) > sounds or may_be_silent, "steer.mute", "the caller was silenced")
     is_full = pipe and pipe is world.pipe and pipe.is_congested
     demand(not is_full or len(world.sounds) == sounds, "audio.microphone", "it was written to a socket that is full")
     is_open = (link := engine.connection) and link.phase is OPEN and not link.congested
