@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import turnlog
 from turnlog._capture.importing import import_capture
 from turnlog.projections import entries as en
-from turnlog.simulation.invariants.evidence import Observed, demand, words
+from turnlog.simulation.invariants.evidence import Observed, contents, demand, given_up, words
 from turnlog.stores import MemoryStore
 
 
@@ -19,12 +19,14 @@ def rebuilt(call: Observed) -> None:
     imported = turnlog.replay(store)
     least, most = _said(session.history), _said(session.history, in_doubt=True)
     theirs = _said(imported.history, in_doubt=True)
+    abandoned = given_up(call)  # the frames have what came after that, and the session has not
+    late = {word for response in call.truth.responses if response.id in abandoned for word in contents(response)}
     for key in most.keys() | theirs.keys():
         (word, speaker), got = key, theirs[key]
         if speaker == "user" and word[0] not in "tsh":
             demand(not got, "import.history", f"{word} is the caller's")
         elif word[0] in "wktsr":
-            may_be_extra = word[0] in "tsr"  # or it was refused, blocked or heard again
+            may_be_extra = word[0] in "tsr" or word in late  # or it was refused, blocked or heard again
             is_right = least[key] <= got <= max(most[key], may_be_extra)
             demand(is_right, "import.history", f"{word} is there {got} times, not {most[key]}")
     if len(call.world.providers) == 1 and not call.app.error:

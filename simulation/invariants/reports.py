@@ -141,7 +141,7 @@ class Reports:
                 demand(is_right, "report.latency", f"speech ended at {marks}: {span}")
 
     def _asides(self, records: list[turnlog.Record]) -> None:
-        if lived := Counter((reply.status, reply.text) for reply in self._app.asides):
+        if lived := Counter((str(reply.status), reply.text) for reply in self._app.asides):
             shown = Counter((each.status, each.answer) for each in controls(records) if each.kind == "aside")
             is_right = (lived - shown).total() <= shown["closed", ""]  # an answer can come as the log ends
             demand(is_right, "report.control", f"the asides were {lived}, not {shown}")
