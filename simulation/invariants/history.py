@@ -140,8 +140,10 @@ def _key(fact: Item | Response) -> str:
 
 
 def _key_was_read(call: Observed, response: Response) -> bool:
-    """On the connection that it began on."""
+    """On the connection that it began on, and before any timeout."""
     first = next(itertools.chain((frame for frame, _ in response.words), (c.completed for c in response.calls)), None)
+    if first and response.shown and any(response.shown.read_at < each.at < first.read_at for each in call.timeouts):
+        return False
     return call.is_gone(response) and read(first, call.world.losses[response.connection])
 
 

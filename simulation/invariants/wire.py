@@ -13,6 +13,7 @@ from turnlog.simulation.servers.truth import Item
 from turnlog.simulation.world.app import Input
 
 ev = turnlog.events
+_STILL_AT_WORK = re.compile("already|kills it|under way")
 _AUDIO = re.compile(rb'{"(?:type":"[\w.]*input_audio\w*\.append","audio|realtimeInput":{"audio":.*"data)":"([^"]*)"')
 
 
@@ -54,7 +55,7 @@ def refusals(call: Observed, start: int) -> None:
     for refusal in call.truth.refusals[start:]:
         crossed = refusal.warning is not None and not read(refusal.warning, refusal.sent_tick)
         exemption = "crossed_on_the_wire" if crossed else None if refusal.knowable else "no_warning"
-        if call.timeouts and re.search("already|kills it", refusal.reason):  # it is still at work on what was given up
+        if call.timeouts and _STILL_AT_WORK.search(refusal.reason):  # on what was given up
             exemption = exemption or "long_silence"
         demand(exemption and call.excuse(exemption), "wire.refused", refusal.reason)
 
