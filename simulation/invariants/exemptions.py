@@ -272,15 +272,15 @@ def speech_may_have_moved_on(call: Observed, response: Response, cut: int, frame
     lately = call.time_of(read_tick(response.shown)) - _SILENCE_SECONDS["gpt-live"]
     spoken = (word for speech in filter(call.is_live_speech, call.truth.responses) for word in speech.words)
     before = [said for said, text in spoken if text != "." and read(said, cut) and said.read_at > lately]
-    if before and not any(read(said, cut) for said, _ in response.words):
-        return call.excuse("short_pause")
     since = max(map(read_tick, before), default=cut)
     signs = [work.ended for work in call.truth.responses if work.id]
     signs += [item.shown for item in call.truth.items if item.kind == "speech"]
     due = any(read(sign, read_tick(frame)) and not read(sign, since) for sign in signs)
     sounds = sorted(f.read_at for f, _ in response.audio if read_since(since, f) and read(f, read_tick(frame) + 1))
     paused = any(b - a >= _UTTERANCE_GAP_SECONDS for a, b in itertools.pairwise([_last_sound(response, cut), *sounds]))
-    return (due and call.excuse("unmarked_speech")) or (paused and call.excuse("long_silence"))
+    if due or paused:
+        return call.excuse("unmarked_speech" if due else "long_silence")
+    return bool(before) and not any(read(said, cut) for said, _ in response.words) and call.excuse("short_pause")
 
 
 def paused_after_objected_words(call: Observed, response: Response, frame: Frame) -> bool:

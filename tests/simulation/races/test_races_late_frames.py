@@ -17,8 +17,10 @@ def test_a_bill_among_the_last_frames_goes_to_the_response_that_waited_for_resul
         call.send()
         call.send_audio()
         do.play(call, "user_starts user_stops")
-        call.commit_audio()
-        do.play(call, "begin call_several")
+        call.send_audio()
+        call.hold_frames()
+        do.play(call, "begin call_several user_starts")
+        call.release()
     [caller] = [entry for entry in call.session.history if getattr(entry, "tool_calls", ())]
     assert call.session.usage.by_response[caller.id].input_tokens == 142
 
