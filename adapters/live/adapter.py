@@ -313,9 +313,8 @@ class LiveAdapter(Port):
             self._create_item("result", id, {"type": "function_call_output", "call_id": id, "output": output})
         elif isinstance(content, Said):
             self._tell(id, content if isinstance(content, Message) else Message("context", wording.tool_note(content)))
-        self._receipts.ask(
-            id, changes=config.backend_update(tools=config.tools(self.setup)) if isinstance(content, Update) else None
-        )
+        sets_tools = isinstance(content, Update) and not self.setup.delegate
+        self._receipts.ask(id, changes=config.backend_update(tools=config.tools(self.setup)) if sets_tools else None)
 
     def _tell(self, id: str, message: Message) -> None:
         if message.role != "user":

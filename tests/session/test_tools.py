@@ -346,6 +346,13 @@ def test_a_typed_question_that_is_delegated_waits_past_the_filler_for_its_answer
     assert (asked.reply.status, asked.reply.text) == ("answered", "It has shipped.")
 
 
+def test_an_update_does_not_ask_for_a_backend_in_place_of_the_delegate():
+    with Call("gpt-live", delegate=True, instructions="Be brief.") as call:
+        call.do(call.session.update(instructions="Be brief."))
+    assert [record.event.confirmed for record in call.app.records if isinstance(record.event, ev.InputJoined)] == [True]
+    assert not call.truth.refusals
+
+
 def test_a_delegate_excludes_tools_and_other_providers():
     async def handler(messages):
         return ""
