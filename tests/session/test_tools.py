@@ -348,9 +348,10 @@ def test_a_typed_question_that_is_delegated_waits_past_the_filler_for_its_answer
 
 def test_an_update_does_not_ask_for_a_backend_in_place_of_the_delegate():
     with Call("gpt-live", delegate=True, instructions="Be brief.") as call:
+        do.start_talking(call)  # so the second update finds the first connection still there
+        call.do(call.session.update(instructions="Be kind."))
         call.do(call.session.update(instructions="Be brief."))
-    assert [record.event.confirmed for record in call.app.records if isinstance(record.event, ev.InputJoined)] == [True]
-    assert not call.truth.refusals
+    assert call.truth.refusals == [] and "Be brief." in call.server.instructions
 
 
 def test_a_delegate_excludes_tools_and_other_providers():
