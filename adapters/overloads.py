@@ -11,6 +11,10 @@ FIRST_WAIT_SECONDS = 0.5
 LONGEST_WAIT_SECONDS = 8  # a caller does not hold the line for a daily limit
 
 
+def may_pass(error: Problem) -> bool:
+    return common.names_overload(str(error)) and not common.names_fatal_error(error.code)
+
+
 class Overloads:
     def __init__(self, port: Adapter[Any]) -> None:
         self._port = port
@@ -19,7 +23,7 @@ class Overloads:
     def wait_after(self, error: Problem, hinted_seconds: float = 0) -> float | None:
         """When to ask again: after this long, of the next model if that is infinite, or never."""
         port = self._port
-        if not common.names_overload(str(error)) or common.names_fatal_error(error.code):
+        if not may_pass(error):
             return None
         if self.in_a_row < port.profile.overload_retries and hinted_seconds <= LONGEST_WAIT_SECONDS:
             self.in_a_row += 1

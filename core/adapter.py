@@ -218,7 +218,7 @@ class Adapter(ABC, Generic[P]):
     def send_audio(self, data: bytes) -> None: ...
 
     def send_video(self, data: bytes, media_type: str) -> None:
-        """It is dropped by a connection that takes none, and still serves a call that was handed to one that does."""
+        """By default it is dropped: this connection may be serving a call until a handoff to a model with video."""
 
     def takes_request(self) -> bool:
         return True

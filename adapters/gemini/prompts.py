@@ -64,6 +64,10 @@ class Prompts:
             self.due = self.owed  # what the server still had open goes into this prompt's answer
         self.due.insert(0 if first else len(self.due), prompt)
 
+    def stop_guessing(self) -> None:
+        """A reply is proven. That says nothing of results that have been sent since."""
+        self.guessing = any(prompt.batch and len(prompt.causes) > 1 for prompt in self.due)
+
     def hold_briefly(self, prompt: Prompt) -> None:
         """Its answer may be long in coming, or never come, so others wait only as long as one usually takes to show."""
         prompt.holds_until = self._port.clock.now + self._port.profile.merged_seconds

@@ -6,6 +6,8 @@ If the connection drops first, the outbox sends it again. It is `unconfirmed` if
 crossed it on the wire.
 """
 
+import math
+
 from msgspec import structs
 
 from turnlog.adapters.gemini.port import ROUND_TRIP_SECONDS, Port
@@ -17,9 +19,11 @@ class Receipts:
         self._port = port
         self.awaited: dict[ev.InputJoined | ev.SpeechJoined, float] = {}  # each with the time of its send
         self.in_doubt = False  # history has something that the server may lack
+        self._last_sent_at = -math.inf
 
     def expect(self, *events: ev.InputJoined | ev.SpeechJoined) -> None:
         self.awaited |= dict.fromkeys(events, self._port.clock.now)
+        self._last_sent_at = self._port.clock.now if events else self._last_sent_at
 
     def release(self, *, confirmed: bool = True) -> None:
         self._join([structs.replace(event, confirmed=confirmed) for event in self.awaited])
@@ -30,7 +34,8 @@ class Receipts:
         sure = max((n for n, event in enumerate(self.awaited) if event in proven), default=-1)
         latest = self._port.clock.now - ROUND_TRIP_SECONDS
         sends = enumerate(self.awaited.items())
-        self._join([structs.replace(event, confirmed=n <= sure or at <= latest) for n, (event, at) in sends])
+        if self.awaited or self._last_sent_at <= latest:  # or this frame may have crossed what is in doubt, too
+            self._join([structs.replace(event, confirmed=n <= sure or at <= latest) for n, (event, at) in sends])
 
     def _join(self, events: list[ev.InputJoined | ev.SpeechJoined]) -> None:
         self._port.emit(*events)

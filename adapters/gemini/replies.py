@@ -273,7 +273,7 @@ class Replies:
         cuts_all = prompt and prompt.cuts and not (prompt.batch or prompt.follows_others)
         alone = cuts_all and not (generation.may_have_seen or generation.inferred)
         if alone and prompt and self._port.clock.now - prompt.at > ROUND_TRIP_SECONDS:
-            prompts.guessing = False  # had it been to anything earlier, its own prompt would have cut it by now
+            prompts.stop_guessing()  # had it been to anything earlier, its own prompt would have cut it by now
         inferred = generation.inferred or prompts.guessing
         self._port.emit(ev.ResponseEnded(generation.id, status, tuple(generation.answers), final, inferred, error))
 

@@ -1,6 +1,7 @@
 """One connection to GPT-Live: its handshake, its end, and what goes out when."""
 
 from collections.abc import Iterator, Mapping
+from typing import TypeVar
 
 from msgspec import structs
 
@@ -30,6 +31,7 @@ from turnlog.core.log.values import (
     Usage,
 )
 
+_Told = TypeVar("_Told", bound=Content | Said)
 _ITEM_ROOM = 16_384  # half of the reported cap on a session's items, which counts their JSON
 _NOT_THE_BACKEND = (
     "input_audio",
@@ -295,13 +297,14 @@ class LiveAdapter(Port):
     def can_update(self, setup: Setup) -> bool:
         return setup.instructions == self.setup.instructions
 
-    def _speakable(self, said: Said) -> Said:
+    def _speakable(self, content: _Told) -> _Told:
         """With no backend in between, the voice would read an error out."""
-        has_error = isinstance(said, ToolOutput) and said.status != "ok" and self.setup.delegate
-        return structs.replace(said, output=_TASK_FAILED) if has_error else said
+        if isinstance(content, ToolOutput) and content.status != "ok" and not self._has_backend:
+            return structs.replace(content, output=_TASK_FAILED)
+        return content
 
     def send(self, id: str, content: Content) -> None:
-        content = self._speakable(content) if isinstance(content, ToolOutput) else content
+        content = self._speakable(content)
         if isinstance(content, ToolOutput) and id in self._backend.open_calls:
             self._backend.open_calls.remove(id)
             if not self._has_backend:
@@ -313,7 +316,7 @@ class LiveAdapter(Port):
             self._create_item("result", id, {"type": "function_call_output", "call_id": id, "output": output})
         elif isinstance(content, Said):
             self._tell(id, content if isinstance(content, Message) else Message("context", wording.tool_note(content)))
-        sets_tools = isinstance(content, Update) and not self.setup.delegate
+        sets_tools = isinstance(content, Update) and (self._has_backend or self.setup.tools)
         self._receipts.ask(id, changes=config.backend_update(tools=config.tools(self.setup)) if sets_tools else None)
 
     def _tell(self, id: str, message: Message) -> None:

@@ -15,12 +15,11 @@ calls, even if their results are on the way. Some failures have no terminal even
 
 from dataclasses import dataclass, field
 
-from turnlog.adapters import common
 from turnlog.adapters.live import wire
 from turnlog.adapters.live.port import Port
 from turnlog.adapters.live.receipts import Receipts
 from turnlog.adapters.live.voice import Voice
-from turnlog.adapters.overloads import Overloads
+from turnlog.adapters.overloads import Overloads, may_pass
 from turnlog.core.adapter import DELEGATE
 from turnlog.core.calls import CallAssembler, Ref
 from turnlog.core.log import events as ev
@@ -263,7 +262,7 @@ class Backend:
         if again:
             self._paused.pop(work.delegation, None)
         elif error:
-            may_ask_again = self._port.following and common.names_overload(str(error))  # the captured client, that is
+            may_ask_again = self._port.following and may_pass(error)  # the captured client, that is
             if (caller := self._voice.caller).turn and caller.turn.id in work.answers and not may_ask_again:
                 caller.end_turn()  # that turn is settled, so further words need a reply of their own
             self.open_calls.difference_update(work.calls)

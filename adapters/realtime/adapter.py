@@ -187,7 +187,9 @@ class RealtimeAdapter(Port):
         """Until a server has acknowledged an item, its silence about one shows nothing."""
         subject = error.param or str(error.code)
         may_be_item = not subject.startswith("response") and self.items.note_unnamed_error(error.problem)
-        if not subject.startswith(("item", "invalid_tool_call_id")) and not (may_be_item and self.items.acknowledges):
+        if subject.startswith("item.") and len(self.items.unacknowledged) == 1:
+            self.items.settle_unnamed_errors()  # it can be about no other
+        elif not subject.startswith(("item", "invalid_tool_call_id")) and not (may_be_item and self.items.acknowledges):
             self.requests.note_unnamed_error(error.problem)
 
     # Sending

@@ -213,6 +213,8 @@ class Follower:
                 in_flight = self._ledger.outbox.in_flight
                 if isinstance(item, ev.InputJoined) and isinstance(in_flight.get(item.id), Said):
                     self._overtaken.update(takewhile(item.id.__ne__, in_flight))
+                if isinstance(item, ev.InputRejected):
+                    self._repeats.note_refusal(in_flight.get(item.id))
                 if isinstance(item, ev.ResponseStarted) or (isinstance(item, ev.SpeechStarted) and item.expects_reply):
                     self._give_up_waiting()
                 self._ledger.record(item)

@@ -18,6 +18,7 @@ class Repeats:
         in_doubt = [said.text for said in ledger.outbox.waiting.values() if isinstance(said, Message)]
         self.expected = [*dict.fromkeys(filter(None, [*expected, *in_doubt]))]  # also of the next connection
         self._told: set[str] = set()  # those of them that this one has had
+        self._seeded_calls = {said.call_id for _, said in told if isinstance(said, PastCall)}
         self._renamed: dict[str, str] = {}  # call ids that were too long for the next provider
         self.is_seeding = bool(told)
 
@@ -31,6 +32,10 @@ class Repeats:
     def note_new_message(self) -> None:
         """What is repeated comes ahead of it. But what was repeated here may be again, after another drop."""
         self.expected = [text for text in self.expected if text in self._told]
+
+    def note_refusal(self, said: Content | None) -> None:
+        """It is in no history, so it is new if it comes again."""
+        self.expected = [text for text in self.expected if text != getattr(said, "text", None)]
 
     def with_notes_read(self, command: Followed) -> Followed:
         """A note of turnlog's is read as what it stands for. One in a seed keeps the brackets that mark it as old."""
@@ -61,15 +66,21 @@ class Repeats:
     def _knows(self, command: Followed) -> bool:
         said, rounds = command.content, self._ledger.rounds
         if isinstance(said, PastCall) and said.call_id not in rounds.calls:
-            for call in rounds.calls.values():
-                if (call.name, call.arguments) == (said.name, said.arguments):
-                    self._renamed[said.call_id] = call.id
+            self._match_renamed(said)
         if isinstance(said, ToolOutput):
             return said.call_id not in rounds.unfinished
         if not isinstance(said, Message):
             return isinstance(said, PastCall)
         is_expected = self._is_expected(said)
         return said.role == "assistant" or self._retells(said, asking=command.respond) or command.seed or is_expected
+
+    def _match_renamed(self, said: PastCall) -> None:
+        """A model may make the same call twice, and a seed has them in order."""
+        calls = self._ledger.rounds.calls.values()
+        alike = [call.id for call in calls if (call.name, call.arguments) == (said.name, said.arguments)]
+        untold = self._seeded_calls.difference(self._renamed.values())
+        if alike:
+            self._renamed[said.call_id] = next((id for id in alike if id in untold), alike[-1])
 
     def _retells(self, message: Message, *, asking: bool) -> bool:
         """Whether it is one earlier message, or several in a row. Only an unanswered one can be asked again."""

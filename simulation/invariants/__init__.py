@@ -133,7 +133,7 @@ class Judge(Observed):
         for check in (
             *(responses.lifecycle, responses.contents, responses.usage, replies.lost, listener.lengths),
             *(history.turns, history.transcripts, history.rejections, history.tool_pairing, history.order),
-            *(seeds.nothing_blocked, wire.delivery, wire.confirmations, wire.tool_runs),
+            *(seeds.nothing_blocked, seeds.errors_withheld, wire.delivery, wire.confirmations, wire.tool_runs),
             *(conduct.moves, conduct.ending, conduct.retries, conduct.timeouts, conduct.checked_first),
             *(responses.calls, responses.statuses, wire.microphone, conduct.heeds_warnings),
             *(recovery.resent_once, exports.messages, exports.transcript),

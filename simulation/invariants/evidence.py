@@ -85,6 +85,10 @@ class Observed:
         return detection.get(what) is not False if isinstance(detection, dict) else not self.push_to_talk
 
     @property
+    def speech_never_cuts(self) -> bool:
+        return not (self.push_to_talk or self.detection_does("interrupt_response"))
+
+    @property
     def state(self) -> State:
         """A process that resumed a call and could not connect has no session, only the log."""
         session = self.app.session

@@ -96,7 +96,7 @@ def request_crossed_own_reply(call: Observed, taken_for_it: tuple[str, ...]) -> 
     """A reply that the provider starts by itself began late, and the request that it beat was not refused in time."""
     own = [r for r in call.truth.responses if r.id in taken_for_it and not r.requested]
     crossed = any(refusal.sent_tick < read_tick(r.shown) for r in own for refusal in call.truth.refusals)
-    crossed |= any(r in own and later.crossed_own for r, later in itertools.pairwise(call.truth.responses))
+    crossed |= any(response.crossed_by for response in own)
     return crossed and call.provider != "gpt-live" and call.excuse("unnamed_delegation")
 
 
@@ -162,11 +162,10 @@ def _another_reply_came_first(call: Observed, input: Input) -> bool:
 
 def spoken_over_a_reply(call: Observed, speech: Item) -> bool:
     """With no cut and no mark of its start, it looks like the speech that the reply answers."""
-    may_not_cut = not (call.push_to_talk or call.detection_does("interrupt_response"))
     is_unmarked = bool(speech.transcripts) and speech.shown is speech.transcripts[0][0]
     earlier = (r for r in call.truth.responses if call.provider_of(r) == "gemini" and speech not in r.saw)
     overlaps = any(not read(last_frame(call, response), read_tick(speech.shown)) for response in earlier)
-    return may_not_cut and is_unmarked and overlaps and call.excuse("unmarked_transcript")
+    return call.speech_never_cuts and is_unmarked and overlaps and call.excuse("unmarked_transcript")
 
 
 def _dropped_in_doubt(call: Observed, input: Input) -> bool:
@@ -278,9 +277,17 @@ def speech_may_have_moved_on(call: Observed, response: Response, cut: int, frame
     due = any(read(sign, read_tick(frame)) and not read(sign, since) for sign in signs)
     sounds = sorted(f.read_at for f, _ in response.audio if read_since(since, f) and read(f, read_tick(frame) + 1))
     paused = any(b - a >= _UTTERANCE_GAP_SECONDS for a, b in itertools.pairwise([_last_sound(response, cut), *sounds]))
+    paused |= _has_timed_pause(response, since, read_tick(frame))
     if due or paused:
         return call.excuse("unmarked_speech" if due else "long_silence")
     return bool(before) and not any(read(said, cut) for said, _ in response.words) and call.excuse("short_pause")
+
+
+def _has_timed_pause(response: Response, since: int, until: int) -> bool:
+    """By the provider's own times, which a delay in transit does not shorten."""
+    frames = (frame for frame, _ in response.words if read_since(since, frame) and read(frame, until))
+    times = [frame.payload for frame in frames if isinstance(frame.payload, dict)]
+    return any(b["start_ms"] - a["end_ms"] >= _UTTERANCE_GAP_SECONDS * 1000 for a, b in itertools.pairwise(times))
 
 
 def paused_after_objected_words(call: Observed, response: Response, frame: Frame) -> bool:

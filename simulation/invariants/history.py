@@ -99,15 +99,13 @@ def _transcript_may_have_shifted(call: Observed, conversation: list[Item | Respo
         return fact in call.heard_again  # its words were dropped with it, but for any that another turn was given
     if _cut_a_second_answer(conversation[: conversation.index(fact)], fact):
         return True
-    never_cuts = not (call.push_to_talk or call.detection_does("interrupt_response"))
-    if never_cuts and fact.shown is fact.transcripts[0][0]:
+    if call.speech_never_cuts and fact.shown is fact.transcripts[0][0]:
         return True  # no cut tells speech over a reply from the speech that it answers
     turns = [
         item for item in conversation[: conversation.index(fact) + 1] if isinstance(item, Item) and item.transcripts
     ]
-    marks = (
-        [f for _, f in call.world.reads if "ACTIVITY_START" in str(f.payload)] if never_cuts else call.truth.barge_ins
-    )
+    activity = (frame for _, frame in call.world.reads if "ACTIVITY_START" in str(frame.payload))
+    marks = activity if call.speech_never_cuts else call.truth.barge_ins
     starts = call.world.turn_starts if call.push_to_talk else [*map(read_tick, marks)]
     stops = (turn.sent_tick if call.push_to_talk else read_tick(turn.shown) for turn in turns)
     lasts = (read_tick(turn.transcripts[-1][0]) for turn in turns)

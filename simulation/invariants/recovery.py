@@ -132,7 +132,7 @@ class Recovery:
             demand(is_timely, "silence.frozen", f"the link has been frozen for {now - since:g} s")
         elif call.provider in ACKNOWLEDGING and (open := pipe.server.generating) and not open.calls:
             behind = [w for w in asked if read(open.shown, w.tick) and not call.app.steers and not call.guardrail]
-            sounds = sum(ms for _, ms in open.audio) / 1000 + 0.2 * len(call.app.chunks)
+            sounds = sum(ms for response in call.truth.responses for _, ms in response.audio) / 1000
             since = max(
                 call.world.reads[-1][0] + sounds, self._due_since, self._reachable_since, *(w.at for w in behind[:1])
             )

@@ -10,7 +10,7 @@ from turnlog.projections.explain import explain
 from turnlog.projections.latency import Latency, latency_of
 from turnlog.projections.silences import Silence, Silences, Stretch
 from turnlog.projections.stages import KINDS, Stage
-from turnlog.projections.steering import controls
+from turnlog.projections.steering import Control, controls
 from turnlog.projections.summary import Summary, condensed, summarise
 from turnlog.simulation.invariants.evidence import Observed, demand
 
@@ -39,7 +39,8 @@ class Reports:
         self._tools(latency, summary)
         self._first_sounds(latency, records)
         self._ends_of_speech(latency)
-        self._asides(records)
+        steered = controls(records)
+        self._asides(steered)
         for silence in (silence for silence in fold.done if silence.ended in ("error", "hangup")):
             demand((silence.ended == "error") == bool(self._app.error), "report.silence", f"{silence} did not end so")
         self._explanations(records)
@@ -51,7 +52,7 @@ class Reports:
             pieces = sp.only(sp.Playback, fold.timeline.done)
             self._playback(_before(until, [(piece.id, (piece.start, piece.end)) for piece in pieces]), heard)
             self._silences(fold.done, [stretch for _, stretch in heard], until)
-            self._controls(records, heard, until)
+            self._controls(records, steered, heard, until)
             self._playback_waits(heard, until)
 
     def _heard(self, until: float) -> list[tuple[str, Stretch]]:
@@ -99,9 +100,11 @@ class Reports:
                 missed = at - wait.at - _overlap([(wait.at, at)], quiet + sounds)
                 demand(missed < _UNLOGGED_BREAK_SECONDS, "report.silence", f"{quiet} lacks {missed:g} s for {id}")
 
-    def _controls(self, records: list[turnlog.Record], heard: list[tuple[str, Stretch]], until: float) -> None:
+    def _controls(
+        self, records: list[turnlog.Record], steered: list[Control], heard: list[tuple[str, Stretch]], until: float
+    ) -> None:
         directions = [(id, reply) for id, wait, reply in self._waits if wait.to and wait.to.direction]
-        shown = {control.id: control for control in controls(records)} if directions else {}
+        shown = {control.id: control for control in steered}
         cuts = (record.event for record in records if isinstance(record.event, ev.PlaybackCut))
         only_tail_was_cut = {cut.response_id for cut in cuts if 0 < cut.audio_ms - cut.heard_ms < 20}  # a converter's
         for id, reply in directions:
@@ -140,9 +143,9 @@ class Reports:
                 is_right = any(_is_near(span.start, at) for at in marks)
                 demand(is_right, "report.latency", f"speech ended at {marks}: {span}")
 
-    def _asides(self, records: list[turnlog.Record]) -> None:
+    def _asides(self, steered: list[Control]) -> None:
         if lived := Counter((str(reply.status), reply.text) for reply in self._app.asides):
-            shown = Counter((each.status, each.answer) for each in controls(records) if each.kind == "aside")
+            shown = Counter((each.status, each.answer) for each in steered if each.kind == "aside")
             is_right = (lived - shown).total() <= shown["closed", ""]  # an answer can come as the log ends
             demand(is_right, "report.control", f"the asides were {lived}, not {shown}")
 

@@ -148,9 +148,11 @@ def statuses(call: Observed) -> None:
     entries = {entry.id: entry for entry in _entries(call)}
     may_reply_unasked = call.spoke or "options" in call.settings or any(not r.requested for r in call.truth.responses)
     for response in (r for r in _with_marked_end(call) if r.id in entries):
-        entry, is_empty = entries[response.id or ""], not (response.words or reported_as_empty(response))
-        allowed = _ENDINGS["cancelled" if reported_as_empty(response) else response.status]
-        allowed += ("completed",) * (is_empty and call.provider_of(response) == "xai")  # its cut looks the same
+        entry, allowed = entries[response.id or ""], _ENDINGS[response.status]
+        if reported_as_empty(response):
+            allowed = _ENDINGS["cancelled"]
+        elif not response.words and call.provider_of(response) == "xai":
+            allowed += ("completed",)  # its cut looks the same
         demand(entry.status in allowed, "response.status", f"{entry.id} was {response.status}, not {entry.status}")
         demand(entry.error or entry.status != "failed", "response.status", f"{entry.id} failed with no error")
         is_plain = call.provider_of(response) in ("openai", "azure") and not may_reply_unasked

@@ -91,12 +91,15 @@ def faithful(call: Observed) -> None:
         demand(heard.index(earlier) < heard.index(later), "history.misrestored", f"{earlier} was given before {later}")
 
 
-def nothing_blocked(call: Observed) -> None:
-    """Once a guardrail has objected to something, it is not sent, and no later connection resumes with it."""
+def errors_withheld(call: Observed) -> None:
     results = (entry for entry in call.state.history if isinstance(entry, en.ToolResultEntry))
     if withheld := {word for result in results if not _is_told(call, result) for word in words(str(result.output))}:
         told = withheld.intersection(word for item in call.truth.items for word in contents(item))
         demand(not told, "history.blocked_sent", f"the voice was told the error {told}")
+
+
+def nothing_blocked(call: Observed) -> None:
+    """Once a guardrail has objected to something, it is not sent, and no later connection resumes with it."""
     for tick, what in call.app.flagged:
         blocked = {word for word in words(what) if word[0] != "k"}  # the model may use a key again
         for connection, conversation in enumerate(call.truth.conversations):

@@ -69,10 +69,10 @@ def tool_runs(call: Observed) -> None:
         demand(counts[id, job.process if call.tool.idempotent else 0] == 1, "tool.once", f"{id} ran twice")
         if "delegate" in call.settings:
             demand(any(r.id == id and read(r.shown) for r in call.truth.responses), "tool.once", f"{id} is no task")
-            continue
-        demand(id in made and read(made[id].completed, job.tick), "tool.once", f"{id} ran though it was not whole")
-        demand(made[id].arguments == {"key": job.key}, "tool.once", f"{id} ran with another call's arguments")
-        demand(not read(made[id].voided, job.tick), "tool.once", f"{id} started after it was cancelled")
+        else:
+            demand(id in made and read(made[id].completed, job.tick), "tool.once", f"{id} ran though it was not whole")
+            demand(made[id].arguments == {"key": job.key}, "tool.once", f"{id} ran with another call's arguments")
+            demand(not read(made[id].voided, job.tick), "tool.once", f"{id} started after it was cancelled")
         approved = not call.tool.approval or call.app.approved.get(id, job.tick) < job.tick
         demand(approved, "tool.approval", f"{id} ran before it was approved")
         vetoes = [at for at, what in call.app.flagged if what == id or f"'id': '{id}'" in what]

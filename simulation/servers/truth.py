@@ -76,7 +76,7 @@ class Response:
     requested: bool = False  # by the client, on a protocol with `response.create`
     instructions: str = ""  # those that its request had, in place of the standing ones
     commentary: str = ""  # what GPT-Live's voice had been given to say, for no delegation
-    crossed_own: bool = False  # its request crossed a reply of the server's own, which may be taken for its answer
+    crossed_by: "Response | None" = None  # what a request that crossed this reply of the server's own has set off
     told_to_stop: bool = False  # a cancel or a barge-in has reached it, though it may take a while to end
     final: bool = True  # False if the provider itself will follow it up: filler speech, a backend's text
     words: list[tuple[Frame, str]] = field(default_factory=list)  # said or written to the caller; not thoughts

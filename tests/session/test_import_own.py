@@ -96,3 +96,29 @@ def test_no_timer_runs_between_a_crash_and_its_resume():
         call.advance(12)
         call.crash()
     assert story(reimported(call.session.log).history).count("U Hello?") == 1
+
+
+def test_two_calls_that_are_alike_keep_their_own_results_when_a_fallback_renames_them():
+    with Call([GEMINI_2_5, "voice-live:gpt-realtime"], record="frames") as call:
+        call.send_audio()
+        call.send()
+        do.play(call, "begin call user_starts user_stops begin call_again")
+        call.fail_over()
+        call.drop()
+        call.tool_returns(0, "Found")
+    results = [entry for entry in reimported(call.session.log).history if entry.kind == "tool_result"]
+    assert [result.output for result in results if result.delivered] == ["Found"]
+
+
+def test_a_text_that_was_in_doubt_and_then_refused_is_new_when_it_comes_again():
+    with Call("xai", record="frames") as call:
+        call.fail_next_send()
+        call.provider.refuse_next_item()
+        call.hold_frames()
+        call.send("Hello?")
+        call.provider.refuse_next_item()
+        call.release()
+        call.heal()
+        call.drop()
+        call.send("Hello?")
+    assert story(reimported(call.session.log).history).count("U Hello?") == 1

@@ -91,6 +91,15 @@ def short_pause_in_audio_that_leads_its_word(call, begins_anew):
     return len(call.truth.responses)
 
 
+@twins("gpt-live", variants={"gpt-live": {"idle_frames": False}})
+def long_silence_that_only_the_providers_times_show(call, begins_anew):
+    call.advance(0.2)
+    call.hold_frames()
+    count = pause(call, 0.8, begins_anew)
+    call.release()
+    return count
+
+
 @twins("gpt-live", profile={"fork": True})
 def long_silence_before_a_fork(call, has_finished):
     call.advance(0.2)

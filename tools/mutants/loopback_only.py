@@ -6,7 +6,7 @@ It is installed beside the mutant as `sitecustomize`, so that it holds in the pr
 import os
 import sys
 
-_LOCAL = (None, "", "localhost", "127.0.0.1", "::1")
+_LOCAL = (None, "", "localhost", "127.0.0.1", "127.0.0.2", "::1")
 
 
 def _refuse_other_hosts(event: str, arguments: tuple) -> None:

@@ -32,10 +32,10 @@ class Backend:
 
     # Moves
 
-    @move(lambda self: self._timeline.ticking and not self._voice.turn and self._spoken_turns, weight=4)
+    @move(lambda self: self._timeline.ticking and not self._voice.turn and self._turns_to_delegate, weight=4)
     def delegate(self) -> None:
         """The voice hands on the spoken turns that it has not answered. A busy backend keeps them waiting."""
-        voice, turns = self._voice, self._spoken_turns
+        voice, turns = self._voice, self._turns_to_delegate
         voice.due = [item for item in voice.due or () if item not in turns] or None
         self._delegated.update(turns)
         self._caller.catch_up()
@@ -155,7 +155,7 @@ class Backend:
         return self._chain.run
 
     @property
-    def _spoken_turns(self) -> list[Item]:
+    def _turns_to_delegate(self) -> list[Item]:
         """Due turns that have not been through a delegation. With no backend, a text can be a turn too."""
         kinds = ("speech",) if self._timeline.backend_settings else ("speech", "context")
         return [item for item in self._voice.due or () if item.kind in kinds and item not in self._delegated]

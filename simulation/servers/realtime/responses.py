@@ -223,7 +223,7 @@ class Responses:
         if active := self.active:
             self._line.trigger("F1")
             # A client knows of its own requests, and of the server's responses once it has read their start.
-            theirs = active.request is None or active.record.crossed_own
+            theirs = active.request is None or any(r.crossed_by is active.record for r in self._line.truth.responses)
             message = f"Conversation already has an active response in progress: {active.record.id}."
             raise Refused(
                 ALREADY_ACTIVE, message, None, active.record.shown if theirs else None, active.begun or not theirs
@@ -288,7 +288,8 @@ class Responses:
         record.instructions = (request or {}).get("instructions", "")
         reply = Reply(record, request, session, settings)
         latest = self.latest.record if self.latest else None
-        record.crossed_own = bool(latest and not latest.requested and not self._line.had_read(latest.shown))
+        if latest and not latest.requested and not self._line.had_read(latest.shown):
+            latest.crossed_by = record
         self.replies.append(reply)
         return reply
 

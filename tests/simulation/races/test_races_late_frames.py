@@ -290,3 +290,20 @@ def test_a_reply_is_inferred_if_xai_may_still_have_owed_one_of_its_own():
         question = call.send()
         do.play(call, "begin call_hosted run_hosted end_hosted user_starts begin say user_stops finish begin")
     assert (question.reply.status, question.reply.inferred) == ("interrupted", True)
+
+
+def test_a_proven_reply_does_not_prove_the_answers_to_results_that_were_sent_during_it():
+    variant = {"answer_per_result": True, "every_turn_completes": False, "context_interrupts": False}
+    with Call("gemini:gemini-4-live", variants={"gemini": variant}, tool={"background": True}) as call:
+        call.send()
+        call.provider.begin()
+        call.advance(0.7)
+        call.provider.call_several()
+        call.advance(0.7)
+        call.hold_sends()
+        call.tool_returns()
+        call.tool_returns()
+        call.release()
+        call.provider.begin()
+        call.provider.say()
+        assert logged(call, ev.ResponseStarted)[1].guessed

@@ -282,3 +282,24 @@ def test_a_reply_is_inferred_if_it_goes_on_from_lost_work_that_was_only_guessed_
         do.play(call, "delegate call")
         call.fail_over()
     assert question.reply.inferred
+
+
+def test_a_second_frame_that_may_have_crossed_a_text_does_not_clear_the_doubt():
+    with Call("vertex:gemini-live-2.5-flash", transcription=False) as call:
+        call.request_reply()
+        call.provider.go_away()
+        call.send_audio()
+        call.provider.begin()
+        call.hold_frames()
+        do.play(call, "call user_starts user_stops")
+        call.send("Typed")
+        do.play(call, "begin say_last")
+    assert [opened.resumed for opened in logged(call, ev.ConnectionOpened)] == [False, False]
+    assert "Typed" in [getattr(fact, "text", "") for fact in call.truth.conversations[-1]]
+
+
+def test_a_refusal_that_names_no_item_is_settled_at_once_if_only_one_is_in_flight():
+    with Call("xai") as call:
+        call.provider.refuse_next_item()
+        sent = call.send(respond=False)
+        assert [event.id for event in logged(call, ev.InputRejected)] == [sent.id]
