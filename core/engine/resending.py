@@ -65,8 +65,10 @@ class Resending:
             self._prune(alive_at)
 
     def keep_commit(self, id: str) -> None:
-        self._kept.append((self._clock.now, id))
-        self._count += 1
+        """Not if its audio has been sent again already: the next connection would refuse it as empty."""
+        if self._kept:
+            self._kept.append((self._clock.now, id))
+            self._count += 1
 
     def forget(self) -> None:
         self._drop_until(self._count)
@@ -186,7 +188,8 @@ class Resending:
 
     def _is_worth_resending(self, id: str) -> bool:
         ledger, cause = self._ledger, self._cause_of(id)
-        if (turn := ledger.lifecycle.turns.get(id)) is None:
+        is_kept = not self._turns[id].commit or any(piece == cause for _, piece in self._kept)
+        if (turn := ledger.lifecycle.turns.get(id)) is None or not is_kept:
             return False
         replies = {name: reply for name, reply in ledger.lifecycle.responses.items() if cause in reply.answers}
         is_being_spoken = not (ledger.connections.setup.turn_detection or turn.commit_id or self._turns[id].stopped)

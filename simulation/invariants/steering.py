@@ -93,13 +93,13 @@ def microphone(call: Observed, loud: bool) -> Iterator[None]:
     if watched := pipe and call.app.muted and not backlog:
         world.server.microphone()
     sounds, frames = len(world.sounds), len(world.written)
+    is_guarded = any(sent.guarded and sent.wait and not sent.wait.done for sent in call.app.inputs)
     yield
     if watched and world.pipe is pipe:
         audio, encoding, _ = world.server.microphone()
         is_loud = sound.is_loud(audio[len(audio) // 2 & ~1 :], encoding)
         demand(not is_loud, "steer.mute", "the provider heard the caller")
     if loud and not backlog and pipe and pipe is world.pipe and len(world.written) > frames:
-        is_guarded = any(sent.guarded and sent.wait and not sent.wait.done for sent in call.app.inputs)
         may_be_silent = call.app.muted or is_guarded or call.app.hung_up_at is not None or call.provider == "gpt-live"
         demand(len(world.sounds) > sounds or may_be_silent, "steer.mute", "the caller was silenced")
     is_full = pipe and pipe is world.pipe and pipe.is_congested

@@ -303,3 +303,16 @@ def test_a_refusal_that_names_no_item_is_settled_at_once_if_only_one_is_in_fligh
         call.provider.refuse_next_item()
         sent = call.send(respond=False)
         assert [event.id for event in logged(call, ev.InputRejected)] == [sent.id]
+
+
+def test_a_commit_whose_audio_was_sent_twice_does_not_go_a_third_time_without_it():
+    with Call("vertex:gemini-live-2.5-flash", turn_detection=None) as call:
+        call.send_audio()
+        committed = call.commit_audio()
+        call.drop()
+        call.hold_frames()
+        call.send_audio()
+        call.drop()
+        call.advance(1)
+    assert [resent.commit_ids for resent in logged(call, ev.SpeechResent)] == [(committed.id,), ()]
+    assert committed.reply.status == "lost"
