@@ -153,7 +153,7 @@ class Timeline(Fold):
         asked_at = max((self._asked_at.pop(c) for c in event.answers if c in self._asked_at), default=self.at)
         self.responses[id] = Response(*self._here(id), started=event, setup=self.setup, asked_at=asked_at)
         self.voices.append(self.responses[id])
-        if self.connection:
+        if self.connection and self.connection.status == "connecting":
             self.connection.works = True  # a capture may begin after the handshake
 
     @on(ev.TextGenerated)

@@ -727,3 +727,36 @@ def a_seed_is_taken_for_new_messages(real, repeats, commands):
 def the_end_of_a_backends_work_is_not_read(real, follower, frame):
     if b'"response.completed"' not in frame:
         real(follower, frame)
+
+
+# What is told of a call
+
+
+@defect("wait.owed", "openai", Obligations, "_open")
+def every_obligation_is_shown_as_an_input(real, obligations, id, kind):
+    real(obligations, id, "input" if kind == "speech" else kind)
+
+
+@defect("report.span", "openai", Timeline, "_response_started")
+def the_apps_own_audio_shows_that_a_dropped_connection_works(real, timeline, event):
+    real(timeline, event)
+    timeline.connection.works = True
+
+
+@defect("log.report", "openai", Engine, "_record")
+def rate_limits_are_not_logged(real, engine, event, connection):
+    if not isinstance(event, ev.RateLimitsReported):
+        real(engine, event, connection)
+
+
+@defect("log.code", "openai", Engine, "_record")
+def an_error_has_its_message_for_a_code(real, engine, event, connection):
+    if isinstance(event, ev.CallRejected):
+        event = replace(event, error=replace(event.error, code=event.error.message))
+    real(engine, event, connection)
+
+
+@defect("tool.once", "xai", Ledger, "_lose_hosted_calls")
+def the_providers_own_tool_is_taken_not_to_have_run(real, ledger):
+    for call in [call for call in ledger.rounds.unfinished.values() if call.hosted]:
+        ledger.finish_call(call.id, "not_run", {})

@@ -15,6 +15,7 @@ from turnlog import adapters, cli
 from turnlog.core.log.events import Event
 from turnlog.simulation.autopilot import Autopilot
 from turnlog.simulation.invariants import CODES, EXEMPTIONS
+from turnlog.simulation.invariants.diagnostics import OWN_CODES
 from turnlog.simulation.providers import PROVIDERS
 from turnlog.simulation.world.world import World
 
@@ -172,6 +173,14 @@ def test_the_architecture_names_only_files_that_exist():
         (ROOT / "ARCHITECTURE.md").read_text(),
     )
     assert len(paths) > 30 and [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_every_error_code_is_described():
+    sources = (path for folder in ("core", "adapters", "session") for path in (ROOT / folder).rglob("*.py"))
+    made = {code for path in sources for code in re.findall(r'Problem\("(\w+)"', path.read_text())}
+    section = (ROOT / "docs/api.md").read_text().partition("### Error codes")[2]
+    described = {code for row in re.findall(r"^\| (`.*?) \|", section, re.M) for code in re.findall(r"`(\w+)`", row)}
+    assert made <= set(OWN_CODES) == described - {"close_N", "http_N"}
 
 
 def test_every_invariant_is_described():

@@ -101,6 +101,8 @@ class Ledger:
                 self._record_call(event)
             case ev.CallVoided():
                 self._record_void(event)
+            case ev.ToolStarted() | ev.ApprovalRequested() if event.call_id not in self.rounds.unfinished:
+                pass  # the provider went on with its own tool after that was given up
             case ev.ToolFinished():
                 self.finish_call(event.call_id, event.status, event.output)
             case _:
@@ -161,14 +163,18 @@ class Ledger:
         going_on = [id for id, r in self.lifecycle.responses.items() if (r.backend and attached) or (r.given and stays)]
         self._cut_off("lost", error, {*going_on, *resent})
         self.end_turns([id for id in self.lifecycle.turns if id not in resent], error)
+        self._lose_hosted_calls()
+        if lost := tuple(cause for cause in self.conversation.causes() if cause in self.lifecycle.wordless - {*resent}):
+            self.log.append(ev.ReplyGivenUp(lost, "lost", error))
+        self.log.append(dropped)
+
+    def _lose_hosted_calls(self) -> None:
+        """The provider runs them whether or not we stay to see it."""
         for call in [call for call in self.rounds.unfinished.values() if call.hosted]:
             if isinstance(call.approval, ev.ApprovalRequested):
                 self.finish_call(call.id, "not_run", {"error": "The connection ended before it was approved."})
             else:
                 self.finish_call(call.id, "unknown", {"error": "The connection ended. It may have taken effect."})
-        if lost := tuple(cause for cause in self.conversation.causes() if cause in self.lifecycle.wordless - {*resent}):
-            self.log.append(ev.ReplyGivenUp(lost, "lost", error))
-        self.log.append(dropped)
 
     def paused_responses(self) -> set[str]:
         """Those that wait for a tool's result. Some providers keep them open meanwhile."""
@@ -189,6 +195,7 @@ class Ledger:
 
     def end(self, ended: ev.SessionEnded) -> None:
         """Make everything final."""
+        self._lose_hosted_calls()
         for call in list(self.rounds.unfinished.values()):
             status = "cancelled" if call.started else "not_run"
             self.log.append(ev.ToolFinished(call.id, call.name, status, {"error": "The session ended first."}))

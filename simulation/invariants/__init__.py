@@ -6,15 +6,18 @@ import turnlog
 from turnlog.projections.entries import Entry
 from turnlog.simulation.invariants import (
     conduct,
+    diagnostics,
     exports,
     history,
     imports,
     listener,
+    microphone,
     recovery,
     replies,
     reports,
     responses,
     seeds,
+    spans,
     steering,
     waits,
     wire,
@@ -32,12 +35,13 @@ _NAMES = {
     "audio": "missing extra clear cut context uncancelled length resent microphone wait",
     "silence": "frozen outage stalled",
     "usage": "total attribution requests",
-    "wait": "early late hang timeout",
+    "wait": "early late hang timeout owed",
     "wire": "order duplicate lost refused setup unchecked",
     "call": "moved ended limit",
+    "log": "report code",
     "import": "history usage",
     "tool": "once approval",
-    "report": "playback silence latency explain summary control",
+    "report": "playback silence latency explain summary control span",
     "export": "messages transcript script",
     "steer": "direction given heard context keys mute hang_up handoff aside summary idle caption",
 }
@@ -102,10 +106,14 @@ class Judge(Observed):
             self._refold.check(app.records, "fold.differs")
             self._listener.each_step()
             listener.cancels(self)
+            waits.owed(self)
             conduct.no_wait_outlasts_the_timeout(self)
 
+    def suspended(self) -> None:
+        self._listener.left()
+
     def watching_microphone(self, loud: bool) -> AbstractContextManager[None]:
-        return steering.microphone(self, loud)
+        return microphone.watching(self, loud)
 
     def while_idle(self, seconds: float) -> None:
         waits.late(self, seconds)
@@ -133,9 +141,17 @@ class Judge(Observed):
         for check in (
             *(responses.lifecycle, responses.contents, responses.usage, replies.lost, listener.lengths),
             *(history.turns, history.transcripts, history.rejections, history.tool_pairing, history.order),
-            *(seeds.nothing_blocked, seeds.errors_withheld, wire.delivery, wire.confirmations, wire.tool_runs),
+            *(
+                seeds.nothing_blocked,
+                seeds.errors_withheld,
+                wire.delivery,
+                wire.confirmations,
+                wire.hosted_runs,
+                wire.tool_runs,
+            ),
             *(conduct.moves, conduct.ending, conduct.retries, conduct.timeouts, conduct.checked_first),
-            *(responses.calls, responses.statuses, wire.microphone, conduct.heeds_warnings),
+            *(responses.calls, responses.statuses, microphone.samples, conduct.heeds_warnings),
+            *(diagnostics.codes, diagnostics.reports, diagnostics.connections, replies.contents, conduct.asked_first),
             *(recovery.resent_once, exports.messages, exports.transcript),
             *(steering.directions, steering.notes, steering.asides, steering.idles, steering.captions),
         ):
@@ -149,3 +165,4 @@ class Judge(Observed):
             imports.rebuilt(self)
         if not self.app.process:
             reports.Reports(self).check(records)
+            spans.check(self, records)

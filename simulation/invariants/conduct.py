@@ -3,7 +3,7 @@
 import re
 
 import turnlog
-from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, read, words
+from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, ROUNDING_SECONDS, Observed, demand, read, words
 from turnlog.simulation.servers.truth import Close
 
 ev = turnlog.events
@@ -92,6 +92,20 @@ def retries(call: Observed) -> None:
         is_overload = reply.status == "failed" and reply.error and reply.error.code == "rate_limit_exceeded"
         may_fail = not is_overload or call.app.interruptions or re.search(r"in \d+m\d", str(reply.error))  # minutes
         demand(may_fail or call.app.flagged, "reply.retry", f"{reply} was not asked for again")
+
+
+def asked_first(call: Observed) -> None:
+    """A new connection owes nothing until it is prompted, so its silence settles no reply before that."""
+    opened_at = None
+    for record in call.app.records if "call_id" not in call.settings else ():
+        match record.event:
+            case ev.ConnectionOpened():
+                opened_at = record.at
+            case ev.SpeechStarted() | ev.ResponseStarted():
+                opened_at = None
+            case ev.ReplyGivenUp(status="silent") if opened_at is not None:
+                was_asked = any(opened_at - ROUNDING_SECONDS < at < record.at for at in call.world.prompts)
+                demand(was_asked, "reply.lost", f"{record}, though this connection was never asked")
 
 
 def timeouts(call: Observed) -> None:

@@ -37,6 +37,7 @@ EXEMPTIONS = {
     "crossed_on_the_wire": "The client sent a frame before it could have read the one that made it wrong.",
 }
 ACKNOWLEDGING = tuple(name for name, provider in PROVIDERS.items() if issubclass(provider.server, RealtimeServer))
+ROUNDING_SECONDS = 0.002  # of the log's times
 
 words = re.compile(r"[a-z]\d+x").findall
 
@@ -177,6 +178,10 @@ class Observed:
     def is_gone(self, fact: Item | Response) -> bool:
         """Whether its connection has ended."""
         return fact.connection < len(self.world.losses)
+
+
+def is_near(one: float, other: float) -> bool:
+    return abs(one - other) < ROUNDING_SECONDS
 
 
 def read(frame: Frame | None, before: float = float("inf")) -> bool:

@@ -6,11 +6,16 @@ from collections import Counter
 import turnlog
 from turnlog.projections import entries as en
 from turnlog.projections.exports import from_history
-from turnlog.projections.retelling import retell
-from turnlog.simulation.invariants.evidence import Observed, demand, words
+from turnlog.projections.retelling import Step, retell
+from turnlog.simulation.invariants.evidence import Observed, demand, is_near, words
 from turnlog.simulation.invariants.seeds import heard_words
+from turnlog.simulation.scripted.call import ScriptedCall
 
 _ROLES = {"t": "user", "s": "user", "w": "assistant", "g": "assistant", "r": "tool"}  # by a word's first letter
+_SCRIPT_HELPERS = {"pass_on", "preface", "answer_aside", "await_tools"}
+_SPEAKERS = {"user", "assistant", "call", "result", "backend", "context", "keys", "summary", "guardrail"}
+_ROW = re.compile(r"^ *\d+:[\d.]+  (\w+) +(.*)", re.MULTILINE)
+_MARK = re.compile(r"\[(cut(?= at )|(?!image)\w+(?=\]$))")
 _CUT = re.compile(r" \[cut at [\d.]+ s, unheard: ")  # it can fall within a word
 
 
@@ -35,8 +40,24 @@ def transcript(call: Observed) -> None:
     told = [late.get(getattr(entry, "id", ""), entry) for entry in history if isinstance(entry, en.Said)]
     wanted = {word for entry in told for word in words(entry.text)}
     wanted |= {word for entry in history if isinstance(entry, en.ToolResultEntry) for word in words(str(entry.output))}
-    missing = wanted.difference(words(_CUT.sub("", turnlog.to_transcript(history))))
+    text = turnlog.to_transcript(history)
+    missing = wanted.difference(words(_CUT.sub("", text)))
     demand(not missing, "export.transcript", f"it lacks {sorted(missing)}")
+    rows = _ROW.findall(text)
+    demand({who for who, _ in rows} <= _SPEAKERS, "export.transcript", f"it has an unknown speaker: {rows}")
+    for who, what in (row for row in rows if row[0] in ("user", "assistant", "result")):
+        others = [word for word in words(what) if _ROLES.get(word[0]) != who.replace("result", "tool")]
+        demand(not {word[0] for word in others} & _ROLES.keys(), "export.transcript", f"{others} is the {who}'s")
+    cuts = {entry.response_id for entry in history if isinstance(entry, en.CutEntry)}
+    marked = Counter(mark[1] for who, what in rows if who != "call" and (mark := _MARK.search(what)))
+    mishaps: Counter[str] = Counter()
+    for entry in history:
+        if isinstance(entry, en.AssistantEntry) and (entry.text or entry.audio_ms):
+            mishaps["cut" if entry.id in cuts else entry.status] += 1
+        elif isinstance(entry, en.ToolResultEntry) or (isinstance(entry, en.UserEntry) and entry.id not in late):
+            mishaps[entry.status] += 1
+    del mishaps["complete"], mishaps["completed"], mishaps["ok"]
+    demand(marked == mishaps, "export.transcript", f"it marks {marked}, not {mishaps}")
 
 
 def script(call: Observed, records: list[turnlog.Record]) -> None:
@@ -49,3 +70,37 @@ def script(call: Observed, records: list[turnlog.Record]) -> None:
     demand(not missing, "export.script", f"{missing} is not in {steps}")
     twice = [word for word, count in told.items() if word[0] in "sw" and count > max(1, heard.count(word))]
     demand(not twice, "export.script", f"{twice} is twice in {steps}")
+    unknown = {step.name for step in steps if not hasattr(ScriptedCall, step.name)} - _SCRIPT_HELPERS
+    demand(not unknown, "export.script", f"{unknown} cannot be played")
+    said = [word for word in told if word[0] == "w" and word in heard]
+    is_in_order = said == [*dict.fromkeys(word for word in heard if word[0] == "w")] or call.made
+    demand(is_in_order, "export.script", f"{heard} is told as {said}")
+    _cuts(call, steps)
+    broke_off = any(isinstance(record.event, turnlog.events.AudioResumed) for record in records)  # words are shared out
+    if len(call.world.providers) == 1 and not (call.made or call.app.steers or broke_off):
+        _pace(call, steps)
+
+
+def _cuts(call: Observed, steps: list[Step]) -> None:
+    """A reply that the caller cut into is left open for them to do that again."""
+    finished = {word for step in steps if step.name == "model_says" for word in words(step.arguments[0])}
+    barge_ins = [frame.read_at for frame in call.truth.barge_ins if frame.read]
+    texts = {entry.id: entry.text for entry in call.state.history if isinstance(entry, en.AssistantEntry)}
+    for record in call.app.records if {*call.world.providers} <= {"openai", "azure"} else ():
+        if isinstance(cut := record.event, turnlog.events.PlaybackCut) and any(
+            is_near(record.at, at) for at in barge_ins
+        ):
+            said = finished.intersection(words(texts.get(cut.response_id, "")))
+            demand(not said or call.app.interruptions or call.app.flagged, "export.script", f"{said} was cut into")
+
+
+def _pace(call: Observed, steps: list[Step]) -> None:
+    """With no tool and no drop, a script knows how long each step takes. Only overlapping speech makes it late."""
+    came_at = {word: frame.read_at for r in call.truth.responses for frame, text in r.words for word in words(text)}
+    paused = spoken = 0.0
+    for step in steps:
+        if step.name.startswith("model_s") and (said := words(step.arguments[0])) and said[0] in came_at:
+            is_in_time = paused - 0.15 < came_at[said[0]] < paused + spoken + 0.3
+            demand(is_in_time, "export.script", f"{step} came at {came_at[said[0]]:g}: {steps}")
+        paused += step.arguments[0] if step.name == "advance" else 0
+        spoken += step.seconds

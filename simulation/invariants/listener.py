@@ -98,6 +98,13 @@ class Listener:
             self.all_was_given()
             self._most = 0
 
+    def left(self) -> None:
+        """Its process has suspended the call, and what it had not played by then is not in what the next one seeds."""
+        call = self._call
+        if self._playing and len(call.app.chunks) == self._chunks:
+            events = (record.event for record in call.app.records[self._records :])
+            self._stop(call.world.loop.time(), None, True, [e for e in events if isinstance(e, ev.PlaybackCut)])
+
     @property
     def _converted(self) -> bool:
         format = (self._format.encoding, self._format.rate)
@@ -176,6 +183,8 @@ def cancels(call: Observed) -> None:
             goes_on = response.status == "open" and not response.told_to_stop
             goes_on &= read(response.shown, max(call.app.interruptions))
             demand(not goes_on, "audio.uncancelled", f"{response.id} was interrupted, and is still being generated")
+            plays_on = read(response.playing, max(call.app.interruptions)) and not call.is_gone(response)
+            demand(not plays_on, "audio.uncancelled", f"{response.id} was interrupted, and the caller still hears it")
 
 
 def context(call: Observed) -> None:

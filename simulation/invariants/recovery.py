@@ -122,6 +122,8 @@ class Recovery:
                 "silence.outage",
                 f"a provider has been there for {waited:g} s",
             )
+        elif pipe.server.ready and call.app.session.state == "connected" and not (pipe.pings or pipe.ponged):
+            demand(waited < 1, "silence.frozen", "no ping has shown how prompt this link's pongs are")
         elif pipe.frozen_at is not None and pipe.server.ready:
             # Gemini has no frame that it answers at once, so only output that is due can show a freeze.
             since = max(pipe.frozen_at, self._due_since if call.provider == "gemini" else 0, self._reachable_since)

@@ -3,9 +3,9 @@
 from collections import Counter
 
 import turnlog
-from turnlog.projections.entries import UserEntry
+from turnlog.projections.entries import AssistantEntry, UserEntry
 from turnlog.simulation.invariants import answers, endings, exemptions
-from turnlog.simulation.invariants.evidence import Observed, demand, read, read_tick, received_words, words
+from turnlog.simulation.invariants.evidence import Observed, demand, read, read_tick, received_words, stalls, words
 from turnlog.simulation.world.app import Input
 
 _ANSWERS = ("answered", "silent")
@@ -18,7 +18,7 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
     work = answers.true_answer(call, [answers.holding(input.text)]) if input.text else answers.work_for(call, input)
     audio_was_lost = input.text is None and any(at > input.tick for at in call.world.losses)
     if reply.status == "lost":
-        return audio_was_lost
+        return audio_was_lost and not input.direction
     if reply.status == "refused":
         failed_over = len(call.models) > 1 and reply.error is not None and reply.error.code == "unsupported"
         if input.text is None and call.world.pipe and call.world.pipe.frozen and reply.error:
@@ -56,6 +56,29 @@ def in_order(call: Observed, reply: turnlog.Reply) -> None:
 def says_why(reply: turnlog.Reply) -> None:
     is_mishap = reply.status in ("failed", "refused", "blocked", "lost", "timed_out")
     demand(reply.error or not is_mishap, "reply.status", f"{reply} gives no reason")
+
+
+def contents(call: Observed) -> None:
+    """A reply has the calls and the tokens of its responses, and is a guess if and only if something was guessed."""
+    entries = {entry.id: entry for entry in call.state.history if isinstance(entry, AssistantEntry)}
+    bills, world = call.state.usage.by_response, call.world
+    is_plain = {*world.providers} <= {"openai", "azure"} and not (call.spoke or [*stalls(call)])
+    is_plain &= all(response.requested for response in call.truth.responses) and "options" not in call.settings
+    for reply in [*call.app.replies, *(wait.reply for wait in call.app.waits if wait.reply)]:
+        own = [entries[id] for id in reply.response_ids if id in entries]
+        is_audible = any(entry.text or entry.audio_ms for entry in own)
+        demand(is_audible or reply.status != "answered", "reply.status", f"nothing was said in {reply}")
+        made = [each for entry in own for each in entry.tool_calls]
+        is_over = reply.status in _ANSWERS and len(own) == len(reply.response_ids)
+        demand(not is_over or [*reply.tool_calls] == made, "reply.text", f"{reply} lacks some of {made}")
+        billed = sum(bills[id].total_tokens for id in reply.response_ids if id in bills)
+        is_right = reply.usage.total_tokens == billed if is_over and is_plain else reply.usage.total_tokens <= billed
+        demand(is_right, "usage.attribution", f"{billed} tokens were billed for {reply}")
+        was_guessed = is_over and any(entry.inferred and entry.status == "completed" for entry in own)
+        demand(reply.inferred or not was_guessed, "reply.inferred", f"{reply} rests on a guess")
+        demand(
+            not (is_plain and reply.inferred and len(world.providers) == 1), "reply.inferred", f"{reply} was no guess"
+        )
 
 
 def own_text(call: Observed, input: Input, since: float, reply: turnlog.Reply) -> None:

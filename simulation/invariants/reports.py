@@ -12,10 +12,9 @@ from turnlog.projections.silences import Silence, Silences, Stretch
 from turnlog.projections.stages import KINDS, Stage
 from turnlog.projections.steering import Control, controls
 from turnlog.projections.summary import Summary, condensed, summarise
-from turnlog.simulation.invariants.evidence import Observed, demand
+from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand, is_near
 
 ev = turnlog.events
-_ROUNDING_SECONDS = 0.002
 _END_OF_SPEECH = re.compile(r"speech_stopped|buffer\.committed|ACTIVITY_END")
 _STEP_SECONDS = 0.5  # the most that passes between two looks at a call
 _UNLOGGED_BREAK_SECONDS = 0.25  # gaps in a response's audio are not in the log until they add up to this
@@ -41,8 +40,10 @@ class Reports:
         self._ends_of_speech(latency)
         steered = controls(records)
         self._asides(steered)
+        self._steering(steered)
         for silence in (silence for silence in fold.done if silence.ended in ("error", "hangup")):
             demand((silence.ended == "error") == bool(self._app.error), "report.silence", f"{silence} did not end so")
+        demand(all(silence.ended != "closed" for silence in fold.done), "report.silence", "nobody is said to hang up")
         self._explanations(records)
         for silence in fold.done:
             self._stages(silence.stages, silence.start, silence.seconds)
@@ -82,21 +83,22 @@ class Reports:
         """One ends with the last sound, or with the end of a response that might have had more."""
         news = [record.at for record in self._app.records if not isinstance(record.event, ev.FrameRecorded)]
         for began, ended in (wait for wait in self._app.playback_waits if wait[1] < until):
-            quiet_at = max((end for _, (start, end) in heard if start < ended - _ROUNDING_SECONDS), default=0)
+            quiet_at = max((end for _, (start, end) in heard if start < ended - ROUNDING_SECONDS), default=0)
             demand(quiet_at < ended + 0.02, "audio.wait", f"a wait ended at {ended:g}, and the sound at {quiet_at:g}")
-            due = max(began, quiet_at, *(at for at in news if at < ended + _ROUNDING_SECONDS))
+            due = max(began, quiet_at, *(at for at in news if at < ended + ROUNDING_SECONDS))
             is_timely = ended < due + _UNLOGGED_BREAK_SECONDS + 0.02 or "call_id" in self._call.settings
             demand(is_timely, "audio.wait", f"a wait ended at {ended:g}, with no sound or news since {due:g}")
 
     def _silences(self, silences: list[Silence], sounds: list[Stretch], until: float) -> None:
         quiet = [(silence.start, silence.start + silence.seconds) for silence in silences]
         for stretch in quiet:
-            is_quiet = _overlap([stretch], sounds) < _UNLOGGED_BREAK_SECONDS + _ROUNDING_SECONDS
+            is_quiet = _overlap([stretch], sounds) < _UNLOGGED_BREAK_SECONDS + ROUNDING_SECONDS
             demand(is_quiet, "report.silence", f"{stretch} holds some of {sounds}")
         if any(isinstance(record.event, ev.SpeechStarted) for record in self._app.records):
             return  # the caller's speech is no silence either
         for id, wait, reply in self._waits:
-            if (at := self._first_given(reply.response_ids)) and at <= until:
+            is_unanswered = reply.status == "closed" and not (reply.response_ids or self._call.truth.responses)
+            if (at := until if is_unanswered else self._first_given(reply.response_ids)) and wait.at < at <= until:
                 missed = at - wait.at - _overlap([(wait.at, at)], quiet + sounds)
                 demand(missed < _UNLOGGED_BREAK_SECONDS, "report.silence", f"{quiet} lacks {missed:g} s for {id}")
 
@@ -126,11 +128,11 @@ class Reports:
         began = {r.event.response_id: r.at for r in records if isinstance(r.event, ev.AudioBegan)}
         for id, wait, reply in self._waits:
             span, given_at = shown.get(id), self._first_given(reply.response_ids)
-            demand(not span or _is_near(span.start, wait.at), "report.latency", f"{span} was sent at {wait.at:g}")
+            demand(not span or is_near(span.start, wait.at), "report.latency", f"{span} was sent at {wait.at:g}")
             if given_at is not None and reply.status == "answered" and not reply.inferred:
                 ids = (*reply.response_ids, *broken)
                 firsts = [at for id in ids for at in (began.get(id), self._first_given([id])) if at is not None]
-                is_right = span and any(_is_near(span.start + span.seconds, at) for at in firsts if at <= given_at)
+                is_right = span and any(is_near(span.start + span.seconds, at) for at in firsts if at <= given_at)
                 demand(is_right, "report.latency", f"{id} was first answered at {given_at:g}: {span}")
 
     def _ends_of_speech(self, latency: Latency) -> None:
@@ -139,9 +141,14 @@ class Reports:
         marks = [at for at, frame in call.world.reads if _END_OF_SPEECH.search(str(frame.payload)[:200])]
         is_marked = len(call.world.providers) == 1 and marks and not call.push_to_talk
         for span in (span for span in latency.replies if is_marked and span.id.startswith("turn_")):
-            if any(span.start < at + _ROUNDING_SECONDS and at < span.start + span.seconds for at in marks):
-                is_right = any(_is_near(span.start, at) for at in marks)
+            if any(span.start < at + ROUNDING_SECONDS and at < span.start + span.seconds for at in marks):
+                is_right = any(is_near(span.start, at) for at in marks)
                 demand(is_right, "report.latency", f"speech ended at {marks}: {span}")
+
+    def _steering(self, steered: list[Control]) -> None:
+        shown = [(control.kind, round(control.start, 2), control.text) for control in steered]
+        for kind, at, text in self._app.controls:
+            demand((kind, round(at, 2), text) in shown, "report.control", f"{kind} at {at:g} is not in {shown}")
 
     def _asides(self, steered: list[Control]) -> None:
         if lived := Counter((str(reply.status), reply.text) for reply in self._app.asides):
@@ -153,7 +160,7 @@ class Reports:
         shown, listed = {span.id: span for span in latency.tools}, {tool.id: tool.seconds for tool in summary.tools}
         for id, (start, end) in self._runs.items():
             span = shown.get(id)
-            is_right = span and _is_near(span.start, start) and _is_near(span.seconds, end - start)
+            is_right = span and is_near(span.start, start) and is_near(span.seconds, end - start)
             demand(is_right, "report.latency", f"{id} ran from {start:g} to {end:g}: {span}")
             demand(listed.get(id) == shown[id].seconds, "report.summary", f"{span} is listed as {listed.get(id)} s")
 
@@ -164,22 +171,22 @@ class Reports:
         last = {each.id: each for each in explanations}
         for id, wait, reply in self._waits:
             told = last.get(id)
-            is_right = told and told.reply == reply and _is_near(told.since + told.seconds, wait.ended_at)
+            is_right = told and told.reply == reply and is_near(told.since + told.seconds, wait.ended_at)
             demand(is_right, "report.explain", f"the wait for {id} ended at {wait.ended_at:g} in {reply}: {told}")
 
     def _stages(self, stages: tuple[Stage, ...], start: float, seconds: float) -> None:
         at = start
         for stage in stages:
-            demand(_is_near(stage.start, at), "report.explain", f"{stage} does not begin at {at:g}")
+            demand(is_near(stage.start, at), "report.explain", f"{stage} does not begin at {at:g}")
             demand(stage.kind in KINDS, "report.explain", f"{stage} is of no known kind")
             at = stage.start + stage.seconds
             is_closing = stage.start > self._call.left_at - _STEP_SECONDS  # then a call waits, and never starts
             if stage.kind == "tool" and "lookup" in stage.waited_on and not is_closing:
-                ran = _overlap([(stage.start, at)], [*self._runs.values()]) > stage.seconds - _ROUNDING_SECONDS
+                ran = _overlap([(stage.start, at)], [*self._runs.values()]) > stage.seconds - ROUNDING_SECONDS
                 demand(ran, "report.explain", f"no tool was running in {stage}")
             if stage.kind == "guardrail":
                 demand(self._call.settings.get("guardrails"), "report.explain", f"no guardrail for {stage}")
-        demand(_is_near(at, start + seconds), "report.explain", f"{stages} do not add up to {seconds} s")
+        demand(is_near(at, start + seconds), "report.explain", f"{stages} do not add up to {seconds} s")
 
     def _summary(self, summary: Summary) -> None:
         app, usage = self._app, self._app.session.usage
@@ -192,10 +199,6 @@ class Reports:
             demand(shown == lived, "report.summary", f"{shown}, but the app had {lived}")
         given = Counter(reply.status for reply in app.replies)  # an error ends that stream before its last replies
         demand(summary.replies == given or app.error, "report.summary", f"{summary.replies}, but the app had {given}")
-
-
-def _is_near(one: float, other: float) -> bool:
-    return abs(one - other) < _ROUNDING_SECONDS
 
 
 def _before(at: float, heard: list[tuple[str, Stretch]]) -> list[tuple[str, Stretch]]:

@@ -155,6 +155,9 @@ def statuses(call: Observed) -> None:
             allowed += ("completed",)  # its cut looks the same
         demand(entry.status in allowed, "response.status", f"{entry.id} was {response.status}, not {entry.status}")
         demand(entry.error or entry.status != "failed", "response.status", f"{entry.id} failed with no error")
+        reasons = re.findall(r"'(?:code|reason)': '(\w+)'", str(response.ended and response.ended.payload))
+        is_named = not (reasons and entry.error and entry.status == "failed") or entry.error.code in reasons
+        demand(is_named, "response.status", f"{entry.id} failed for {reasons}, not for {entry.error}")
         is_plain = call.provider_of(response) in ("openai", "azure") and not may_reply_unasked
         demand(not (is_plain and entry.inferred), "response.status", f"the end of {entry.id} was no guess")
 

@@ -1,15 +1,12 @@
 """Each of the app's controls does what it says, as the provider and the listener see it."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from itertools import pairwise
 
 import turnlog
-from turnlog.core.engine.connection import OPEN
 from turnlog.projections import entries as en
 from turnlog.simulation.invariants import exemptions
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, contents, demand, read, words
-from turnlog.simulation.servers import sound
 from turnlog.simulation.servers.truth import Item, Response
 from turnlog.simulation.world.app import Input, Wait
 from turnlog.simulation.world.steering import GIVEN_MS
@@ -79,35 +76,14 @@ def notes(call: Observed) -> None:
     logged = "".join(getattr(event.content, "text", "") for event in presses)
     pressed = "".join(key for frame, key in call.truth.keys if frame.read)
     demand(logged == pressed or call.app.process, "steer.keys", f"{pressed} was pressed, and the log has {logged}")
+    queued_at = {r.event.id: r.at for r in call.app.records if isinstance(r.event, ev.InputQueued)}
+    for earlier, later in pairwise(presses if len(call.world.providers) == 1 else ()):
+        is_whole = getattr(earlier.content, "text", "").endswith("#") or queued_at[later.id] > queued_at[earlier.id]
+        demand(is_whole, "steer.keys", f"{earlier} and {later} were typed together")
 
 
 def _is_keys(event: ev.InputQueued) -> bool:
     return getattr(event.content, "role", "") == "keys"
-
-
-@contextmanager
-def microphone(call: Observed, loud: bool) -> Iterator[None]:
-    """Round a step in which the app sends audio."""
-    world, engine, pipe = call.world, call.app.session._engine, call.world.pipe
-    backlog = engine.microphone.size or engine.microphone.batch_bytes or (pipe and pipe.up)
-    if watched := pipe and call.app.muted and not backlog:
-        world.server.microphone()
-    sounds, frames = len(world.sounds), len(world.written)
-    is_guarded = any(sent.guarded and sent.wait and not sent.wait.done for sent in call.app.inputs)
-    yield
-    if watched and world.pipe is pipe:
-        audio, encoding, _ = world.server.microphone()
-        is_loud = sound.is_loud(audio[len(audio) // 2 & ~1 :], encoding)
-        demand(not is_loud, "steer.mute", "the provider heard the caller")
-    if loud and not backlog and pipe and pipe is world.pipe and len(world.written) > frames:
-        may_be_silent = call.app.muted or is_guarded or call.app.hung_up_at is not None or call.provider == "gpt-live"
-        demand(len(world.sounds) > sounds or may_be_silent, "steer.mute", "the caller was silenced")
-    is_full = pipe and pipe is world.pipe and pipe.is_congested
-    demand(not is_full or len(world.sounds) == sounds, "audio.microphone", "it was written to a socket that is full")
-    is_open = (link := engine.connection) and link.phase is OPEN and not link.congested
-    if is_open and not (call.push_to_talk or call.provider == "gpt-live"):  # which takes audio only at its pace
-        is_gated = call.provider == "gemini" and bool(call.made)  # some models take none during a call
-        demand(is_gated or not engine.microphone.size, "audio.microphone", "the caller's voice is being held back")
 
 
 def hang_up(call: Observed) -> None:

@@ -11,6 +11,7 @@ from turnlog.simulation.invariants.evidence import (
     contents,
     demand,
     heard_transcript,
+    is_near,
     read,
     read_tick,
     words,
@@ -148,3 +149,17 @@ def _commit_lapsed(call: Observed, speech: Item) -> bool:
     turns = {id for e in events if isinstance(e, ev.SpeechResent) and refused & {*e.commit_ids} for id in e.turn_ids}
     texts = (getattr(event, "text", None) or "" for event in events if getattr(event, "turn_id", None) in turns)
     return call.is_gone(speech) and not {*words(" ".join(texts))}.isdisjoint(heard_transcript(speech))
+
+
+def owed(call: Observed) -> None:
+    """`session.owed` has each input whose wait is open, since it was sent, and says what each other one is."""
+    shown = {each.id: each for each in call.state.owed}
+    for wait in call.app.waits if call.app.session.state in ("connected", "reconnecting") else ():
+        if wait.to and not wait.done:
+            own = shown.get(wait.to.id)
+            is_right = own and own.kind == "input" and (call.app.process or is_near(own.since, wait.at))
+            demand(is_right, "wait.owed", f"{_named(wait)} began at {wait.at:g}, and is shown as {own}")
+    for each in shown.values():
+        is_speech = each.id.startswith("turn_")
+        is_right = each.kind in ("input", "speech", "tool", "response") and (each.kind == "speech") == is_speech
+        demand(is_right, "wait.owed", f"{each} is of the wrong kind")

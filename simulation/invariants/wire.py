@@ -1,6 +1,5 @@
 """What the app sent arrives once and in order, nothing is sent that was known to be wrong, and tools run once."""
 
-import base64
 import re
 from collections import Counter
 
@@ -8,13 +7,11 @@ import turnlog
 from turnlog.core.log.values import Update
 from turnlog.projections.entries import ToolResultEntry, UserEntry
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, read, words
-from turnlog.simulation.providers import PROVIDERS
 from turnlog.simulation.servers.truth import Item
 from turnlog.simulation.world.app import Input
 
 ev = turnlog.events
 _STILL_AT_WORK = re.compile("already|kills it|under way")
-_AUDIO = re.compile(rb'{"(?:type":"[\w.]*input_audio\w*\.append","audio|realtimeInput":{"audio":.*"data)":"([^"]*)"')
 
 
 def _typed(call: Observed) -> list[Input]:
@@ -82,6 +79,13 @@ def tool_runs(call: Observed) -> None:
             demand(judged, "tool.once", f"{id} ran before its verdict")
 
 
+def hosted_runs(call: Observed) -> None:
+    """History does not say of the provider's own tool that it never ran, if it may have."""
+    for entry in (entry for entry in call.state.history if isinstance(entry, ToolResultEntry)):
+        if (made := call.made.get(entry.call_id)) and made.hosted and entry.status == "not_run":
+            demand(call.tool.approval and made.id not in call.app.approved, "tool.once", f"{made.id} may have run")
+
+
 def confirmations(call: Observed) -> None:
     """History says that the provider got something only if it did, and has no doubt of what was acknowledged."""
     items = [item for item in (*call.truth.items, *call.truth.refused) if item.kind != "image"]
@@ -117,17 +121,3 @@ def setup(call: Observed) -> None:
     declared = {name: [*schema.get("properties", ())] for name, schema in server.tools.items()}
     has_them = declared == {name: ["key"] for name in app.tool_names} or call.settings["tools"][:1] != [call.tool]
     demand(has_them, "wire.setup", f"the provider has the tools {declared}")
-
-
-def microphone(call: Observed) -> None:
-    """Audio that is not converted or muted goes out sample for sample, or the log says how much did not."""
-    app, format, providers = call.app, call.app.session.input_format, call.world.providers
-    is_converted = any((format.encoding, format.rate) not in PROVIDERS[name].outputs for name in providers)
-    if is_converted or app.steers or app.process or not call.microphone:
-        return
-    written = b"".join(base64.b64decode(found[1]) for frame in call.world.written if (found := _AUDIO.match(frame)))
-    discarded = sum(record.event.ms for record in app.records if isinstance(record.event, ev.AudioDiscarded))
-    missing = (len(call.microphone) - len(written)) / format.bytes_per_ms
-    demand(missing <= discarded + 1, "audio.microphone", f"{missing:g} ms never went, and the log has {discarded}")
-    if len(providers) == 1 and providers != ["gpt-live"]:  # or some goes twice, or silence fills its gaps
-        demand(call.microphone.startswith(written), "audio.microphone", "the provider got other samples")

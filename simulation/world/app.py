@@ -98,6 +98,7 @@ class App:
     captions: list[tuple[float, turnlog.Caption]] = field(default_factory=list)
     idles: list[tuple[float, float]] = field(default_factory=list)  # from when to when each wait found the call idle
     asides: list[turnlog.Reply] = field(default_factory=list)
+    controls: list[tuple[str, float, str]] = field(default_factory=list)  # each one's kind, time and text
     muted: bool = False
     voice: str | None = None
     handed_to: str | None = None
@@ -165,6 +166,9 @@ class App:
         if respond:
             sent.wait = self.wait(sent)
 
+    def note_control(self, kind: str, text: str = "") -> None:
+        self.controls.append((kind, self.world.loop.time(), text))
+
     async def interrupt(self, played_ms: int | None, played_chars: int | None) -> None:
         tick = self.world.next_tick()
         await self.session.interrupt(played_ms, played_chars=played_chars)
@@ -177,6 +181,7 @@ class App:
 
     async def update(self, instructions: str, tools: list[turnlog.Tool] | None) -> None:
         await self.session.update(instructions=instructions, tools=tools)
+        self.note_control("handoff", instructions)
         self.instructions, self.tool_names = instructions, [str(tool.name) for tool in tools or ()] or self.tool_names
 
     def wait(self, to: Input | None) -> Wait:

@@ -100,6 +100,7 @@ class Call(WorldSteps):
     def settle(self) -> None:
         self.world.settle()
         if self.app.suspended:
+            self.judge.suspended()
             self._resume()
         self.judge.each_step()
 

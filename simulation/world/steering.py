@@ -43,7 +43,7 @@ class Steering:
 
     def say(self, *, interruptible: bool = True) -> Input | None:
         saying = self._app.session.say(text := self._call.word("d"), interruptible=interruptible)
-        return self._call.queue(saying, None, True, direction=text, guarded=not interruptible)
+        return self._noted("say", text, self._call.queue(saying, None, True, direction=text, guarded=not interruptible))
 
     def play(self, *, interruptible: bool = True, streamed: bool = False) -> Input | None:
         """`say` with audio."""
@@ -73,18 +73,26 @@ class Steering:
 
     def instruct(self) -> Input | None:
         asking = self._app.session.request_reply(text := self._call.word("d"))
-        return self._call.queue(asking, None, True, direction=text)
+        return self._noted("instructions", text, self._call.queue(asking, None, True, direction=text))
 
     def send_context(self) -> Input | None:
-        return self._call.queue(self._app.session.send(self._call.word("c"), role="system"), None, False)
+        text = self._call.word("c")
+        return self._noted("system", text, self._call.queue(self._app.session.send(text, role="system"), None, False))
+
+    def _noted(self, kind: str, text: str, sent: Input | None) -> Input | None:
+        if sent:
+            self._app.note_control(kind, text)
+        return sent
 
     def send_keys(self) -> Input | None:
         keys = f"*{self._call.word('k')[1:-1]}#"
-        return self._call.queue(self._app.session.send_keys(keys), keys, True)
+        return self._noted("keys", keys, self._call.queue(self._app.session.send_keys(keys), keys, True))
 
     def mute(self, on: bool = True) -> None:
         async def muting() -> None:
             self._app.session.mute(on)
+            if on and not self._app.muted:
+                self._app.note_control("mute")
             self._app.muted = on
 
         self._call.do(muting())
@@ -93,6 +101,7 @@ class Steering:
         app = self._app
         if app.hung_up_at is None and app.session.state in ("connected", "reconnecting"):
             app.hung_up_at = app.world.loop.time()
+            app.note_control("hang_up")
         self._call.do(app.session.hang_up())
 
     def change_voice(self) -> None:
@@ -100,6 +109,7 @@ class Steering:
             voices = ("Puck", "Kore") if "gemini" in self._app.session.model else ("cedar", "marin")
             await self._app.session.update(voice=(voice := voices[self._app.voice == voices[0]]))
             self._app.voice = voice
+            self._app.note_control("handoff")
 
         self._call.do(changing())
 

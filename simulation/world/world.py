@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 EPOCH = 1_800_000_000.0
 _AUDIO = re.compile(rb'{"type":"[\w.]*input_audio\w*\.append"|{"realtimeInput":{"audio"')
+_PROMPT = re.compile(rb'"response\.create"|"session\.(instruc|commen)|"turnComplete":true|"toolResponse"|"activityEnd"')
 _UNACKNOWLEDGED_TEXT = re.compile(rb'{"clientContent"|{"type":"response.item.create"')
 
 
@@ -47,6 +48,7 @@ class _Pipe:
     def write(self, frame: bytes) -> None:
         world = self.world
         world.written.append(frame)
+        world.prompts += [world.loop.time()] if not _AUDIO.match(frame) and _PROMPT.search(frame) else []
         if world.pipe is self:
             if world.next_send_fails:
                 world.next_send_fails = False
@@ -133,6 +135,7 @@ class World(Network):
         self.tick = 0  # orders writes and reads
         self.reads: list[tuple[float, Frame]] = []
         self.written: list[bytes] = []  # all that sessions wrote
+        self.prompts: list[float] = []  # when each frame was written that asks for a reply
         self.sounds: list[tuple[int, int]] = []  # the connection and tick of each frame of audio that was not silence
         self.results: list[bytes] = []  # those written to Gemini, whether they arrived or not
         self.unacknowledged_texts: list[bytes] = []  # likewise, on the protocols that acknowledge none

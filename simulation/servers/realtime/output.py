@@ -71,6 +71,7 @@ class Outputs:
     def stop_playing(self, how: str) -> None:
         if self.playing:
             self._line.emit(f"output_audio_buffer.{how}", response_id=self.playing.record.id)
+            self.playing.record.playing = None
             self.playing = None
 
     def place(self, reply: Reply, output: Output) -> Json:
@@ -117,7 +118,7 @@ class Outputs:
         elif self._line.call_id is not None and self.playing is not reply:
             self.stop_playing("stopped")
             self.playing = reply
-            self._line.emit("output_audio_buffer.started", response_id=reply.record.id)
+            reply.record.playing = self._line.emit("output_audio_buffer.started", response_id=reply.record.id)
 
     def open_call(self, reply: Reply, name: str, arguments: Json) -> Output:
         # A real model knows from a message's start that a call will follow; here it shows only at the message's end.

@@ -123,3 +123,13 @@ def test_the_refusal_of_a_note_does_not_put_off_a_stall():
         call.send(respond=False)
         call.advance(12)
     assert times_of(call, ev.ConnectionDropped) == [7]
+
+
+def test_a_turn_that_timed_out_and_then_makes_a_call_does_not_swallow_the_next_answers():
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", reply_timeout=11) as call:
+        call.send()
+        do.play(call, "begin think")
+        call.advance(12)
+        call.provider.call()
+        asked = call.send()
+    assert asked.reply.status == "answered"

@@ -1,0 +1,62 @@
+"""The log has what the provider reported of the call, and names each error so that an app can tell it from others."""
+
+import re
+from typing import Any
+
+import turnlog
+from turnlog.simulation.invariants.evidence import Observed, demand
+from turnlog.simulation.servers.truth import Close
+
+ev = turnlog.events
+
+# Not imported, or the check would follow a defect in the product's. A test holds the manual to this list.
+OWN_CODES = (
+    *("arguments_malformed", "arguments_too_large", "call_ambiguous", "call_cut_off", "call_unnamed", "calls_missing"),
+    *("call_blocked", "guardrail_failed", "guardrail_missing", "too_many_tool_rounds"),
+    *("audio_failed", "audio_malformed", "audio_not_in_log", "audio_stalled", "filler_too_late", "no_audio"),
+    *("commit_ignored", "commit_unanswered", "input_audio_buffer_commit_empty", "unsupported"),
+    *("backend_error", "backend_failed", "response_failed", "response_incomplete", "reply_timeout", "stalled"),
+    *("connection_lost", "bad_certificate", "dial_failed", "key_unavailable", "link_frozen", "process_stopped"),
+    *("frame_too_large", "malformed_frame"),
+)
+_DERIVED_CODE = re.compile(r"(close|http)_\d+|[A-Z]\w+Error|check")  # the last is the guardrail's name
+
+
+def _frames(call: Observed) -> list[dict[str, Any]]:
+    """Those that a session was there to read."""
+    end = call.app.records[-1].at
+    return [frame.payload for at, frame in call.world.reads if isinstance(frame.payload, dict) and at < end]
+
+
+def codes(call: Observed) -> None:
+    logged = {error.code for record in call.app.records if (error := getattr(record.event, "error", None))}
+    if foreign := {code for code in logged if code not in OWN_CODES and not _DERIVED_CODE.fullmatch(code)}:
+        sent = str([frame.payload for world in (call.world, *call.world.asides) for _, frame in world.reads])
+        unknown = {code for code in foreign if f"'{code}'" not in sent}
+        demand(not unknown, "log.code", f"{unknown} is neither the provider's nor turnlog's")
+
+
+def reports(call: Observed) -> None:
+    frames, events = _frames(call), [record.event for record in call.app.records]
+    errors = {frame["error"].get("message") for frame in frames if "error" in frame and "item_id" not in frame}
+    logged = {event.error.message for event in events if isinstance(event, ev.ProviderComplained)}
+    demand(errors <= logged, "log.report", f"the log lacks the errors {errors - logged}")
+    limits = {(each["name"], each["limit"], each["remaining"]) for f in frames for each in f.get("rate_limits", ())}
+    noted = {(e.name, e.limit, e.remaining) for r in events if isinstance(r, ev.RateLimitsReported) for e in r.limits}
+    demand(limits <= noted, "log.report", f"the log lacks the rate limits {limits - noted}")
+    handles = sum(bool(frame.get("sessionResumptionUpdate", {}).get("newHandle")) for frame in frames)
+    points = sum(isinstance(event, ev.ResumptionPointSaved) for event in events)
+    demand(points >= handles, "log.report", f"{handles} handles came, and the log has {points}")
+
+
+def connections(call: Observed) -> None:
+    """A drop has the code that its socket closed with, and a connection that has the provider's own past says so."""
+    events = [record.event for record in call.app.records]
+    closes = {frame.payload.code for _, frame in call.world.reads if isinstance(frame.payload, Close)}
+    logged = {event.close_code for event in events if isinstance(event, ev.ConnectionDropped)} - {None, 1006}
+    demand(logged <= closes, "log.report", f"sockets closed with {closes}, not {logged}")
+    openings = [event for event in events if isinstance(event, ev.ConnectionOpened)]
+    if len(openings) == len(call.truth.conversations):
+        for number, (opened, facts) in enumerate(zip(openings, call.truth.conversations, strict=True)):
+            is_right = not facts or opened.resumed == (facts[0].connection < number) or (opened.resumed and number)
+            demand(is_right, "log.report", f"connection {number} is logged as {opened}")

@@ -1,0 +1,56 @@
+"""The caller's audio goes out at once and unaltered, unless the app has muted, batched or cleared it."""
+
+import base64
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import turnlog
+from turnlog.core.engine.connection import OPEN
+from turnlog.simulation.invariants.evidence import Observed, demand
+from turnlog.simulation.providers import PROVIDERS
+from turnlog.simulation.servers import sound
+
+ev = turnlog.events
+_AUDIO = re.compile(rb'{"(?:type":"[\w.]*input_audio\w*\.append","audio|realtimeInput":{"audio":.*"data)":"([^"]*)"')
+
+
+@contextmanager
+def watching(call: Observed, loud: bool) -> Iterator[None]:
+    """Round a step in which the app sends audio."""
+    world, engine, pipe = call.world, call.app.session._engine, call.world.pipe
+    backlog = engine.microphone.size or engine.microphone.batch_bytes or (pipe and pipe.up)
+    if watched := pipe and call.app.muted and not backlog:
+        world.server.microphone()
+    sounds, frames = len(world.sounds), len(world.written)
+    is_guarded = any(sent.guarded and sent.wait and not sent.wait.done for sent in call.app.inputs)
+    yield
+    if watched and world.pipe is pipe:
+        audio, encoding, _ = world.server.microphone()
+        is_loud = sound.is_loud(audio[len(audio) // 2 & ~1 :], encoding)
+        demand(not is_loud, "steer.mute", "the provider heard the caller")
+    if loud and not backlog and pipe and pipe is world.pipe and len(world.written) > frames:
+        may_be_silent = call.app.muted or is_guarded or call.app.hung_up_at is not None or call.provider == "gpt-live"
+        demand(len(world.sounds) > sounds or may_be_silent, "steer.mute", "the caller was silenced")
+    if loud and "mic_batch_ms" in call.settings and len(call.microphone) < engine.microphone.batch_bytes:
+        demand(len(world.sounds) == sounds, "audio.microphone", "less than a batch went at once")
+    is_full = pipe and pipe is world.pipe and pipe.is_congested
+    demand(not is_full or len(world.sounds) == sounds, "audio.microphone", "it was written to a socket that is full")
+    is_open = (link := engine.connection) and link.phase is OPEN and not link.congested
+    if is_open and not (call.push_to_talk or call.provider == "gpt-live"):  # which takes audio only at its pace
+        is_gated = call.provider == "gemini" and bool(call.made)  # some models take none during a call
+        demand(is_gated or not engine.microphone.size, "audio.microphone", "the caller's voice is being held back")
+
+
+def samples(call: Observed) -> None:
+    """Audio that is not converted or muted goes out sample for sample, or the log says how much did not."""
+    app, format, providers = call.app, call.app.session.input_format, call.world.providers
+    is_converted = any((format.encoding, format.rate) not in PROVIDERS[name].outputs for name in providers)
+    if is_converted or app.steers or app.process or not call.microphone:
+        return
+    written = b"".join(base64.b64decode(found[1]) for frame in call.world.written if (found := _AUDIO.match(frame)))
+    discarded = sum(record.event.ms for record in app.records if isinstance(record.event, ev.AudioDiscarded))
+    missing = (len(call.microphone) - len(written)) / format.bytes_per_ms
+    demand(missing <= discarded + 1, "audio.microphone", f"{missing:g} ms never went, and the log has {discarded}")
+    if len(providers) == 1 and providers != ["gpt-live"]:  # or some goes twice, or silence fills its gaps
+        demand(call.microphone.startswith(written), "audio.microphone", "the provider got other samples")
