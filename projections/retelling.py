@@ -228,7 +228,8 @@ class _Telling:
             calls = [call for call in entry.tool_calls if call.call_id not in self._hosted]
             words = entry.text.strip() or (NO_WORDS if entry.audio_ms else "")
             pieces = response.playback.pieces if response.playback else ()
-            end = start + sum(piece.seconds for piece in pieces) if pieces else response.end
+            unplayed_end = min(response.end, start + entry.audio_ms / 1000) if entry.audio_ms else response.end
+            end = start + sum(piece.seconds for piece in pieces) if pieces else unplayed_end
             heard_for, seconds = end - start, entry.audio_ms / 1000 or end - start
             # A voice can talk on from before a call into its answer, which no script can say ahead of the result.
             results = [(called[id].end, called[id].seq + 1) for id in _answers(response) if id in called]

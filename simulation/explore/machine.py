@@ -72,6 +72,10 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
             settings["turn_detection"] = {"type": "server_vad", "interrupt_response": False}
         elif names in (["openai"], ["azure"]) and sometimes(0.1):
             settings["turn_detection"] = {"type": "server_vad", "create_response": False}
+        elif names == ["openai"] and sometimes(0.3):
+            settings["turn_detection"] = choose(
+                [{"type": "semantic_vad"}, {"type": "server_vad", "idle_timeout_ms": 5000}]
+            )
         if names == ["gpt-live"] and sometimes(0.15):
             settings["profile"] = {"fork": True}
         if {*names} <= {"openai", "azure"} and sometimes(0.2):
@@ -117,7 +121,9 @@ def choose_scene(provider: str, choose: Chooser) -> Scene:
         settings["history"] = [{"role": "user", "content": "h1x"}, {"role": "assistant", "content": "h2x"}]
     if "audio_format" in settings and sometimes(0.1):
         settings["audio_format"] = "alaw"
-    if names == ["gpt-live"] and not settings.keys() & {"call_id", "tool", "record"} and sometimes(0.4):
+    elif not settings.keys() & {"audio_format", "call_id"} and sometimes(0.15):
+        settings["audio_format"] = choose([turnlog.AudioFormat("pcm16", 16000), turnlog.AudioFormat("ulaw", 8000)])
+    if names == ["gpt-live"] and not settings.keys() & {"tool", "record"} and sometimes(0.4):
         settings["delegate"] = True
     return Scene(models, settings)
 

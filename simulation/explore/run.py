@@ -1,6 +1,7 @@
 """One explored call, whether of turnlog itself or of an app: its steps, its failure, and how that is shrunk."""
 
 import logging
+import re
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -44,7 +45,7 @@ Options = list[tuple[Step, float]]  # each step with its weight
 
 def spelled(args: Sequence[Any], kwargs: dict[str, Any]) -> str:
     shown = [*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())]
-    return ", ".join(shown).replace("Limits(", "turnlog.Limits(").replace("Reconnect(", "turnlog.Reconnect(")
+    return re.sub(r"\b(?=(Limits|Reconnect|AudioFormat)\()", "turnlog.", ", ".join(shown))
 
 
 class BaseRun(ABC):

@@ -19,6 +19,7 @@ OWN_CODES = (
     *("connection_lost", "bad_certificate", "dial_failed", "key_unavailable", "link_frozen", "process_stopped"),
     *("frame_too_large", "malformed_frame"),
 )
+_SHORTENED = 200  # characters; the log has only the start of a code that is longer
 _DERIVED_CODE = re.compile(r"(close|http)_\d+|[A-Z]\w+Error|check")  # the last is the guardrail's name
 
 
@@ -32,7 +33,7 @@ def codes(call: Observed) -> None:
     logged = {error.code for record in call.app.records if (error := getattr(record.event, "error", None))}
     if foreign := {code for code in logged if code not in OWN_CODES and not _DERIVED_CODE.fullmatch(code)}:
         sent = str([frame.payload for world in (call.world, *call.world.asides) for _, frame in world.reads])
-        unknown = {code for code in foreign if f"'{code}'" not in sent}
+        unknown = {code for code in foreign if f"'{code}'" not in sent and len(code) < _SHORTENED}
         demand(not unknown, "log.code", f"{unknown} is neither the provider's nor turnlog's")
 
 

@@ -7,7 +7,7 @@ import turnlog
 from turnlog.projections import entries as en
 from turnlog.projections.exports import from_history
 from turnlog.projections.retelling import Step, retell
-from turnlog.simulation.invariants.evidence import Observed, demand, is_near, words
+from turnlog.simulation.invariants.evidence import Observed, contents, demand, read_since, read_tick, words
 from turnlog.simulation.invariants.seeds import heard_words
 from turnlog.simulation.scripted.call import ScriptedCall
 
@@ -84,14 +84,12 @@ def script(call: Observed, records: list[turnlog.Record]) -> None:
 def _cuts(call: Observed, steps: list[Step]) -> None:
     """A reply that the caller cut into is left open for them to do that again."""
     finished = {word for step in steps if step.name == "model_says" for word in words(step.arguments[0])}
-    barge_ins = [frame.read_at for frame in call.truth.barge_ins if frame.read]
-    texts = {entry.id: entry.text for entry in call.state.history if isinstance(entry, en.AssistantEntry)}
-    for record in call.app.records if {*call.world.providers} <= {"openai", "azure"} else ():
-        if isinstance(cut := record.event, turnlog.events.PlaybackCut) and any(
-            is_near(record.at, at) for at in barge_ins
-        ):
-            said = finished.intersection(words(texts.get(cut.response_id, "")))
-            demand(not said or call.app.interruptions or call.app.flagged, "export.script", f"{said} was cut into")
+    events = (record.event for record in call.app.records)
+    cut = {event.response_id for event in events if isinstance(event, turnlog.events.PlaybackCut)}
+    by_the_caller = not (call.app.interruptions or call.app.flagged or call.app.process or call.app.steers)
+    for response in call.truth.responses if by_the_caller and {*call.world.providers} <= {"openai", "azure"} else ():
+        if response.id in cut and read_since(read_tick(response.shown), *call.truth.barge_ins):
+            demand(finished.isdisjoint(contents(response)), "export.script", f"{response.id} was cut into: {steps}")
 
 
 def _pace(call: Observed, steps: list[Step]) -> None:

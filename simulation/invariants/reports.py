@@ -108,7 +108,7 @@ class Reports:
         directions = [(id, reply) for id, wait, reply in self._waits if wait.to and wait.to.direction]
         shown = {control.id: control for control in steered}
         cuts = (record.event for record in records if isinstance(record.event, ev.PlaybackCut))
-        only_tail_was_cut = {cut.response_id for cut in cuts if 0 < cut.audio_ms - cut.heard_ms < 20}  # a converter's
+        only_tail_was_cut = {cut.response_id for cut in cuts if 0 < cut.audio_ms - cut.heard_ms < 40}  # a converter's
         for id, reply in directions:
             control = shown.get(id)
             demand(control and control.status == reply.status, "report.control", f"{id} was {reply.status}: {control}")

@@ -98,7 +98,7 @@ def hang_up(call: Observed) -> None:
         at_end = [record.event for record in app.records[asked:] if record.at == last.at]
         cut_off = [wait for wait in app.waits if wait.to and wait.reply and wait.reply.status == "closed"]
         cut_off = [wait for wait in cut_off if wait.at < app.hung_up_at and wait.ended_at]
-        has_cause = call.cuts or app.flagged or call.doubts or app.process
+        has_cause = call.cuts or call.ignored_barge_ins or app.flagged or call.doubts or app.process
         unheard = [event for event in at_end if isinstance(event, ev.PlaybackCut) and not has_cause]
         waited = call.world.loop.time() - app.hung_up_at >= _HANG_UP_PATIENCE_SECONDS
         demand(waited or not (cut_off or unheard), "steer.hang_up", f"it cut off {unheard or cut_off[:1]}")

@@ -10,6 +10,7 @@ from turnlog.simulation import invariants
 from turnlog.simulation.providers import provider_named
 from turnlog.simulation.servers import sound
 from turnlog.simulation.servers.live.server import LiveServer
+from turnlog.simulation.servers.truth import Json
 from turnlog.simulation.world.app import NO_TIMEOUT, App, Input, Job, Wait
 from turnlog.simulation.world.steering import Steering
 from turnlog.simulation.world.steps import WorldSteps
@@ -69,7 +70,8 @@ class Call(WorldSteps):
         if self.guardrail:
             self.settings["guardrails"] = [self.guardrail]
         if settings.get("call_id") and isinstance(host := self.world.server_of(self.models[0]), LiveServer):
-            backend = {"type": "responses", "responses": {"model": "gpt-5.6-sol"}}
+            backend: Json = {"type": "responses", "responses": {"model": "gpt-5.6-sol"}}
+            backend = {"type": "client"} if settings.get("delegate") else backend
             self.settings["call_id"] = host.place_call({"model": "gpt-live-1", "delegation": backend})
         if url := provider_named(self.models[0].partition(":")[0].removeprefix("azure-")).url:
             self.settings.setdefault("url", url)

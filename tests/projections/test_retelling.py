@@ -7,6 +7,7 @@ import turnlog
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Message, Problem, Request
 from turnlog.projections.retelling import retell
+from turnlog.simulation import Call
 
 FAILED = Problem("server_error")
 
@@ -77,3 +78,14 @@ def test_first_dials_that_failed_are_set_up_ahead_of_the_start():
         ("start",),
         ("await_connection",),
     ]
+
+
+def test_a_reply_that_was_stopped_before_its_audio_leaves_the_pause_behind_it():
+    with Call("openai", variants={"openai": {"slow_cancel": True}}) as call:
+        call.send()
+        call.provider.begin()
+        call.interrupt()
+        call.provider.say()
+        call.advance(2.5)
+    steps = retell(turnlog.replay(call.session.log).records())
+    assert sum(step.arguments[0] if step.name == "advance" else step.seconds for step in steps) == pytest.approx(2.5)
