@@ -163,6 +163,7 @@ class Judge(Observed):
             exports.script(self, records)
         if self.settings.get("record") == "frames" and self.state is session:
             imports.rebuilt(self)
+        if self.state is session:
+            spans.check(self, records)
         if not self.app.process:
             reports.Reports(self).check(records)
-            spans.check(self, records)

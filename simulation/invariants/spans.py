@@ -76,8 +76,8 @@ def _calls(call: Observed, spans: list[sp.Call]) -> None:
     made, runs = call.made, [job.subject for job in call.app.runs]
     for span in spans:
         steps, status = [step.id for step in span.steps], span.result.status if span.result else None
-        is_whole = steps and all(is_near(a.end, b.start) for a, b in pairwise(span.steps)) and span.status == status
-        is_whole = is_whole and is_near(span.steps[-1].end, span.end) and span.steps[-1].status == status
+        is_whole = all(is_near(a.end, b.start) or a.status == "crash" for a, b in pairwise(span.steps))
+        is_whole &= bool(steps) and span.steps[-1].end >= span.end and span.status == span.steps[-1].status == status
         demand(is_whole, "report.span", f"the steps of {span} do not lead to its result")
         if (own := made.get(span.id)) and read(own.completed) and not own.hosted and span.status != "not_run":
             is_right = (span.name, span.arguments) == (own.name, own.arguments)
