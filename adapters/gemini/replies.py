@@ -315,7 +315,7 @@ class Replies:
         prompts = self._prompts
         self._receipts.release(confirmed=False)
         causes = [*self._answered_in_turn, *prompts.carried, *(cause for due in prompts.due for cause in due.causes)]
-        prompts.due, prompts.carried, prompts.guessing = [], [], True
+        prompts.due, prompts.carried, prompts.guessing = [Prompt("overdue", []) for _ in prompts.due], [], True
         self._speech.end_turns(causes, unanswered=True)
         if self.current:
             self._abandoned = self.current.id

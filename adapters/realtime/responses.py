@@ -163,7 +163,7 @@ class Responses:
         response = self.active  # one that answers nothing, or only a reply like itself, is to this turn too
         if response and (turn_id in response.answers or all(cause in self._recent for cause in response.answers)):
             self._end(response, "interrupted", inferred=True, final=False)
-            return [*response.answers] or [response.id]
+            return [*response.answers, response.id]  # it is owed by its own id if its turn has timed out
         return []
 
     def retract_guess(self, name: str | None) -> Request | None:

@@ -119,8 +119,7 @@ class Engine:
             self._watchdog.progress_at = now if director.is_playing else self._watchdog.progress_at
             director.advance(connection.adapter if connection and connection.phase is OPEN else None)
         if (stall := self._watchdog.check(now, self._lookout.busy_until)) and connection:
-            connection.adapter.abandon(stall)
-            self._take()
+            self._abandon(stall, connection)
         if connection and sender and connection.phase is OPEN:
             if now >= self._resending.deadline:
                 self._resending.give_up()
@@ -352,6 +351,13 @@ class Engine:
             ledger.give_up_on(call.response_id, "failed", _ENDLESS_ROUNDS, also=(call_id,))
         if call.rounds_too_many > 2 and self.connection:
             self.connection.adapter.abandon(_ENDLESS_ROUNDS)
+
+    def _abandon(self, stall: Problem, connection: Connection) -> None:
+        """The adapter forgets all that it was asked, so what has not timed out yet is asked for again."""
+        connection.adapter.abandon(stall)
+        self._take()
+        if rest := tuple(cause for cause in self.ledger.conversation.causes() if cause in self.ledger.outbox.asked):
+            self.ledger.record(ev.RequestLapsed(rest, stall.code))
 
     # What the adapter has to tell
 

@@ -1,7 +1,6 @@
 """Each of the app's controls does what it says, as the provider and the listener see it."""
 
 import re
-from itertools import pairwise
 
 import turnlog
 from turnlog.projections import entries as en
@@ -12,6 +11,7 @@ from turnlog.simulation.world.app import Input, Wait
 from turnlog.simulation.world.steering import GIVEN_MS
 
 ev = turnlog.events
+_KEY_PAUSE_SECONDS = 2.49
 _HANG_UP_PATIENCE_SECONDS = 9.99
 
 
@@ -76,10 +76,11 @@ def notes(call: Observed) -> None:
     logged = "".join(getattr(event.content, "text", "") for event in presses)
     pressed = "".join(key for frame, key in call.truth.keys if frame.read)
     demand(logged == pressed or call.app.process, "steer.keys", f"{pressed} was pressed, and the log has {logged}")
-    queued_at = {r.event.id: r.at for r in call.app.records if isinstance(r.event, ev.InputQueued)}
-    for earlier, later in pairwise(presses if len(call.world.providers) == 1 else ()):
-        is_whole = getattr(earlier.content, "text", "").endswith("#") or queued_at[later.id] > queued_at[earlier.id]
-        demand(is_whole, "steer.keys", f"{earlier} and {later} were typed together")
+    times, count = [frame.read_at for frame, _ in call.truth.keys if frame.read], 0
+    for text in [getattr(event.content, "text", "") for event in presses[:-1]] * (len(call.world.providers) == 1):
+        count += len(text)
+        is_whole = text.endswith("#") or times[count] - times[count - 1] > _KEY_PAUSE_SECONDS
+        demand(is_whole and "#" not in text[:-1], "steer.keys", f"{text} does not end where the caller's number did")
 
 
 def _is_keys(event: ev.InputQueued) -> bool:

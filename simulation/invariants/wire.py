@@ -92,7 +92,7 @@ def confirmations(call: Observed) -> None:
     arrived = {key for item in items for key in (*words(item.text), item.call_id)}
     sent = (item for item in call.truth.items if item.kind == "text" and not item.connection)
     acknowledged = {i.text for i in sent if call.provider_of(i) in ACKNOWLEDGING and read(i.shown)}
-    replied = (sent for sent in call.app.inputs if (r := sent.reply) and r.text and not r.inferred)
+    replied = (sent for sent in call.app.inputs if (r := sent.reply) and r.status == "answered" and not r.inferred)
     acknowledged.update(sent.text or "" for sent in replied if len(call.world.providers) == 1 and not call.spoke)
     if len(call.world.providers) == 1 and call.provider in ("openai", "azure") and not call.ended_in_outage:
         doubts = [r.event.id for r in call.app.records if isinstance(r.event, ev.InputJoined) and not r.event.confirmed]

@@ -109,7 +109,8 @@ class Steering:
             voices = ("Puck", "Kore") if "gemini" in self._app.session.model else ("cedar", "marin")
             await self._app.session.update(voice=(voice := voices[self._app.voice == voices[0]]))
             self._app.voice = voice
-            self._app.note_control("handoff")
+            if not self._app.handed_to:  # or it may have had that voice
+                self._app.note_control("handoff")
 
         self._call.do(changing())
 

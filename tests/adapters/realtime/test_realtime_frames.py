@@ -273,7 +273,7 @@ XAI = {
             ev.ResponseEnded("r", "interrupted", (TURN,), final=False, inferred=True),
             BargedIn(),
             ev.SpeechStopped(TURN),
-            ev.ResponseStarted("s", (TURN,)),
+            ev.ResponseStarted("s", (TURN, "r")),
         ],
     ),
 }

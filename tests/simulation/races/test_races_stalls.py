@@ -1,6 +1,7 @@
 """Responses that stall, as exploration shrank them. `Call` checks every invariant at each step."""
 
 import pytest
+from field_support import logged
 
 from turnlog import events as ev
 from turnlog.simulation import Call
@@ -133,3 +134,39 @@ def test_a_turn_that_timed_out_and_then_makes_a_call_does_not_swallow_the_next_a
         call.provider.call()
         asked = call.send()
     assert asked.reply.status == "answered"
+
+
+def test_a_reply_that_xai_drops_after_its_turn_timed_out_is_settled_by_the_next():
+    with Call("xai", reply_timeout=11) as call:
+        call.send_audio()
+        call.provider.user_starts()
+        call.advance(12)
+        do.play(call, "user_stops begin user_goes_on_unannounced")
+        waiting = call.wait()
+    assert waiting.reply.status == "answered"
+
+
+def test_a_later_question_is_asked_again_when_the_one_ahead_of_it_times_out():
+    with Call("vertex:gemini-live-2.5-flash", turn_detection=None, reply_timeout=11) as call:
+        first = call.send()
+        call.send_audio()
+        call.advance(2.5)
+        second = call.send()
+        call.advance(9)
+    assert (first.reply.status, second.reply.status) == ("timed_out", "answered")
+    assert [event.causes for event in logged(call, ev.RequestLapsed)] == [(second.id,)]
+
+
+def test_a_late_answer_to_what_timed_out_keeps_no_place_for_the_speech_that_cuts_it():
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", reply_timeout=5) as call:
+        call.send_audio()
+        call.send("Hello?")
+        call.advance(6)
+        call.provider.begin()
+        call.provider.say("Sorry")
+        call.provider.user_starts("Stop")
+    assert [entry.text.strip() for entry in call.session.history if hasattr(entry, "text")][:3] == [
+        "Hello?",
+        "Sorry",
+        "Stop",
+    ]
