@@ -47,6 +47,7 @@ class _Response:
     truncated: dict[str | None, int] = field(default_factory=dict)  # by item, the bytes that it had by then
     cancelled: bool = False
     barged_in: bool = False
+    given_up: bool = False  # by us, while the provider is still at work on it
 
 
 class SpeechHooks(NamedTuple):
@@ -114,6 +115,9 @@ class Responses:
         if id := response.id if response else self._ids.get(wire_id):
             self._bill(id, frame.usage or done.usage)
         if response is None:
+            if (late := self._recent.get(id or "")) and late.given_up:
+                late.given_up, late.truncated = False, {}
+                self._send_truncates(late)
             return
         for index, item in enumerate(done.output or ()):
             self._item_done(response, item, index, done.status)
@@ -186,6 +190,7 @@ class Responses:
     def abandon(self, error: Problem) -> None:
         for response in list(self._open.values()):
             self.cancel(response.id)
+            response.given_up = True
             self._end(response, "failed", error, inferred=True)
 
     def close(self) -> None:
@@ -303,15 +308,15 @@ class Responses:
             for item_id, size in response.audio.items():
                 response.heard[item_id] = heard = min(heard_ms, self._length_of(size))
                 heard_ms -= heard
-            if self._port.profile.truncate_while_open or response.wire_id not in self._open:
-                self._send_truncates(response)
+            self._send_truncates(response)
 
     def _send_truncates(self, response: _Response) -> None:
         """Each item is cut where the listener stopped, and never past the audio received for it.
 
         A cancel takes a while, so an item can grow after its cut. It is cut again when its response ends.
         """
-        if response.heard is None or not self._port.profile.truncate:
+        profile, is_open = self._port.profile, response.wire_id in self._open or response.given_up
+        if response.heard is None or not profile.truncate or (is_open and not profile.truncate_while_open):
             return
         for number, (item_id, size) in enumerate(response.audio.items(), 1):
             heard = response.heard.get(item_id, 0)

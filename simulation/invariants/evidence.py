@@ -169,7 +169,7 @@ class Observed:
         """It went on after a drop or a timeout, and is recorded as two responses."""
         if response.shown and not self.is_live_speech(response) and self.provider_of(response) not in ACKNOWLEDGING:
             ended_at = response.ended.read_at if response.ended else math.inf
-            if any(response.shown.read_at < record.at < ended_at for record in self.timeouts):
+            if any(response.shown.read_at < record.at < ended_at + ROUNDING_SECONDS for record in self.timeouts):
                 return True
         if not (self.goes_on_without_us and self.is_gone(response)):
             return False

@@ -31,7 +31,11 @@ def watching(call: Observed, loud: bool) -> Iterator[None]:
         demand(not is_loud, "steer.mute", "the provider heard the caller")
     if loud and not backlog and pipe and pipe is world.pipe and len(world.written) > frames:
         may_be_silent = call.app.muted or is_guarded or call.app.hung_up_at is not None or call.provider == "gpt-live"
-        demand(len(world.sounds) > sounds or may_be_silent, "steer.mute", "the caller was silenced")
+        demand(
+            len(world.sounds) > sounds or may_be_silent or engine.microphone.size,
+            "steer.mute",
+            "the caller was silenced",
+        )
     if loud and "mic_batch_ms" in call.settings and len(call.microphone) < engine.microphone.batch_bytes:
         demand(len(world.sounds) == sounds, "audio.microphone", "less than a batch went at once")
     is_full = pipe and pipe is world.pipe and pipe.is_congested

@@ -11,7 +11,7 @@ from turnlog.simulation.servers.truth import Item
 from turnlog.simulation.world.app import Input
 
 ev = turnlog.events
-_STILL_AT_WORK = re.compile("already|kills it|under way")
+_STILL_AT_WORK = re.compile("already|kills it")
 
 
 def _typed(call: Observed) -> list[Input]:
@@ -93,6 +93,9 @@ def confirmations(call: Observed) -> None:
     sent = (item for item in call.truth.items if item.kind == "text" and not item.connection)
     acknowledged = {i.text for i in sent if call.provider_of(i) in ACKNOWLEDGING and read(i.shown)}
     replied = (sent for sent in call.app.inputs if (r := sent.reply) and r.status == "answered" and not r.inferred)
+    starts = (record.event for record in call.app.records if isinstance(record.event, ev.ResponseStarted))
+    guessed = {cause for start in starts for cause in start.guessed}  # its entry was final before any proof came
+    replied = (sent for sent in replied if sent.id not in guessed)
     acknowledged.update(sent.text or "" for sent in replied if len(call.world.providers) == 1 and not call.spoke)
     if len(call.world.providers) == 1 and call.provider in ("openai", "azure") and not call.ended_in_outage:
         doubts = [r.event.id for r in call.app.records if isinstance(r.event, ev.InputJoined) and not r.event.confirmed]

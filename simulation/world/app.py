@@ -218,7 +218,8 @@ class App:
         try:
             verdict: turnlog.Verdict = await outcome
         except asyncio.CancelledError:
-            if self.guardrail and self.world.loop.time() >= job.at + self.guardrail.timeout - 1e-3:
+            is_late = self.guardrail and self.world.loop.time() >= job.at + self.guardrail.timeout - 1e-3
+            if is_late and job.process == self.process:  # or a crash came first
                 self.object_to(job, is_failure=True)
             raise
         return verdict

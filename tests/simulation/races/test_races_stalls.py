@@ -170,3 +170,13 @@ def test_a_late_answer_to_what_timed_out_keeps_no_place_for_the_speech_that_cuts
         "Sorry",
         "Stop",
     ]
+
+
+def test_a_reply_that_timed_out_is_truncated_once_xai_has_ended_it():
+    variant = {"truncates": True, "slow_cancel": True, "barge_in_completes": False}
+    with Call("xai", variants={"xai": variant}, reply_timeout=11) as call:
+        call.send()
+        call.send_audio(40, loud=False)
+        do.play(call, "begin user_starts say")
+        call.advance(12)
+    assert (call.truth.responses[0].truncated_ms, call.truth.refusals) == (200, [])
