@@ -141,14 +141,8 @@ class Judge(Observed):
         for check in (
             *(responses.lifecycle, responses.contents, responses.usage, replies.lost, listener.lengths),
             *(history.turns, history.transcripts, history.rejections, history.tool_pairing, history.order),
-            *(
-                seeds.nothing_blocked,
-                seeds.errors_withheld,
-                wire.delivery,
-                wire.confirmations,
-                wire.hosted_runs,
-                wire.tool_runs,
-            ),
+            *(seeds.nothing_blocked, seeds.errors_withheld, wire.delivery, wire.confirmations),
+            *(wire.tool_runs, wire.hosted_runs),
             *(conduct.moves, conduct.ending, conduct.retries, conduct.timeouts, conduct.checked_first),
             *(responses.calls, responses.statuses, microphone.samples, conduct.heeds_warnings),
             *(diagnostics.codes, diagnostics.reports, diagnostics.connections, replies.contents, conduct.asked_first),

@@ -20,7 +20,7 @@ OWN_CODES = (
     *("frame_too_large", "malformed_frame"),
 )
 _SHORTENED = 200  # characters; the log has only the start of a code that is longer
-_DERIVED_CODE = re.compile(r"(close|http)_\d+|[A-Z]\w+Error|check")  # the last is the guardrail's name
+_DERIVED_CODE = re.compile(r"(close|http)_\d+|[A-Z]\w+Error")
 
 
 def _frames(call: Observed) -> list[dict[str, Any]]:
@@ -31,6 +31,7 @@ def _frames(call: Observed) -> list[dict[str, Any]]:
 
 def codes(call: Observed) -> None:
     logged = {error.code for record in call.app.records if (error := getattr(record.event, "error", None))}
+    logged -= {record.event.guardrail for record in call.app.records if isinstance(record.event, ev.VerdictGiven)}
     if foreign := {code for code in logged if code not in OWN_CODES and not _DERIVED_CODE.fullmatch(code)}:
         sent = str([frame.payload for world in (call.world, *call.world.asides) for _, frame in world.reads])
         unknown = {code for code in foreign if f"'{code}'" not in sent and len(code) < _SHORTENED}

@@ -1,4 +1,4 @@
-"""The caller's audio goes out at once and unaltered, unless the app has muted, batched or cleared it."""
+"""The caller's audio goes out at once and unaltered, unless the app has muted or batched it."""
 
 import base64
 import re
@@ -31,11 +31,8 @@ def watching(call: Observed, loud: bool) -> Iterator[None]:
         demand(not is_loud, "steer.mute", "the provider heard the caller")
     if loud and not backlog and pipe and pipe is world.pipe and len(world.written) > frames:
         may_be_silent = call.app.muted or is_guarded or call.app.hung_up_at is not None or call.provider == "gpt-live"
-        demand(
-            len(world.sounds) > sounds or may_be_silent or engine.microphone.size,
-            "steer.mute",
-            "the caller was silenced",
-        )
+        is_heard = len(world.sounds) > sounds or engine.microphone.size  # now, or once the provider takes audio
+        demand(is_heard or may_be_silent, "steer.mute", "the caller was silenced")
     if loud and "mic_batch_ms" in call.settings and len(call.microphone) < engine.microphone.batch_bytes:
         demand(len(world.sounds) == sounds, "audio.microphone", "less than a batch went at once")
     is_full = pipe and pipe is world.pipe and pipe.is_congested

@@ -59,10 +59,10 @@ def says_why(reply: turnlog.Reply) -> None:
 
 
 def contents(call: Observed) -> None:
-    """A reply has the calls and the tokens of its responses, and is a guess if and only if something was guessed."""
+    """A reply has the calls and the tokens of its responses, says so if it rests on a guess, and not if all was plain."""
     entries = {entry.id: entry for entry in call.state.history if isinstance(entry, AssistantEntry)}
-    bills, world = call.state.usage.by_response, call.world
-    is_plain = {*world.providers} <= {"openai", "azure"} and not (call.spoke or [*stalls(call)])
+    bills = call.state.usage.by_response
+    is_plain = call.world.providers in (["openai"], ["azure"]) and not (call.spoke or [*stalls(call)])
     is_plain &= all(response.requested for response in call.truth.responses) and "options" not in call.settings
     for reply in [*call.app.replies, *(wait.reply for wait in call.app.waits if wait.reply)]:
         own = [entries[id] for id in reply.response_ids if id in entries]
@@ -76,9 +76,7 @@ def contents(call: Observed) -> None:
         demand(is_right, "usage.attribution", f"{billed} tokens were billed for {reply}")
         was_guessed = is_over and any(entry.inferred and entry.status == "completed" for entry in own)
         demand(reply.inferred or not was_guessed, "reply.inferred", f"{reply} rests on a guess")
-        demand(
-            not (is_plain and reply.inferred and len(world.providers) == 1), "reply.inferred", f"{reply} was no guess"
-        )
+        demand(not (is_plain and reply.inferred), "reply.inferred", f"{reply} was no guess")
 
 
 def own_text(call: Observed, input: Input, since: float, reply: turnlog.Reply) -> None:

@@ -61,7 +61,7 @@ def _response(call: Observed, response: Response, span: sp.Response) -> None:
 
 def _speech(call: Observed, spans: list[sp.Speech]) -> None:
     """Where voice detection marks each turn, its span runs from the one mark to the other."""
-    if not ({*call.world.providers} <= {"openai", "azure"} and call.detection_does("")):
+    if call.push_to_talk or not {*call.world.providers} <= {"openai", "azure"}:
         return
     frames = [(at, frame.payload) for at, frame in call.world.reads if isinstance(frame.payload, dict)]
     starts = {frame["item_id"]: at for at, frame in frames if frame["type"].endswith(".speech_started")}
