@@ -59,7 +59,7 @@ def says_why(reply: turnlog.Reply) -> None:
 
 
 def contents(call: Observed) -> None:
-    """A reply has the calls and the tokens of its responses, says so if it rests on a guess, and not if all was plain."""
+    """A reply has the calls and the tokens of its responses, and says whether it rests on a guess."""
     entries = {entry.id: entry for entry in call.state.history if isinstance(entry, AssistantEntry)}
     bills = call.state.usage.by_response
     is_plain = call.world.providers in (["openai"], ["azure"]) and not (call.spoke or [*stalls(call)])
