@@ -68,7 +68,8 @@ def _a_move_awaits_a_transcript(call: Observed) -> bool:
     events, ev = [record.event for record in call.app.records], turnlog.events
     updates = {e.id for e in events if isinstance(e, ev.InputQueued) and isinstance(e.content, Update)}
     is_moving = updates - {event.id for event in events if isinstance(event, ev.InputJoined)}
-    return bool(is_moving) and any(item.kind == "speech" and not item.transcripts for item in call.truth.items)
+    speech = (item for item in call.truth.items if item.kind == "speech")  # one that was cleared has only a part
+    return bool(is_moving) and any(not item.transcripts or read(item.shown, call.cleared_at) for item in speech)
 
 
 def _request_may_wait(call: Observed) -> bool:
