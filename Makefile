@@ -23,9 +23,9 @@ circles: $(UV)
 RUNS ?= 2000
 SEED ?= 1
 explore: $(UV)
-	for provider in openai azure xai gemini gpt-live; do \
-		$(UV) run turnlog explore --provider $$provider --runs $(RUNS) --seed $(SEED) || exit 1; \
-	done
+	failed=0; for provider in openai azure xai gemini gpt-live; do \
+		$(UV) run turnlog explore --provider $$provider --runs $(RUNS) --seed $(SEED) || failed=1; \
+	done; exit $$failed
 
 MUTANTS ?= 300
 mutants: $(UV)
