@@ -182,7 +182,7 @@ def usage(call: Observed) -> None:
     for name, pattern in _COUNTS.items():
         count = sum(int(found[1]) for frame in frames if (found := re.search(rf"'(?:{pattern})': (\d+)", frame)))
         demand(getattr(got, name) == count, "usage.total", f"{got}, but {count} {name} were billed")
-    names_images = "xai" not in call.world.providers
+    names_images = not any("xai" in world.providers for world in (call.world, *call.world.asides))
     for used in got.by_response.values():
         demand(_parts_add_up(used, names_images), "usage.total", f"the parts of {used} do not add up")
     seconds = sum(seconds for frame, seconds in call.truth.seconds if frame.read)
