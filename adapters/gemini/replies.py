@@ -101,7 +101,8 @@ class Replies:
                 cutting = any(p.cuts and p not in generation.may_have_seen for p in prompts.due)
                 next_up = profile.queues_typed_turns or not (cutting or self._speech.speaking)
                 self._caller, self._closes_call = call.caller, profile.closes_calling_turn or generation.trailed
-                prompt.after_filler, self._abandoned = generation.spoke, None  # what follows is to the results
+                self._abandoned = None  # what follows is to the results
+                prompt.after_filler = generation.spoke
                 if generation.spoke:
                     self._port.after("filler", ROUND_TRIP_SECONDS + 1e-6, self._end_caller)
                 else:

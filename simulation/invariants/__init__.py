@@ -153,11 +153,11 @@ class Judge(Observed):
         session = self.app.session
         records = list(turnlog.replay(session.log).records())
         Refold(session).check(records, "replay.differs")
-        if "history" not in self.settings and self.state is session:  # the app gives history again
-            exports.script(self, records)
-        if self.settings.get("record") == "frames" and self.state is session:
-            imports.rebuilt(self)
-        if self.state is session:
+        if self.state is session:  # after a failed resume, `state` replays the log each time that it is read
+            if "history" not in self.settings:  # the app gives history again
+                exports.script(self, records)
+            if self.settings.get("record") == "frames":
+                imports.rebuilt(self)
             spans.check(self, records)
         if not self.app.process:
             reports.Reports(self).check(records)

@@ -5,7 +5,15 @@ import re
 import turnlog
 from turnlog.projections import entries as en
 from turnlog.simulation.invariants import exemptions
-from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, contents, demand, read, words
+from turnlog.simulation.invariants.evidence import (
+    ACKNOWLEDGING,
+    ROUNDING_SECONDS,
+    Observed,
+    contents,
+    demand,
+    read,
+    words,
+)
 from turnlog.simulation.servers.truth import Item, Response
 from turnlog.simulation.world.app import Input, Wait
 from turnlog.simulation.world.steering import GIVEN_MS
@@ -39,7 +47,7 @@ def own_reply(call: Observed, input: Input, wait: Wait, reply: turnlog.Reply) ->
         demand(directed, "steer.direction", f"no response had {input.direction}, and its reply is {reply}")
     if (input.given or input.guarded) and reply.status == "answered" and own and not call.app.played:
         heard_at = own[0][0] + ms / 1000
-        demand(wait.ended_at > heard_at - 0.002, "steer.heard", f"{reply} was settled before it was heard")
+        demand(wait.ended_at > heard_at - ROUNDING_SECONDS, "steer.heard", f"{reply} was settled before it was heard")
     if input.guarded and reply.status == "interrupted" and not reply.tool_calls:
         by_app = [*call.app.interruptions, *(tick for tick, _ in call.app.flagged)]
         cut_by_app = any(tick > input.tick for tick in by_app) or call.app.played or call.app.speech_was_blocked
@@ -178,4 +186,6 @@ def captions(call: Observed) -> None:
         demand(caption.text in (heard.get(id, "").strip(), cuts.get(id, "?").strip()), "steer.caption", f"{caption}")
         own = [(when, c) for when, c in zip(app.chunk_times, app.chunks, strict=True) if c.response_id == id]
         if own and id not in cuts and not app.played and not any(chunk.clear for _, chunk in own):
-            demand(at > own[0][0] + own[-1][1].end_ms / 1000 - 0.002, "steer.caption", f"{caption} came early")
+            demand(
+                at > own[0][0] + own[-1][1].end_ms / 1000 - ROUNDING_SECONDS, "steer.caption", f"{caption} came early"
+            )
