@@ -35,6 +35,7 @@ from turnlog.core.engine.connection import LEAVING
 from turnlog.core.engine.director import Director
 from turnlog.core.engine.engine import Engine
 from turnlog.core.engine.follower import Follower
+from turnlog.core.engine.intake import Intake
 from turnlog.core.engine.keypad import Keypad
 from turnlog.core.engine.liveness import Liveness
 from turnlog.core.engine.repeats import Repeats
@@ -743,17 +744,17 @@ def the_apps_own_audio_shows_that_a_dropped_connection_works(real, timeline, eve
     timeline.connection.works = True
 
 
-@defect("log.report", "openai", Engine, "_record")
-def rate_limits_are_not_logged(real, engine, event, connection):
+@defect("log.report", "openai", Intake, "record")
+def rate_limits_are_not_logged(real, intake, event, connection):
     if not isinstance(event, ev.RateLimitsReported):
-        real(engine, event, connection)
+        real(intake, event, connection)
 
 
-@defect("log.code", "openai", Engine, "_record")
-def an_error_has_its_message_for_a_code(real, engine, event, connection):
+@defect("log.code", "openai", Intake, "record")
+def an_error_has_its_message_for_a_code(real, intake, event, connection):
     if isinstance(event, ev.CallRejected):
         event = replace(event, error=replace(event.error, code=event.error.message))
-    real(engine, event, connection)
+    real(intake, event, connection)
 
 
 @defect("tool.once", "xai", Ledger, "_lose_hosted_calls")

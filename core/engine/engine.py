@@ -6,17 +6,15 @@ process would need, but for audio: all that is in the ledger.
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
-from msgspec import structs
-
 from turnlog.core import jsontext, limits
-from turnlog.core.adapter import AudioReceived, BargedIn, Ending, Expiring, Failed, KeyPressed, RemotePlayback, Signal
+from turnlog.core.adapter import Ending
 from turnlog.core.audio.microphone import Microphone
 from turnlog.core.audio.speaker import Speaker
 from turnlog.core.engine.connection import HANDSHAKING, OPEN, Connection
 from turnlog.core.engine.director import Director
+from turnlog.core.engine.intake import Intake
 from turnlog.core.engine.keypad import Keypad
 from turnlog.core.engine.lookout import Lookout
 from turnlog.core.engine.recovery import Recovery
@@ -26,33 +24,11 @@ from turnlog.core.engine.sender import Sender, is_retold
 from turnlog.core.engine.watchdog import Watchdog
 from turnlog.core.errors import LimitError
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import (
-    CHARS_PER_MS,
-    AudioChunk,
-    Clear,
-    Commit,
-    Content,
-    ImageRef,
-    Message,
-    Problem,
-    Request,
-    Setup,
-    Update,
-)
+from turnlog.core.log.values import AudioChunk, Clear, Commit, Content, ImageRef, Message, Problem, Setup, Update
 from turnlog.core.state.ledger import Ledger
-
-SAME_BREATH_SECONDS = 0.05  # between a commit and the request that goes with it
 
 _BLOCKED_CALL = Problem("call_blocked", "the call belongs to a response that a guardrail had blocked")
 _ENDLESS_ROUNDS = Problem("too_many_tool_rounds", "the model went on calling tools when it had to answer in words")
-
-
-@dataclass(slots=True)
-class _LastCommit:
-    id: str
-    at: float
-    request: str | None = None
-    error: Problem | None = None
 
 
 class Engine:
@@ -71,7 +47,7 @@ class Engine:
         self.clock = ledger.log.clock
         self.microphone = Microphone(self.setup.input_format, mic_batch_ms)
         self.speaker = Speaker(ledger, self.setup.output_format, hold_audio=hold_audio)
-        self.director = Director(ledger, self.speaker, lambda: self._cut_playback(None, None))
+        self.director = Director(ledger, self.speaker, self._cut_playback)
         self.deaf = self.director.silences_microphone  # as of the last `advance`
         self.hangs_up = False  # the shell is to end the session
         self._keypad = Keypad(ledger)
@@ -79,13 +55,11 @@ class Engine:
         self._resending = Resending(ledger, self.microphone, recovery.resend)
         self.connection: Connection | None = None
         self._sender: Sender | None = None
-        self._commit: _LastCommit | None = None
         self._most_responses = most_responses
-        self._rolls_over = rolls_over
         self._watchdog = Watchdog(ledger, reply_timeout)
-        self._lookout = Lookout(
-            ledger, self.speaker, self.director, self._resending, self._watchdog, recovery.stall, self._record
-        )
+        parts = (ledger, self.speaker, self.director, self._resending, self._watchdog)
+        self._intake = Intake(*parts, self._keypad, rolls_over)
+        self._lookout = Lookout(*parts, self._intake, recovery.stall)
         for id, content in ledger.outbox.waiting.items():  # from before a crash, so ahead of any audio to come
             if isinstance(content, Commit | Clear):
                 self.microphone.mark(id)
@@ -111,7 +85,7 @@ class Engine:
             self.microphone.check_batch(now)
         if connection:
             connection.tick()
-            self._take()
+            self._intake.take(connection)
         if now >= self._keypad.deadline:
             self._keypad.flush()
         director.deadline = math.inf
@@ -128,7 +102,7 @@ class Engine:
                 sender.send_waiting()
             sender.ask(self._most_responses)
             connection.adapter.flush()
-            self._take()
+            self._intake.take(connection)
             self._lookout.watch(connection, now)
         self.deaf = director.silences_microphone
         if self.ledger.controls.hanging_up and director.is_active:
@@ -162,7 +136,7 @@ class Engine:
     def connect(self, connection: Connection) -> None:
         ledger, resumes = self.ledger, connection.adapter.link.resumption is not None
         self.connection = connection
-        self._sender = Sender(ledger, self.microphone, self._resending, connection, self._take)
+        self._sender = Sender(ledger, self.microphone, self._resending, connection, self._intake)
         self.speaker.converter = connection.from_wire
         for id, content in ledger.outbox.waiting.copy().items():
             if isinstance(content, Update) or (is_retold(content) and not resumes):
@@ -172,7 +146,7 @@ class Engine:
         if not connection.basis:
             self.prepare(connection)
         connection.basis = None
-        self._take()
+        self._intake.take(connection)
 
     def receive(self, frame: bytes) -> None:
         if connection := self.connection:
@@ -182,8 +156,8 @@ class Engine:
             except jsontext.Malformed as error:
                 connection.adapter.note_gap()
                 start = connection.redact(frame[: limits.DIAGNOSTIC_CHARS].decode(errors="replace"))[:120]
-                self._record(ev.FrameSkipped(Problem("malformed_frame", f"{error} in {start!r}")), connection)
-            self._take()
+                self._intake.record(ev.FrameSkipped(Problem("malformed_frame", f"{error} in {start!r}")), connection)
+            self._intake.take(connection)
 
     def disconnect(self, ending: Ending) -> None:
         alive_at = self.connection.liveness.alive_at if self.connection else self.clock.now
@@ -231,10 +205,7 @@ class Engine:
         id = self.ledger.queue(content, respond)
         if isinstance(content, Commit | Clear):
             self.microphone.mark(id)
-        commit, self._commit = self._commit, _LastCommit(id, self.clock.now) if isinstance(content, Commit) else None
-        if commit and content == Request() and self.clock.now - commit.at < SAME_BREATH_SECONDS:
-            self._commit, commit.request = commit, id
-            self._refuse_request_of(commit)
+        self._intake.note_queued(id, content)
         return id
 
     def store_image(self, data: bytes, media_type: str) -> ImageRef:
@@ -253,7 +224,7 @@ class Engine:
         format, detection = self.setup.input_format, self.setup.turn_detection
         if on and self.microphone.has_news and detection is None:
             self.queue(Commit(), True)
-            self._commit = None  # a request that follows is not for this speech
+            self._intake.commit = None  # a request that follows is not for this speech
         elif on and self.microphone.has_news and detection:
             self.microphone.end_batch()
             self.microphone.add(format.silence(format.size_of(detection.get("silence_duration_ms", 500) + 1000)))
@@ -327,7 +298,7 @@ class Engine:
                 self.connection.rollover.at_next_pause(self.clock.now)
             case ev.ApprovalDecided() if self.connection and self.ledger.rounds.calls[event.call_id].hosted:
                 self.connection.adapter.decide(event.call_id, event.approved, event.reason)
-                self._take()
+                self._intake.take(self.connection)
 
     def _withhold_retelling(self, blocked_id: str) -> None:
         """Speech that a new connection did not hear is told as text, which may not have gone yet."""
@@ -350,91 +321,17 @@ class Engine:
         if call.rounds_too_many > 1:
             ledger.give_up_on(call.response_id, "failed", _ENDLESS_ROUNDS, also=(call_id,))
         if call.rounds_too_many > 2 and self.connection:
-            self.connection.adapter.abandon(_ENDLESS_ROUNDS)
+            self._abandon(_ENDLESS_ROUNDS, self.connection)
 
-    def _abandon(self, stall: Problem, connection: Connection) -> None:
-        """The adapter forgets all that it was asked, so what has not timed out yet is asked for again."""
-        connection.adapter.abandon(stall)
-        self._take()
+    def _abandon(self, error: Problem, connection: Connection) -> None:
+        """The adapter forgets all that it was asked, so what has not been given up is asked for again."""
+        connection.adapter.abandon(error)
+        self._intake.take(connection)
         if rest := tuple(cause for cause in self.ledger.conversation.causes() if cause in self.ledger.outbox.asked):
-            self.ledger.record(ev.RequestLapsed(rest, stall.code))
+            self.ledger.record(ev.RequestLapsed(rest, error.code))
 
-    # What the adapter has to tell
-
-    def _take(self) -> None:
-        if (connection := self.connection) is None:
-            return
-        adapter = connection.adapter
-        if connection.phase is HANDSHAKING and adapter.ready:
-            connection.accept()
-            self._resending.opened()
-        while adapter.events:
-            taken, adapter.events = adapter.events, []
-            for item in taken:
-                if isinstance(item, AudioReceived):
-                    self._watchdog.progress_at = self.clock.now
-                    self.speaker.add(item.response_id, item.data)
-                elif isinstance(item, ev.Event):
-                    self._record(item, connection)
-                else:
-                    self._obey(item, connection)
-            if self.ledger.rounds.broken:
-                self._ask_again([item.response_id for item in taken if isinstance(item, ev.ResponseEnded)])
-
-    def _record(self, event: ev.Event, connection: Connection) -> None:
-        self._watchdog.note(event)
-        if error := getattr(event, "error", None):  # providers echo keys in their errors
-            event = structs.replace(event, error=connection.redacted(error))
-        if isinstance(event, ev.ResponseEnded):
-            self.speaker.end(event.response_id)
-            return self.director.record_end(event)
-        if isinstance(event, ev.UsageReported) and (model := connection.adapter.setup.model) != self.setup.model:
-            event = structs.replace(event, model=event.model or model)  # a handoff is waiting for its pause
-        elif isinstance(event, ev.ToolFinished) and event.status != "ok":
-            event = structs.replace(event, output={"error": connection.redact(_message_of(event.output))})
-        self.ledger.record(event)
-        if not isinstance(event, ev.TextGenerated):
-            self._resending.note(event)
-        if isinstance(event, ev.InputRejected) and self._commit and self._commit.id == event.id:
-            self._commit.error = event.error
-            self._refuse_request_of(self._commit)
-        return None
-
-    def _obey(self, signal: Signal, connection: Connection) -> None:
-        match signal:
-            case BargedIn() if not self.director.is_guarding:
-                self._cut_playback(None, None)
-            case KeyPressed():
-                self._keypad.press(signal)
-            case RemotePlayback():
-                self.speaker.play_remotely(signal.response_id, signal.playing)
-            case Expiring() if self._rolls_over:
-                connection.rollover.plan(signal, self.clock.now)
-            case Failed():
-                connection.end(signal.ending)
-
-    def _ask_again(self, just_ended: list[str]) -> None:
-        """After a broken call: once in a row, and only if the model is not about to speak anyway."""
-        rounds = self.ledger.rounds
-        (response_id, cause), *later = rounds.broken.items()
-        if response_id in just_ended and not (
-            later or response_id in rounds.blocked or self.ledger.conversation.causes()
-        ):
-            is_voided = cause in rounds.calls and rounds.calls[cause].voided
-            self.ledger.record(ev.ReplyWanted(response_id if is_voided else cause))
-
-    def _refuse_request_of(self, commit: _LastCommit) -> None:
-        """A request made right after a commit is for that speech. If voice detection took it, it has its reply."""
-        if commit.request and commit.error and commit.request not in self.ledger.outbox.asked:
-            self.ledger.record(ev.InputRejected(commit.request, commit.error))
-
-    def _cut_playback(self, played_ms: int | None, played_chars: int | None) -> None:
-        if self.setup.output != "audio":
-            self.speaker.cut_text(played_chars if played_ms is None else round(played_ms * CHARS_PER_MS))
-            return
-        for cut in self.speaker.cut(played_ms):
-            if self.connection:
-                self.connection.adapter.truncate(cut.response_id, cut.heard_ms)
+    def _cut_playback(self, played_ms: int | None = None, played_chars: int | None = None) -> None:
+        self._intake.cut_playback(self.connection, played_ms, played_chars)
 
     def _log_lost_audio(self, reason: str) -> None:
         if lost := self.microphone.lost_bytes:
@@ -444,10 +341,6 @@ class Engine:
     def _release_connection(self) -> None:
         if self.connection:
             self.connection.adapter.close()
-            self._take()
+            self._intake.take(self.connection)
         self._keypad.flush()
         self.connection = self._sender = None
-
-
-def _message_of(output: Any) -> str:
-    return jsontext.as_text(output.get("error", output) if isinstance(output, dict) else output)

@@ -1,13 +1,13 @@
 """Decides when the call leaves an open connection, and when to have another ready: for a freeze, a stall or a move."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from turnlog.core.adapter import Ending
 from turnlog.core.audio.speaker import Speaker
 from turnlog.core.engine.connection import Connection
 from turnlog.core.engine.director import Director
+from turnlog.core.engine.intake import Intake
 from turnlog.core.engine.liveness import SUSPECTED
 from turnlog.core.engine.resending import Resending
 from turnlog.core.engine.watchdog import Watchdog
@@ -25,8 +25,8 @@ class Lookout:
     director: Director
     resending: Resending
     watchdog: Watchdog
+    intake: Intake
     stall_seconds: float | None
-    record: Callable[[ev.Event, Connection], None]  # as if the adapter had told it
 
     def watch(self, connection: Connection, now: float) -> None:
         liveness, adapter, step = connection.liveness, connection.adapter, None
@@ -69,4 +69,5 @@ class Lookout:
             has_spoken = id in ledger.audio_ms or (response.chars and (setup.call_id or setup.output == "text"))
             if has_spoken and not (response.backend or self.director.is_guarding):
                 status = "interrupted" if response.cut else "incomplete"
-                self.record(ev.ResponseEnded(id, status, response.answers, inferred=True, error=error), connection)
+                ended = ev.ResponseEnded(id, status, response.answers, inferred=True, error=error)
+                self.intake.record(ended, connection)

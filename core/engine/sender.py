@@ -1,11 +1,10 @@
 """Sends what the outbox and the microphone hold, in order, and asks for the replies that are owed."""
 
-from collections.abc import Callable
-
 from turnlog.core import wording
 from turnlog.core.adapter import Profile
 from turnlog.core.audio.microphone import Microphone
 from turnlog.core.engine.connection import OPEN, Connection
+from turnlog.core.engine.intake import Intake
 from turnlog.core.engine.resending import Resending
 from turnlog.core.errors import LimitError
 from turnlog.core.log import events as ev
@@ -22,10 +21,9 @@ class Sender:
         microphone: Microphone,
         resending: Resending,
         connection: Connection,
-        take: Callable[[], None],
+        intake: Intake,
     ) -> None:
-        """`take` puts the adapter's events in the log, where they may bear on the next send."""
-        self._ledger, self._outbox, self._microphone, self._take = ledger, ledger.outbox, microphone, take
+        self._ledger, self._outbox, self._microphone, self._intake = ledger, ledger.outbox, microphone, intake
         self._resending = resending
         self._connection, self._adapter, self._clock = connection, connection.adapter, ledger.log.clock
 
@@ -187,7 +185,7 @@ class Sender:
         self._ledger.record(ev.InputSent(id))
         if not isinstance(content, Request):
             adapter.send(id, _worded(content))
-            self._take()
+            self._intake.take(self._connection)  # its events may bear on the next send
         if marked:
             self._microphone.pop()
             self._send_queued_audio()
