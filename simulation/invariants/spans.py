@@ -30,12 +30,15 @@ def check(call: Observed, records: list[turnlog.Record]) -> None:
     _inputs(call, sp.only(sp.Input, spans))
     _speech(call, sp.only(sp.Speech, spans))
     shown, abandoned = {span.id: span for span in sp.only(sp.Response, spans)}, given_up(call)
+    guessed = {cause for span in shown.values() for cause in span.started.guessed}
     for response in call.truth.responses:
         if response.id in shown and read(response.ended) and not (response.id in abandoned or call.is_split(response)):
-            _response(call, response, shown[response.id])
+            _response(call, response, shown[response.id], guessed)
 
 
-def _response(call: Observed, response: Response, span: sp.Response) -> None:
+def _response(call: Observed, response: Response, span: sp.Response, guessed: set[str]) -> None:
+    """A response that is guessed to answer a cause is also taken to be the one that was asked for."""
+
     def holds(what: str, condition: object) -> None:
         if not condition:
             raise Violation("report.span", f"its {what} is wrong in {span}")
@@ -55,7 +58,7 @@ def _response(call: Observed, response: Response, span: sp.Response) -> None:
         text = span.text
         holds("text", text and is_near(text.start, said[0]) and text.end > said[-1] - ROUNDING_SECONDS)
         holds("output", span.has_output)
-    if response.requested and span.started.answers and not span.started.guessed:
+    if response.requested and span.started.answers and guessed.isdisjoint(span.started.answers):
         holds("request", any(is_near(span.asked_at, at) for at in call.world.prompts))
 
 
