@@ -134,6 +134,8 @@ class Backend:
         if delegation.target == "client":
             self._hand_to_app(delegation.id, offset_ms)
             return
+        if delegation.response_id and any(work.wire_id == delegation.response_id for work in self._working):
+            return  # a crash cut the log between this frame's events and the note that it was read
         # Azure echoes no id, and another client may have given none.
         ours = (r for r in self._requests if (r.name == echo if echo else self._port.profile.azure or not r.name))
         request = next(ours, None)
