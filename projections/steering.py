@@ -16,6 +16,7 @@ Facts = dict[str, str | int | bool]
 
 IN_HISTORY = ("system", "keys", "summary")  # these kinds are entries too
 _ROLES = {"context": "system", "keys": "keys"}
+_ROUNDING_SECONDS = 0.005  # the log has whole milliseconds for each of the responses that play in a row
 
 
 @dataclass(kw_only=True)
@@ -92,7 +93,8 @@ class Steering(Fold):
         elif played and not played.status:
             is_reported = isinstance(event, ev.PlaybackFinished) and event.response_id == played.id
             # Gaps that are too short for the log make it end later. The end of the call would have logged a cut.
-            is_over = played.end + (0 if isinstance(event, ev.SessionEnded) else BREAK_SECONDS) <= self.at
+            margin = -_ROUNDING_SECONDS if isinstance(event, ev.SessionEnded) else BREAK_SECONDS
+            is_over = played.end + margin <= self.at
             if is_reported or (is_over and not self._timeline.may_be_recovering):
                 control.heard_in_full = True
             elif not isinstance(event, ev.SessionEnded):

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 import turnlog
+from turnlog.core.log import events as ev
 from turnlog.projections import entries as en
 from turnlog.projections.exports import from_history
 from turnlog.projections.retelling import Step, retell
@@ -76,7 +77,7 @@ def script(call: Observed, records: list[turnlog.Record]) -> None:
     is_in_order = said == [*dict.fromkeys(word for word in heard if word[0] == "w")] or call.made
     demand(is_in_order, "export.script", f"{heard} is told as {said}")
     _cuts(call, steps)
-    broke_off = any(isinstance(record.event, turnlog.events.AudioResumed) for record in records)  # words are shared out
+    broke_off = any(isinstance(record.event, ev.AudioResumed) for record in records)  # words are shared out
     if len(call.world.providers) == 1 and not (call.made or call.app.runs or call.app.steers or broke_off):
         _pace(call, steps)
 
@@ -84,8 +85,11 @@ def script(call: Observed, records: list[turnlog.Record]) -> None:
 def _cuts(call: Observed, steps: list[Step]) -> None:
     """A reply that the caller cut into is left open for them to do that again."""
     finished = {word for step in steps if step.name == "model_says" for word in words(step.arguments[0])}
-    events = (record.event for record in call.app.records)
-    cut = {event.response_id for event in events if isinstance(event, turnlog.events.PlaybackCut)}
+    events = [record.event for record in call.app.records]
+    # The link can break between a cut and the word of the speech that made it.
+    spoke = max((seq for seq, event in enumerate(events) if isinstance(event, ev.SpeechStarted)), default=0)
+    cut = {event.response_id for event in events if isinstance(event, ev.PlaybackCut)}
+    cut &= {event.response_id for event in events[:spoke] if isinstance(event, ev.ResponseStarted)}
     by_the_caller = not (call.app.interruptions or call.app.flagged or call.app.process or call.app.steers)
     for response in call.truth.responses if by_the_caller and {*call.world.providers} <= {"openai", "azure"} else ():
         if response.id in cut and read_since(read_tick(response.shown), *call.truth.barge_ins):

@@ -30,6 +30,12 @@ _PROMPT = re.compile(rb'"response\.create"|"session\.(instruc|commen)|"turnCompl
 _UNACKNOWLEDGED_TEXT = re.compile(rb'{"clientContent"|{"type":"response.item.create"')
 
 
+def _has_sound(frame: bytes) -> bool:
+    """Silence takes few letters in base64. A batch may have its sound in any part."""
+    size = len(frame)
+    return any(len({*frame[end - 60 : end]}) > 4 for end in (size // 4 if size > 800 else -10, size // 2 + 60, -10))
+
+
 class _Pipe:
     def __init__(self, world: "World", server: Server, listener: Listener) -> None:
         self.world, self.server, self.listener = world, server, listener
@@ -57,7 +63,7 @@ class _Pipe:
                 self.server.disconnect()
                 world.loop.call_soon(self.listener.on_closed, 1006, "the connection was lost")
                 return
-            if _AUDIO.match(frame) and any(len({*frame[end - 60 : end]}) > 4 for end in (len(frame) // 2 + 60, -10)):
+            if _AUDIO.match(frame) and _has_sound(frame):
                 world.sounds.append((len(world.providers) - 1, world.tick))
             world.results += [frame] if b'"functionResponses"' in frame else []
             world.unacknowledged_texts += [frame] if _UNACKNOWLEDGED_TEXT.match(frame) else []
