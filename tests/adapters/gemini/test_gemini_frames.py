@@ -4,122 +4,36 @@ A row is what happens, then all that the adapter makes of it. A number is that m
 """
 
 import json
-import re
 
 import pytest
-
-from turnlog import adapters
-from turnlog import events as ev
-from turnlog.core.adapter import AudioReceived, BargedIn, Expiring, Failed, Link
-from turnlog.core.log.values import Clock, Commit, Message, Problem, Setup, ToolOutput, ToolSpec
-from turnlog.core.state.ledger import Ledger
-from turnlog.projections.state import Projections
-
-V2_5, CASCADE = "gemini:gemini-2.5-flash-native-audio-latest", "vertex:gemini-live-2.5-flash"
-V3_1 = "gemini:gemini-3.1-flash-live-preview"
-V3_8, THINKING = "gemini:gemini-3.8-live", "gemini:gemini-3.8-live-extended-thinking"
-TOOLS = (
-    ToolSpec("f", "", {"type": "object", "properties": {}}),
-    ToolSpec("g", "", {"type": "object", "properties": {}}, True),
+from gemini_support import (
+    ASKED,
+    AUDIO,
+    CALLED,
+    CASCADE,
+    FILLER,
+    GC,
+    INT,
+    SPOKEN,
+    START,
+    STOP,
+    TC,
+    THINKING,
+    THOUGHT,
+    V2_5,
+    V3_1,
+    V3_8,
+    Bench,
+    calls,
+    content,
+    end,
+    heard,
+    play,
+    say,
 )
 
-
-def content(**fields):
-    return {"serverContent": fields}
-
-
-def say(text):
-    return content(outputTranscription={"text": text})
-
-
-def heard(text):
-    return content(inputTranscription={"text": text})
-
-
-def end(**fields):
-    return content(turnComplete=True, **fields) | {"usageMetadata": {"promptTokenCount": 10}}
-
-
-def calls(*ids):
-    """`f1` calls the blocking tool, and `g1` the background one."""
-    return {"toolCall": {"functionCalls": [{"id": id, "name": id[0]} for id in ids]}}
-
-
-GC, INT, TC = content(generationComplete=True), content(interrupted=True), end()
-AUDIO = content(modelTurn={"parts": [{"inlineData": {"data": "AAAA"}}]})
-THOUGHT = content(modelTurn={"parts": [{"text": "Hm", "thought": True}]})
-START, STOP = ({"voiceActivity": {"type": f"ACTIVITY_{edge}"}} for edge in ("START", "END"))
-
-
-def told(event):
-    match event:
-        case ev.ResponseStarted():
-            return f"start {event.response_id} {'+'.join(event.answers)}"
-        case ev.ResponseEnded():
-            marks = ["not-final"] * (not event.final) + ["inferred"] * event.inferred
-            return " ".join([event.status, event.response_id, "+".join(event.answers), *marks])
-        case ev.TextGenerated():
-            return f"{event.channel} {event.text}"
-        case ev.InputJoined():
-            return f"{'joined' if event.confirmed else 'unconfirmed'} {event.id}"
-        case ev.ReplyGivenUp():
-            return f"{event.status} {'+'.join(event.causes)} {event.response_id or ''}"
-        case ev.UsageReported():
-            return f"bill {event.response_id} {event.usage.input_tokens}"
-        case ev.TranscriptExtended() | ev.TranscriptRevised():
-            return f"{event.type} {event.turn_id} {event.text}"
-        case ev.TranscriptEnded():
-            return f"{event.status} {event.turn_id}"
-        case AudioReceived():
-            return f"audio {event.response_id}"
-        case Expiring():
-            return f"expiring {event.at:g}"
-        case Failed():
-            return event.ending.next
-        case BargedIn():
-            return "barge-in"
-    named = (getattr(event, name, None) for name in ("call_id", "turn_id", "id"))
-    return f"{event.type} {next(filter(None, named), '')}"
-
-
-class Bench:
-    def __init__(self, model, ready=True, **settings):
-        adapter_type, profile = adapters.resolve(model, {})
-        link = Link.to(Ledger(Clock(), Projections()))
-        self.adapter = adapter_type(Setup(model=model, tools=TOOLS, **settings), profile, link)
-        self.adapter.open([])
-        self.take({"setupComplete": {}} if ready else 0)
-
-    def take(self, step):
-        adapter, held = self.adapter, []
-        if isinstance(step, dict):
-            adapter.receive(json.dumps(step).encode())
-        elif not isinstance(step, str):
-            until = adapter.clock.now + step
-            while adapter.deadline <= until:
-                adapter.clock.now = adapter.deadline
-                adapter.tick()
-            adapter.clock.now = until
-        elif step == "mic":
-            adapter.send_audio(b"\0\0")
-        else:
-            verb, id = step.split()
-            sent = {"result": ToolOutput(id, id[0], "ok", 1), "commit": Commit()}.get(verb, Message("user", id))
-            if adapter.takes(sent):
-                adapter.send(id, sent)
-                adapter.request((id,)) if verb == "ask" else adapter.flush()
-            else:
-                held = ["held"]
-        events = [told(event) for event in adapter.events if not isinstance(event, ev.ReplyRequested)]
-        adapter.events, adapter.frames = [], []
-        names = re.sub(r"(resp|turn)_0_", lambda match: match[1][0], ", ".join(held + events))
-        return " ".join(names.split()).replace(" ,", ",")
-
-
-ASKED = [("ask A", ""), (say("a"), "joined A, start r1 A, text a")]
-CALLED = [("ask A", ""), (calls("f1"), "joined A, start r1 A, call.assembled f1")]
-FILLER = [*ASKED, (calls("f1"), "call.assembled f1"), ("result f1", ""), (0.02, "")]
-SPOKEN = [(START, "speech.started t1, barge-in"), (STOP, "speech.stopped t1, speech.joined t1")]
+from turnlog import events as ev
+from turnlog.core.log.values import Problem
 
 # fmt: off
 TABLES = {
@@ -216,6 +130,34 @@ TABLES = {
     "voice detection takes no commit": (V3_8, [("commit C", "input.rejected C")]),
     "input from tools is input": (V3_8, [
         *ASKED, ({"usageMetadata": {"promptTokenCount": 10, "toolUsePromptTokenCount": 5}}, "bill r1 15")]),
+    "a transcript that trails the reply shows that it was to speech": (V2_5, [
+        ("mic", ""), ("ask A", ""), (1, ""), (say("a"), "joined A, speech.joined t1, start r2 A, text a"),
+        (heard(" Hi"), "transcript.extended t1 Hi"), (TC, "bill r2 10, final t1, completed r2 t1 inferred"),
+        (2.9, ""), (0.2, "silent A r2")]),
+    "words that cut a reply are not those that it answered": (V2_5, [
+        ("mic", ""), (say("a"), "speech.joined t1, start r2, text a"), (INT, "barge-in"),
+        (heard("Stop"), "speech.started t3, speech.joined t3, transcript.extended t3 Stop")]),
+    "a piece after the next turn has ended is that one's": (V3_8, [
+        *SPOKEN, (say("a"), "start r2 t1, text a"), (heard("Hi"), "transcript.extended t1 Hi"),
+        (START, "speech.started t3, barge-in"), (STOP, "speech.stopped t3, speech.joined t3"),
+        (heard(" you"), "transcript.extended t3 you")]),
+    "nothing is given up while the caller speaks": (V3_8, [("ask A", ""), SPOKEN[0], (60, "")]),
+    "filler ends once the result has had time to arrive": (V3_8, [
+        *FILLER, (0.98, ""), (0.01, "completed r1 A"), (10, "unconfirmed f1, silent f1")]),
+    "a result that is sent into a cut turn leaves it whole": (V3_8, [
+        *ASKED, (calls("f1"), "call.assembled f1"), (INT, "barge-in"), ("result f1", ""),
+        (TC, "bill r1 10, completed r1 A")]),
+    "causes that are carried to no reply are given up": (V3_8, [
+        ("ask A", ""), (THOUGHT, "joined A, start r1 A, reasoning Hm"), (INT, "barge-in"),
+        (TC, "bill r1 10, interrupted r1 A not-final"), (10, "silent A+r1"), (60, ""),
+        ("ask B", ""), (say("b"), "unconfirmed B, start r2 B, text b")]),
+    "a cut that has shown nothing and has no bill is no response": (V3_8, [
+        ("ask A", ""), (INT, "barge-in"), (content(turnComplete=True), ""),
+        (say("a"), "joined A, start r1 A, text a")]),
+    "a gateway's error fails nothing while a reply is under way, or none is owed": (V2_5, [
+        ({"error": {"status": "INTERNAL"}}, "provider.error"), *ASKED, ("ask B", ""),
+        ({"error": {"status": "INTERNAL"}}, "provider.error")]),
+    "a warning with no time left is for now": (V3_8, [(2, ""), ({"goAway": {"timeLeft": "soon"}}, "expiring 2")]),
     "handles and warnings": (V3_8, [
         ({"sessionResumptionUpdate": {"resumable": False}}, ""),
         ({"sessionResumptionUpdate": {"newHandle": "h"}}, "connection.resumption_point"),
@@ -224,10 +166,6 @@ TABLES = {
         ("ask A", ""), ({"error": {"status": "INTERNAL"}}, "provider.error, joined A, failed A"), (60, "")]),
 }
 # fmt: on
-
-
-def play(bench, rows):
-    assert [(step, bench.take(step)) for step, _ in rows] == rows
 
 
 @pytest.mark.parametrize("name", TABLES)

@@ -3,137 +3,31 @@
 A row is a step and what it must yield, as short lines. Made-up ids lose their numbers: `speech1`, `turn1`, `speech2`.
 """
 
-import json
-import re
-
-import pybase64
 import pytest
+from live_support import (
+    DONE,
+    IDLE,
+    PAUSED,
+    SPEAKING,
+    TOLD,
+    VOICE,
+    WORKING,
+    Bench,
+    asks,
+    backend,
+    calls,
+    check,
+    delegates,
+    error,
+    hears,
+    interrupts,
+    receipt,
+    returns,
+    says,
+    types,
+)
 
-from turnlog.adapters import resolve
-from turnlog.core.adapter import AudioReceived, Failed, Link
-from turnlog.core.log import events as ev
-from turnlog.core.log.values import Clock, Message, Problem, Setup, ToolOutput
-from turnlog.core.state.ledger import Ledger
-from turnlog.projections.state import Projections
-
-VOICE = {"type": "session.output_audio.delta", "delta": pybase64.b64encode_as_string(b"\0\x10" * 2400)}
-IDLE = {"type": "session.output_audio.delta", "delta": pybase64.b64encode_as_string(b"\0\0" * 2400)}
-
-
-def says(text, start_ms, who="output"):
-    return {"type": f"session.{who}_transcript.delta", "delta": text, "start_ms": start_ms, "end_ms": start_ms + 200}
-
-
-def hears(text, start_ms):
-    return says(text, start_ms, "input")
-
-
-def delegates(response_id, echo=None, target="responses"):
-    delegation = {"id": "d", "target": target, "response_id": response_id}
-    return {"type": "session.delegation.created", "delegation": delegation, "client_event_id": echo}
-
-
-def backend(kind, response_id=None, **fields):
-    event = {"type": f"response.{kind}", **fields} | ({"response": {"id": response_id}} if response_id else {})
-    return {"type": "response.event", "delegation_id": "d", "event": event}
-
-
-def calls(id):
-    return backend("output_item.done", item={"type": "function_call", "call_id": id, "name": "f", "arguments": "{}"})
-
-
-def error(code, echo=None, **fields):
-    return {"type": "error", "error": {"code": code, "client_event_id": echo, **fields}}
-
-
-def receipt(echo="$receipt"):
-    """`$kind` stands for the id of the latest frame of that kind."""
-    return {"type": "session.updated", "client_event_id": echo}
-
-
-def types(id, text="Hi"):
-    return lambda adapter: adapter.send(id, Message("user", text))
-
-
-def returns(id):
-    return lambda adapter: adapter.send(id, ToolOutput(id, "f", "ok", "42"))
-
-
-def asks(*causes):
-    return lambda adapter: adapter.request(causes) if adapter.takes_request() else adapter.write({"type": "(waits)"})
-
-
-def interrupts(adapter):
-    adapter.truncate(adapter._voice.speech.id, 0)
-
-
-class Bench:
-    def __init__(self, model="gpt-live:m", started=True, **setup):
-        self.ledger, self.names, self.ids = Ledger(Clock(), Projections()), {}, {}
-        kind, profile = resolve(model, {})
-        self.adapter = kind(Setup(model=model, **setup), profile, Link.to(self.ledger, "tag"))
-        self.adapter.open([])
-        self.step({"type": "session.started"} if started else 0)
-
-    def step(self, step):
-        adapter = self.adapter
-        if isinstance(step, list):
-            return [line for each in step for line in self.step(each)]
-        if isinstance(step, dict):
-            adapter.receive(re.sub(r"\$(\w+)", lambda kind: self.ids[kind[1]], json.dumps(step)).encode())
-        elif callable(step):
-            step(adapter)
-        else:
-            end = adapter.clock.now + step
-            while adapter.deadline <= end:
-                adapter.clock.now = max(adapter.clock.now, adapter.deadline)
-                adapter.tick()
-            adapter.clock.now = end
-        lines = [*map(self._event, adapter.events), *(self._frame(json.loads(frame)) for frame in adapter.frames)]
-        adapter.events, adapter.frames = [], []
-        return [re.sub(r"(speech|turn|work)_\d+_\d+", self._name, line) for line in lines if line]
-
-    def _name(self, id):
-        return self.names.setdefault(id[0], f"{id[1]}{1 + sum(id[1] in known for known in self.names)}")
-
-    def _frame(self, frame):
-        if id := frame.get("event_id"):
-            self.ids[id.partition("_")[0]] = id
-        return "audio" not in frame and f"> {frame['type'].removeprefix('session.').removeprefix('response.')}"
-
-    def _event(self, event):
-        match event:
-            case ev.ResponseStarted():
-                return f"start {event.response_id}"
-            case ev.ResponseEnded():
-                return f"{event.status if event.final else 'over'} {event.response_id}: {' '.join(event.answers)}"
-            case ev.TextGenerated() | ev.TranscriptExtended():
-                return f"{getattr(event, 'response_id', None) or event.turn_id} {event.text!r}"
-            case ev.ReplyGivenUp():
-                return f"{event.status} {' '.join(event.causes)}: {event.response_id or ''}"
-            case ev.InputJoined():
-                return f"{'joined' if event.confirmed else 'unconfirmed'} {event.id}"
-            case ev.UsageReported():
-                return f"billed {event.usage.billed_seconds:g} s"
-            case AudioReceived():
-                return f"audio {event.response_id}"
-            case Failed():
-                return event.ending.next
-            case ev.SpeechJoined() | ev.ProviderComplained():
-                return None
-        return event.type
-
-
-TOLD = ["> thinking.append", "> item.create", "> update"]
-WORKING = [
-    (types("a"), TOLD),
-    (asks("a"), ["> create"]),
-    (receipt(), ["joined a"]),
-    (delegates("r", "$ask"), ["start r"]),
-]
-DONE = (backend("completed", "r"), ["over r: a"])
-PAUSED = [*WORKING, (calls("c"), ["call.assembled"]), (backend("completed", "r"), ["completed r: a"])]
-SPEAKING = (says("Well.", 0), ["start speech1", "speech1 'Well.'"])
+from turnlog.core.log.values import Problem
 
 TABLES = {
     "a typed question is answered by the speech after its work": [
@@ -277,15 +171,82 @@ TABLES = {
         ([backend("created", "s"), backend("completed", "s")], ["start s", "over s: c"]),
         (receipt(), ["joined c"]),
     ],
+    "silenced filler is not taken for the answer in mid-sentence": [
+        *WORKING,
+        (says("Let me ask", 0), ["start speech1", "speech1 'Let me ask'"]),
+        (interrupts, ["> instructions.append"]),
+        DONE,
+        ([says(" Ann.", 200), says(" and so.", 400)], ["speech1 ' Ann.'", "speech1 ' and so.'"]),
+        (says(" Yes.", 600), ["interrupted speech1: ", "start speech2", "speech2 ' Yes.'"]),
+    ],
+    "nor before its work is done, nor for a caller who is still speaking": [
+        *WORKING,
+        SPEAKING,
+        (interrupts, ["> instructions.append"]),
+        (says(" So.", 200), ["speech1 ' So.'"]),
+        ([hears("No", 400), says(" Now.", 400)], ["speech.started", "turn1 'No'", "speech1 ' Now.'"]),
+    ],
+    "a silenced answer runs on though more is due": [
+        SPEAKING,
+        (interrupts, ["> instructions.append"]),
+        ([delegates("r"), backend("completed", "r"), says(" So.", 200)], ["start r", "over r: ", "speech1 ' So.'"]),
+    ],
+    "silenced filler that nothing follows is an interrupted answer": [
+        *WORKING,
+        SPEAKING,
+        (interrupts, ["> instructions.append"]),
+        DONE,
+        (6.1, ["interrupted speech1: ", "interrupted a: speech1", "interrupted r: speech1"]),
+    ],
+    "the voice talks on over the caller, until it pauses": [
+        SPEAKING,
+        ([hears("Stop", 100), hears(" it", 1800)], ["speech.started", "turn1 'Stop'", "turn1 ' it'"]),
+        (says(" And", 700), ["speech1 ' And'"]),
+        (says(" so", 1500), ["interrupted speech1: ", "start speech2", "speech2 ' so'"]),
+    ],
+    "once the caller is done, a short gap begins the answer": [
+        SPEAKING,
+        ([hears("No", 100), says(" and", 300)], ["speech.started", "turn1 'No'", "speech1 ' and'"]),
+        (says(" so", 700), ["interrupted speech1: ", "start speech2", "speech2 ' so'"]),
+    ],
+    "and so does a capital": [
+        SPEAKING,
+        (hears("No", 100), ["speech.started", "turn1 'No'"]),
+        (says("Okay", 300), ["interrupted speech1: ", "start speech2", "speech2 'Okay'"]),
+    ],
+    "speech that goes on long after the caller's answers them": [
+        SPEAKING,
+        (hears("Hm", 100), ["speech.started", "turn1 'Hm'"]),
+        ([says(" a", at) for at in range(200, 1800, 200)], ["speech1 ' a'"] * 8),
+        (11, ["transcript.ended", "completed speech1: turn1"]),
+    ],
+    "speech about a turn that is then delegated was filler": [
+        (
+            [hears("Why?", 0), says("Well.", 400)],
+            ["speech.started", "turn1 'Why?'", "start speech1", "speech1 'Well.'"],
+        ),
+        ([delegates("r"), backend("completed", "r")], ["start r", "over r: turn1"]),
+        ([says(" So.", 600), 2.1], ["speech1 ' So.'", "transcript.ended", "completed speech1: turn1 r"]),
+    ],
+    "filler has its pause counted from the end of the work": [
+        *WORKING,
+        SPEAKING,
+        (1.5, []),
+        DONE,
+        ([1.5, says(" Yes.", 3000)], ["speech1 ' Yes.'"]),
+    ],
+    "what is due is not given up while the voice speaks": [
+        SPEAKING,
+        ([delegates("r"), backend("completed", "r")], ["start r", "over r: "]),
+        ([1.5, VOICE] * 5, ["audio speech1"] * 5),
+        (5.9, ["completed speech1: "]),
+        (0.2, ["silent r: speech1"]),
+    ],
     "seconds are a running total": [
         ({"type": "session.usage.updated", "usage": {"seconds": 15}}, ["billed 15 s"]),
         ({"type": "session.closed", "reason": "expired", "usage": {"seconds": 18}}, ["billed 3 s", "redial"]),
     ],
 }
-
-
-def check(bench, rows):
-    assert [bench.step(step) for step, _ in rows] == [expected for _, expected in rows]
 
 
 @pytest.mark.parametrize("name", TABLES)
