@@ -138,7 +138,7 @@ class Scene:
                 return "approval", f"approval of {call.name}"
             if not call.started and call.response_id in self.outbox.held:
                 return "guardrail", f"a guardrail's verdict on {call.response_id}"
-            return "tool", f"the tool {call.name}"
+            return "tool", f"the tool {call.name}" + ("" if call.started or call.hosted else " to start")
         if cause in self.projections.directions and any(
             owed.id == cause and owed.needs_audio for owed in self.projections.obligations.owed
         ):

@@ -180,8 +180,7 @@ class Reports:
             demand(is_near(stage.start, at), "report.explain", f"{stage} does not begin at {at:g}")
             demand(stage.kind in KINDS, "report.explain", f"{stage} is of no known kind")
             at = stage.start + stage.seconds
-            is_closing = stage.start > self._call.left_at - _STEP_SECONDS  # then a call waits, and never starts
-            if stage.kind == "tool" and "lookup" in stage.waited_on and not is_closing:
+            if stage.kind == "tool" and re.search(r"lookup\w*\b(?! to start)", stage.waited_on):
                 ran = _overlap([(stage.start, at)], [*self._runs.values()]) > stage.seconds - ROUNDING_SECONDS
                 demand(ran, "report.explain", f"no tool was running in {stage}")
             if stage.kind == "guardrail":

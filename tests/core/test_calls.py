@@ -259,3 +259,27 @@ def test_after_an_unreadable_frame_a_call_runs_only_if_its_arguments_are_restate
 
     assert outcome(None) == ("call.rejected", None)
     assert outcome('{"amount": 100}') == ("call.assembled", {"amount": 100})
+
+
+@pytest.mark.parametrize("ref", [Ref(call_id="a", position=0), Ref(item_id="i", position=0)])
+def test_an_id_outweighs_a_position_that_another_item_had(stream, ref):
+    stream.note_other_item(Ref(item_id="message", position=0))
+    stream.extend(ref, "{}")
+    stream.close(Ref("a", "i"), "f")
+    assert stream.whole == {"a": ("f", {})}
+
+
+def test_a_position_is_not_given_to_a_call_that_has_another_or_is_closed(stream):
+    stream.close(Ref("a"), "f", "{}")
+    stream.open(Ref("b", position=0), "f")
+    stream.extend(Ref(position=1), '{"x": 1}')
+    stream.close(Ref("c", position=1), "g")
+    stream.close(Ref("b"), "f", "{}")
+    assert stream.whole == {"a": ("f", {}), "b": ("f", {}), "c": ("g", {"x": 1})}
+
+
+def test_a_call_that_may_lack_a_piece_is_rejected_as_such(stream):
+    stream.extend(Ref("a"), "{}")
+    stream.note_gap()
+    stream.close(Ref("a"), "f")
+    assert stream.rejected == [("a", "malformed_frame")]

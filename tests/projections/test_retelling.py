@@ -5,7 +5,7 @@ from written_call import WrittenCall
 
 import turnlog
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import Message, Problem, Request
+from turnlog.core.log.values import Commit, Message, Problem, Request
 from turnlog.projections.retelling import retell
 from turnlog.simulation import Call
 
@@ -35,6 +35,7 @@ def steps(call):
             [ev.ResponseStarted("r"), ev.ResponseEnded("r", "failed", error=FAILED)],
             ("Not played: a response failed", "server_error"),
         ),
+        ([ev.ResponseStarted("r"), ev.ResponseEnded("r", "incomplete")], ("Not played: a response failed",)),
         (
             [ev.ResponseStarted("r"), ev.CallAssembled("r", "c", "search", {}, hosted=True)],
             ("Not played: the provider ran its own tool", "search"),
@@ -91,3 +92,102 @@ def test_a_reply_that_was_stopped_before_its_audio_leaves_the_pause_behind_it():
     assert sum(step.arguments[0] if step.name == "advance" else step.seconds for step in steps) == pytest.approx(
         2.5, abs=0.15
     )
+
+
+def timed(call):
+    return [
+        (step.name, *step.arguments, step.seconds)
+        for step in retell(turnlog.replay(call.log).records())
+        if step.name.startswith(("model_", "preface", "user_says"))
+    ]
+
+
+def test_a_reply_that_broke_off_has_its_words_shared_out_by_time():
+    call = WrittenCall()
+    call.add(ev.ResponseStarted("r", (asked := call.user_types("Count"),)), ev.AudioBegan("r"))
+    call.add(ev.TextGenerated("r", "a b c d e f g h"), 5, ev.AudioResumed("r", 4000), 5, ev.AudioResumed("r", 7000))
+    call.ledger.audio_ms["r"] = 8000
+    call.model_ends("r", asked)
+    assert timed(call) == [
+        ("model_starts_saying", "a b c d", 4),
+        ("model_starts_saying", "e f g", 3),
+        ("model_says", "h", 1),
+    ]
+
+
+@pytest.mark.parametrize(("break_ms", "words"), [(100, ["a", "b c"]), (7900, ["a b", "c"])])
+def test_each_piece_of_it_has_a_word(break_ms, words):
+    call = WrittenCall()
+    call.add(ev.ResponseStarted("r", (asked := call.user_types("Count"),)), ev.AudioBegan("r"))
+    call.add(ev.TextGenerated("r", "a b c"), 9, ev.AudioResumed("r", break_ms))
+    call.ledger.audio_ms["r"] = 8000
+    call.model_ends("r", asked)
+    assert [text for _, text, _ in timed(call)] == words
+
+
+@pytest.mark.parametrize("filler_first", [True, False])
+def test_filler_is_said_ahead_of_its_call(filler_first):
+    call = WrittenCall()
+    asked = call.user_types("When?")
+    filler = [
+        ev.ResponseStarted("s", (asked,)),
+        ev.TextGenerated("s", "Well."),
+        2,
+        ev.ResponseEnded("s", "completed", final=False),
+    ]
+    work = [
+        ev.ResponseStarted("r", (asked,)),
+        ev.CallAssembled("r", "c", "f", {}),
+        ev.ResponseEnded("r", "completed"),
+        1,
+    ]
+    call.add(*(filler + work if filler_first else work + filler))
+    call.add(5, ev.ToolFinished("c", "f", "ok", 1))
+    call.model_says("c", "Now.", after=0)
+    assert steps(call)[2:6] == [
+        ("preface", "Well."),
+        ("model_calls_together", ("f", {})),
+        ("await_tools",),
+        ("model_says", "Now."),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("during", "said", "played"),
+    [
+        ("c", "Hold on. It is at noon.", [("Hold on.", 0.8), ("It is at noon.", 1.5)]),
+        ("c", "Hold on.", [("Hold on.", 2.3)]),
+        (None, "Hold on. It is at noon.", [("Hold on. It is at noon.", 2.3)]),
+    ],
+)
+def test_a_tools_words_are_parted_from_the_answer_that_they_ran_into(during, said, played):
+    call = WrittenCall()
+    work = call.model_begins(asked := call.user_types("When?"))
+    call.add(ev.CallAssembled(work, "c", "f", {}), ev.ResponseEnded(work, "completed", (asked,)))
+    words = call.ledger.queue(Request(words="Hold on.", during=during), True)
+    call.add(ev.ResponseStarted("s", (words,)), ev.AudioBegan("s"), ev.TextGenerated("s", said), 1)
+    call.ledger.audio_ms["s"] = 2300
+    call.add(ev.ToolFinished("c", "f", "ok", 1), 2, ev.ResponseEnded("s", "completed", (words, "c")))
+    assert timed(call)[1:] == [("model_says", *piece) for piece in played]
+
+
+def test_a_handover_is_noted_and_played_as_a_drop():
+    call = WrittenCall()
+    call.add(ev.ConnectionDropped("suspended"), ev.ConnectionOpened())
+    assert steps(call)[:2] == [("note", "The process left the call, which is played as a drop", "suspended"), ("drop",)]
+
+
+def test_a_turn_that_shows_only_after_its_commit_is_said_ahead_of_that():
+    call = WrittenCall()
+    commit = call.ledger.queue(Commit(), True)
+    call.add(1, ev.SpeechStarted("t"), ev.SpeechJoined("t"), ev.InputJoined(commit, turn_id="t"))
+    call.add(ev.TranscriptEnded("t", "final", "Hi"))
+    assert [name for name, *_ in steps(call)][:2] == ["user_says", "advance"]
+    assert timed(call) == [("user_says", "Hi", 0)]
+
+
+def test_an_aside_with_no_answer_is_given_some():
+    call = WrittenCall()
+    call.add(ev.AsideAsked("a", "Why?"), ev.AsideEnded("a", "failed"))
+    call.user_types("Hi")
+    assert ("answer_aside", "(no transcript)") in steps(call)

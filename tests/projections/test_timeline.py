@@ -1,3 +1,4 @@
+import pytest
 from written_call import WrittenCall
 
 import turnlog
@@ -93,3 +94,72 @@ def test_a_run_that_is_repeated_after_a_crash_ends_with_its_process():
     call.add(ev.ConnectionDropped("crash"), ev.ToolStarted("c"), 2, ev.ToolFinished("c", "look", "ok", 1))
     [tool] = sp.only(sp.Call, folded(call)[0].done)
     assert times(tool.runs) == [(0.3, 1.3, "crash"), (10.3, 12.3, "ok")]
+
+
+def spans_after(kind, *steps):
+    (call := WrittenCall()).add(*steps)
+    return sp.only(kind, folded(call)[0].finish())
+
+
+def test_what_the_log_ends_in_is_open_until_its_last_record():
+    steps = [
+        ev.SpeechStarted("t"),
+        ev.ResponseStarted("r"),
+        ev.CallAssembled("r", "c", "f", {}),
+        1,
+        ev.ToolStarted("c"),
+    ]
+    assert times(spans_after(sp.Speech, *steps)) == times(spans_after(sp.Call, *steps)) == [(0.3, 1.3, "open")]
+
+
+def test_speech_with_no_end_and_no_words_lasts_until_it_is_given_up():
+    assert times(spans_after(sp.Speech, ev.SpeechStarted("t"), 2, ev.TranscriptEnded("t", "given_up"))) == [
+        (0.3, 2.3, "")
+    ]
+
+
+def test_a_capture_that_begins_after_its_handshake_has_a_connection_that_works():
+    timeline = Timeline()
+    for seq, event in enumerate([ev.SessionConfigured(WrittenCall().setup), ev.ResponseStarted("r")]):
+        timeline.add(turnlog.Record(seq, 0, event))
+    assert timeline.connection.works
+
+
+def test_audio_that_the_provider_starts_again_is_one_playback():
+    assert len(spans_after(sp.Playback, ev.ResponseStarted("r"), ev.AudioBegan("r"), 1, ev.AudioBegan("r"))) == 1
+
+
+@pytest.mark.parametrize("ends_first", [True, False])
+def test_the_wait_for_held_audio_ends_at_its_release(ends_first):
+    call = WrittenCall()
+    call.add(ev.ResponseStarted("r", (call.user_types("Hi"),)), 1, ev.AudioBegan("r", held=True), 1)
+    last = [ev.ResponseEnded("r", "completed"), ev.Released("r")]
+    call.add(*(last if ends_first else last[::-1]))
+    assert times(sp.only(sp.Wait, folded(call)[0].finish())) == [(0.3, 2.3, "")]
+
+
+@pytest.mark.parametrize("ends_first", [True, False])
+@pytest.mark.parametrize("loss", [ev.PlaybackCut("r", 0, 0), ev.ConnectionDropped("suspended")])
+def test_held_audio_that_is_never_played_leaves_the_wait_to_what_follows(loss, ends_first):
+    call = WrittenCall()
+    call.add(ev.ResponseStarted("r", (call.user_types("Hi"),)), ev.AudioBegan("r", held=True), 1)
+    last = [ev.ResponseEnded("r", "completed"), loss]
+    call.add(*(last if ends_first else last[::-1]))
+    call.model_says("r", "Hello", after=1)
+    assert times(sp.only(sp.Wait, folded(call)[0].finish())) == [(0.3, 2.3, "")]
+
+
+def test_a_handover_stops_only_the_audio_that_was_playing():
+    call = WrittenCall()
+    for text in ("a", "a b c d e f g h i j"):
+        call.model_says(call.user_types("Go"), text, after=0)
+    call.add(ev.ConnectionDropped("suspended"))
+    assert times(sp.only(sp.Playback, folded(call)[0].finish())) == [(0.3, 0.6, ""), (0.6, 1.4, "stopped")]
+
+
+def test_a_run_that_the_resuming_process_began_is_not_ended_by_the_crash():
+    call = WrittenCall()
+    call.add(ev.ResponseStarted("r"), ev.CallAssembled("r", "c", "f", {}), 5, ev.SessionConfigured(call.setup))
+    call.add(ev.ToolStarted("c"), ev.ConnectionDropped("crash"), 1, ev.ToolFinished("c", "f", "ok", 1))
+    [made] = sp.only(sp.Call, folded(call)[0].done)
+    assert times(made.runs) == [(5.3, 6.3, "ok")]
