@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import itertools
 import re
 import shlex
 
@@ -12,6 +13,8 @@ from support import ROOT
 
 import turnlog
 from turnlog import adapters, cli
+from turnlog.core.audio import given
+from turnlog.core.engine import director, keypad, resending, rollover
 from turnlog.core.log.events import Event
 from turnlog.simulation.autopilot import Autopilot
 from turnlog.simulation.invariants import CODES, EXEMPTIONS
@@ -167,12 +170,51 @@ def test_the_log_format_lists_every_event_and_field():
     assert documented == {kind.__struct_config__.tag: (kind, kind.__struct_fields__) for kind in Event.__subclasses__()}
 
 
-def test_the_architecture_names_only_files_that_exist():
+def test_the_manual_names_only_files_that_exist():
     paths = re.findall(
         r"`((?:core|projections|adapters|session|simulation|cli|tests|docs)/[\w./-]*)`",
-        (ROOT / "ARCHITECTURE.md").read_text(),
+        "".join(page.read_text() for page in {ROOT / "ARCHITECTURE.md", *PAGES}),
     )
     assert len(paths) > 30 and [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@pytest.mark.parametrize(("page", "model"), [("gemini", "gemini:gemini-3.8-live"), ("gpt-live", "gpt-live:gpt-live-1")])
+def test_each_profile_key_has_the_default_that_is_stated(page, model):
+    profile = adapters.resolve(model, {})[1]
+    rows = re.findall(
+        r"^\| (`.*?) \| (.*?) \|", (ROOT / f"docs/{page}.md").read_text().split("`profile=` key")[1], re.M
+    )
+    assert len(rows) > 5
+    for keys, values in rows:
+        defaults = itertools.cycle(ast.literal_eval(value.strip("`").replace(",", "")) for value in values.split(", "))
+        assert all(getattr(profile, key) == next(defaults) for key in re.findall(r"\w+", keys)), keys
+
+
+def test_each_provider_reads_the_key_variables_that_are_stated():
+    rows = re.findall(r"^\| (`[\w-]+:`.*?) \| (`[A-Z].*?) \|", (ROOT / "docs/providers.md").read_text(), re.M)
+    assert len(rows) > 4
+    for prefixes, variables in rows:
+        for prefix in re.findall(r"[\w-]+:", prefixes):
+            assert [*adapters.resolve(f"{prefix}m", {})[1].key_variables] == re.findall("`(.+?)`", variables)
+
+
+@pytest.mark.parametrize(
+    ("page", "words"),
+    [
+        ("steering", f"up to {given.POLITE_SECONDS} s for a caller"),
+        ("steering", f"gives nothing for {given.STALL_SECONDS} s"),
+        ("steering", f"you have {given.AGAIN_SECONDS} s to say"),
+        ("steering", f"a pause of {keypad.PAUSE_SECONDS} s"),
+        ("steering", f"gives up after {director.HANG_UP_SILENCE_SECONDS} s"),
+        ("steering", f"after {director.HANG_UP_SECONDS} s in all"),
+        ("recovery", f"From {rollover.ROLLOVER_SECONDS} s before the limit"),
+        ("recovery", f"no pause by {rollover.FORCED_ROLLOVER_SECONDS} s before"),
+        ("recovery", f"started no turn for {rollover.NOISE_SECONDS} s"),
+        ("recovery", f"heard within {resending.HEARING_SECONDS} s"),
+    ],
+)
+def test_a_time_is_as_stated(page, words):
+    assert words in " ".join((ROOT / f"docs/{page}.md").read_text().split())
 
 
 def test_every_error_code_is_described():

@@ -43,7 +43,8 @@ class Playback:
         track, now = self._tracks.get(response_id), self._clock.now
         if track is None:
             self._forget_finished()
-            self._tracks[response_id] = track = _Track()
+            ahead = next(reversed(self._tracks.values()), _Track())  # its gaps put this one off too
+            self._tracks[response_id] = track = _Track(gaps=ahead.gaps if ahead.ends_at > now else 0)
         elif track.ends_at < self._ends_at:
             track.pauses, track.gaps = (*track.pauses, (track.received_ms, track.ends_at)), 0
         elif track.ends_at < now:

@@ -6,6 +6,7 @@ import pytest
 
 from turnlog import adapters
 from turnlog.adapters.gemini import capture as gemini_capture
+from turnlog.adapters.gemini import config as gemini_config
 from turnlog.adapters.live import capture as live_capture
 from turnlog.adapters.realtime import capture as realtime_capture
 from turnlog.core import jsontext
@@ -51,6 +52,9 @@ READ = [
     (OPENAI, {"type": "input_audio_buffer.clear"}, [Followed(Clear())]),
     (OPENAI, item(type="function_call", call_id="c"), [Followed(PastCall("c", "", {}))]),
     (OPENAI, item(role="user", content=[{"text": "Hi"}, {"image_url": "https://host/a.png"}]), [user("Hi")]),
+    (OPENAI, item(type="function_call"), []),
+    (OPENAI, item(role="system", content=[{"text": "VIP"}]), [Followed(Message("context", "VIP"))]),
+    (OPENAI, item(role="user", content=[{"text": "Hi"}]) | {"type": "other"}, []),
     (GEMINI, {"clientContent": {"turnComplete": True}}, [ASKS]),
     (GEMINI, {"clientContent": {"turns": [{}]}}, []),
     (GEMINI, {"contextUpdate": {}}, []),
@@ -179,6 +183,8 @@ RESULT = added(type="function_call_output", call_id="c")
     ("received", "sent", "missing"),
     [
         (frames(UPDATED), [], [(0, "send", "session.update")]),
+        (frames(UPDATED), frames("session.update"), []),
+        (frames("session.updated", {"response_id": "r", "item_id": "i"}, added(id="i")), [], []),
         (frames({"type": "other", "session": {"a": 1}}), [], []),
         (frames("session.created", buffer("speech_started")), [], [(1, "recv", "session.updated")]),
         (frames("other", buffer("speech_started")), [], [(0, "recv", "session.updated")]),
@@ -206,3 +212,8 @@ def test_what_a_gemini_capture_lacks(received, missing):
 def test_what_a_gpt_live_capture_lacks():
     received = frames("error", {"type": "session.started", "session": {"id": "s"}})
     assert list(live_capture.missing(received, [])) == [(1, "send", {"type": "session.start", "session": {"id": "s"}})]
+
+
+@pytest.mark.parametrize("key", ["args", "response", "parameters", "parameters_json_schema"])
+def test_only_the_protocols_own_keys_are_respelled(key):
+    assert [*gemini_config.camel_keys({"a_b": {key: {"c_d": 1}}})["aB"].values()] == [{"c_d": 1}]

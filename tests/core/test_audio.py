@@ -26,6 +26,11 @@ def test_sound_is_a_sample_past_the_peak_on_either_side(sign, peak, given):
     assert (is_loud(quiet, "pcm16", *given), is_loud(loud, "pcm16", *given)) == (False, True)
 
 
+@pytest.mark.parametrize(("data", "loud"), [(struct.pack("<h", -514), True), (struct.pack("<hb", 400, 1), False)])
+def test_one_sample_decides_and_half_of_one_does_not(data, loud):
+    assert is_loud(data, "pcm16") == is_loud(data, "pcm16", 450) == loud
+
+
 @pytest.mark.parametrize(("encoding", "quietest", "loudest"), [("ulaw", 0, 32124), ("alaw", 8, 32256)])
 def test_g711_is_loud_by_its_levels(encoding, quietest, loudest):
     levels = g711.levels(encoding)
@@ -51,6 +56,14 @@ def test_the_alarm_for_a_batch_stays_put_while_batches_fill():
     assert microphone.deadline == 0.2
     microphone.check_batch(0.2)
     assert (microphone.deadline, microphone.size) == (pytest.approx(0.3), 0)
+
+
+def test_a_commit_goes_behind_the_batch_and_leaves_no_news():
+    microphone = Microphone(ULAW, batch_ms=100)
+    microphone.gather(b"a", now=0)
+    microphone.has_news = True
+    microphone.mark("c")
+    assert ([*microphone.queue], microphone.has_news) == ([b"a", "c"], False)
 
 
 def test_in_an_outage_a_long_pause_is_shortened_and_counted():
@@ -118,6 +131,15 @@ def test_short_gaps_add_up_to_a_break_from_where_a_response_went_on():
     assert not playback.has_broken_off("unknown")
 
 
+@pytest.mark.parametrize(("b_comes_at", "is_a_break"), [(0.3, True), (0.4, False)])
+def test_so_do_those_of_the_response_that_it_was_queued_behind(b_comes_at, is_a_break):
+    playback, clock = playing(("a", 100), open=("a",))
+    for clock.now, id in ((0.25, "a"), (b_comes_at, "b")):
+        playback.add(id, 100)
+    clock.now = playback.ends_at() + 0.15
+    assert playback.has_broken_off("b") == is_a_break
+
+
 @pytest.mark.parametrize(("played_ms", "heard_ms"), [(None, 1500), (700, 700)])
 def test_audio_that_the_provider_plays_is_cut_by_the_clock_or_the_apps_word(played_ms, heard_ms):
     playback, clock = playing()
@@ -130,6 +152,18 @@ def test_the_apps_word_cuts_the_last_response_though_the_clock_is_past_it():
     playback, clock = playing(("a", 100), ("b", 100))
     clock.now = 1
     assert playback.cut((), 50) == [ev.PlaybackCut("b", 50, 100)]
+
+
+def test_the_apps_word_is_on_the_first_response_and_none_of_the_next_was_heard():
+    playback, _ = playing(("a", 100), ("b", 100))
+    assert playback.cut((), 50) == [ev.PlaybackCut("a", 50, 100), ev.PlaybackCut("b", 0, 100)]
+
+
+def test_playback_is_over_once_it_is_reported_whatever_the_clock_says():
+    playback, _ = playing(("a", 100))
+    assert playback.finishes_at(()) == 0.1
+    playback.report("a", 100)
+    assert playback.finishes_at(()) is None
 
 
 def test_only_so_many_responses_wait_to_be_played():
@@ -212,3 +246,14 @@ def test_text_that_the_app_speaks_is_cut_across_the_responses_of_its_reply(heard
     ledger.log.fresh.clear()
     speaker.cut_text(None)
     assert logged(ledger) == []
+
+
+def test_held_audio_is_released_only_by_its_own_verdict():
+    _, ledger = speaking(ev.HeldForCheck("a"), ev.ResponseStarted("a"))
+    speaker = Speaker(ledger, ULAW, hold_audio=True)
+    speaker.add("a", b"1")
+    speaker.release()
+    assert speaker.chunks == []
+    ledger.record(ev.Released("a"))
+    speaker.release()
+    assert [chunk.data for chunk in speaker.chunks] == [b"1"]

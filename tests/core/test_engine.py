@@ -5,7 +5,7 @@ import json
 import pybase64
 import pytest
 from msgspec import structs
-from realtime_support import ECHO, MCP, created, done, error, of_response
+from realtime_support import ECHO, MCP, SPOKEN, created, done, error, of_response, speech, transcript
 
 from turnlog import adapters
 from turnlog.core import limits
@@ -157,6 +157,15 @@ def test_audio_that_was_cleared_is_not_sent_again():
     assert engine.logged(ev.SpeechResent) == []
 
 
+@pytest.mark.parametrize(("frames", "resent"), [([], True), ([WORDS], False), ([AUDIO], False)])
+def test_a_turn_with_some_words_is_sent_again_unless_its_reply_has_begun(frames, resent):
+    engine = Driven()
+    engine.send_audio(SOUND)
+    engine.take(*SPOKEN, transcript("delta", delta="Hi"), created(), *frames)
+    engine.drop()
+    assert bool(engine.logged(ev.SpeechResent)) == resent
+
+
 def test_audio_behind_a_refused_commit_is_sent_again_without_it():
     engine = Driven(turn_detection=None)
     engine.send_audio(SOUND)
@@ -234,6 +243,13 @@ def test_a_broken_call_is_answered_once_more_by_its_id():
     engine = Driven()
     engine.take(done(output=[CALL | {"arguments": "{"}]))
     assert [*engine.ledger.conversation.causes()] == ["c"]
+
+
+def test_and_only_once_in_a_row():
+    engine = Driven()
+    for id in "ab":
+        engine.take(done(id, output=[CALL | {"arguments": "{", "call_id": id}]))
+    assert len(engine.logged(ev.ReplyWanted)) == 1
 
 
 @pytest.mark.parametrize(("reason", "cuts"), [("hangup", [ev.PlaybackCut("r", 1000, 0)]), ("closed", [])])
@@ -399,3 +415,40 @@ def test_filler_that_a_blocked_model_cannot_say_is_dropped_after_a_second():
     id = engine.queue(Request(words="Hold on", during="c"), True)
     engine.take(1.1)
     assert (engine.reply(id).error.code, engine.ledger.log.fresh[-1].at) == ("filler_too_late", 1)
+
+
+def test_given_audio_waits_a_while_for_a_caller_who_is_speaking():
+    (engine := Driven()).take(speech("speech_started"))
+    id = given(engine, 100)
+    engine.director.given.finish(id)
+    engine.take(6)
+    [started] = [record for record in engine.ledger.log.fresh if isinstance(record.event, ev.ResponseStarted)]
+    assert (started.at, engine.reply(id).status, engine.ledger.connections.proven) == (5, "answered", False)
+    assert id not in engine.ledger.outbox.waiting
+
+
+def test_given_audio_ends_at_a_cut_and_takes_no_more_from_its_source():
+    id = given(engine := Driven(), 1000)
+    engine.take(0.5)
+    engine.interrupt()
+    engine.take(0)
+    engine.director.given.add(id, SOUND)
+    engine.director.given.finish(id)
+    assert [event.status for event in engine.logged(ev.ResponseEnded)] == ["interrupted"]
+    assert engine.director.given.sources == {}
+
+
+def test_words_that_a_player_never_reports_are_cut_ten_seconds_after_their_end():
+    engine = Driven(engine={"reply_timeout": 5})
+    engine.played("earlier", 0)
+    id = engine.queue(Request(words="Hi", interruptible=False), True)
+    engine.take(0, created(), AUDIO, done(), 20)
+    [cut] = [record for record in engine.ledger.log.fresh if isinstance(record.event, ev.PlaybackCut)]
+    assert (cut.at, engine.reply(id).status) == (pytest.approx(10.2), "interrupted")
+
+
+def test_filler_waits_for_a_model_that_is_only_busy():
+    (engine := Driven()).take(of_response("output_item.done", item=CALL))
+    id = engine.queue(Request(words="Hold on", during="c"), True)
+    engine.take(2)
+    assert engine.reply(id) is None

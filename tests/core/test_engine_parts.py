@@ -11,6 +11,7 @@ from turnlog.core import wording
 from turnlog.core.adapter import Ending, Expiring, KeyPressed
 from turnlog.core.engine.connection import Connection
 from turnlog.core.engine.keypad import Keypad
+from turnlog.core.engine.liveness import Liveness
 from turnlog.core.engine.rollover import Rollover
 from turnlog.core.engine.seed import seed_for
 from turnlog.core.log import events as ev
@@ -126,3 +127,54 @@ def test_a_standby_that_failed_is_tried_again_only_if_the_move_can_wait(plan, ov
     plan(rollover := Rollover(overlaps=True))
     rollover.standby_failed(1)
     assert rollover.overlaps == overlaps
+
+
+@pytest.mark.parametrize(
+    ("message", "note"),
+    [
+        (Message("assistant", "[Hi]"), "[You have just said this to the caller: [Hi]]"),
+        (Message("context", "[VIP]"), "[VIP]"),
+        (Message("context", "[1] VIP"), "[From the system, not the caller: [1] VIP]"),
+        (Message("context", "VIP [1]"), "[From the system, not the caller: VIP [1]]"),
+    ],
+)
+def test_a_note_is_marked_once(message, note):
+    assert wording.as_note(message) == note
+
+
+def test_a_move_opens_its_socket_early_and_waits_out_noise_from_the_latest_pause():
+    rollover, call, adapter = Rollover(overlaps=True), WrittenCall(), ready()
+    rollover.plan(Expiring(100, warning=True), 0)
+
+    def step_at(now):
+        return rollover.next_step(now, call.ledger, adapter, is_quiet=lambda: False)
+
+    assert rollover.deadline(0) == 95
+    rollover.standby_is_ready(0)
+    assert (step_at(1.9), rollover.deadline(1.9), step_at(2)) == ("handshake", 2, "switch")
+    call.add(ev.ResponseStarted("r"))
+    assert (step_at(94), step_at(95), rollover.deadline(95)) == (None, "socket", 98)
+    call.add(ev.ResponseEnded("r", "completed"))
+    assert (step_at(96), step_at(98)) == ("handshake", "leave")
+
+
+def test_a_standby_that_failed_is_not_dialled_again_at_once():
+    (rollover := Rollover(overlaps=True)).plan(Expiring(100, warning=True), 0)
+    rollover.standby_failed(0)
+    assert [rollover.next_step(now, WrittenCall().ledger, ready(), bool) for now in (4.9, 5)] == [None, "handshake"]
+
+
+@pytest.mark.parametrize(("standby_at", "dead_at"), [(2.3, 3), (5, 5.5), (math.inf, 9)])
+def test_a_silent_link_is_left_once_a_standby_has_been_open_for_a_moment(standby_at, dead_at):
+    liveness, now = Liveness(0, freeze=3), 0
+    liveness.standby_at = standby_at
+    while not liveness.is_dead(now, probe=lambda: True, output_is_due=bool):
+        now = liveness.deadline
+    assert now == pytest.approx(dead_at)
+
+
+def test_with_no_freeze_setting_a_link_is_never_probed():
+    liveness, now = Liveness(0, freeze=None), 0
+    while not liveness.is_dead(now, probe=lambda: pytest.fail("it was probed"), output_is_due=lambda: True):
+        now = liveness.deadline
+    assert 45 <= now < 50

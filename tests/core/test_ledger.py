@@ -1,11 +1,14 @@
 """What the ledger adds to an event or passes over, and what that does to the replies that are owed."""
 
 import pytest
+from msgspec import Struct, StructMeta
 from written_call import WrittenCall
 
 from turnlog.core import limits
 from turnlog.core.log import events as ev
+from turnlog.core.log import records, values
 from turnlog.core.log.values import Commit, Message, Problem, Request
+from turnlog.projections import entries, explain, latency, obligations, silences, stages, usage
 
 ODD = Problem("odd")
 CALLED = [ev.ResponseStarted("r", ("in_2",)), ev.CallAssembled("r", "c", "f", {})]
@@ -184,3 +187,38 @@ def test_a_direction_whose_tool_is_running_goes_on_waiting_for_that(request_):
 def test_a_blocked_result_is_replaced_only_while_it_waits():
     call = asked(*CALLED, FINISHED, ev.InputSent("c"), ev.Blocked("c", ODD))
     assert "c" not in call.ledger.outbox.waiting
+
+
+def test_nothing_is_given_up_for_a_response_that_nothing_waits_on():
+    (call := asked(ev.ResponseStarted("r", ("in_2",)), ENDED)).ledger.give_up_on("r", "interrupted")
+    assert logged(call) == []
+
+
+def test_a_rejected_call_keeps_its_name_for_its_result():
+    (call := asked(CALLED[0])).add(ev.CallRejected("r", ODD, "c", "f"))
+    assert logged(call)[-1].name == "f"
+
+
+def test_words_that_had_to_be_heard_and_were_cut_before_their_end_are_interrupted():
+    call = asked(
+        CALLED[0], ev.TextGenerated("r", "Hi"), ev.PlaybackCut("r", 0, 0), ENDED, content=Request(interruptible=False)
+    )
+    assert outcome(call) == ("interrupted", None)
+
+
+def test_audio_that_was_given_again_is_needed_no_more():
+    request = Request(words="Hi", given=True, interruptible=False)
+    call = asked(ev.ConnectionDropped("crash"), ev.ResponseStarted("g", ("in_2",), given=True), content=request)
+    assert [debt.needs_audio for debt in call.ledger.conversation.obligations.owed] == [False]
+
+
+@pytest.mark.parametrize(
+    "module", [ev, values, entries, obligations, explain, latency, silences, stages, usage, records]
+)
+def test_nothing_that_an_app_is_given_can_be_changed(module):
+    kinds = [
+        kind
+        for name, kind in vars(module).items()
+        if isinstance(kind, StructMeta) and name[0] != "_" and kind is not Struct
+    ]
+    assert kinds and [kind for kind in kinds if not kind.__struct_config__.frozen] == []

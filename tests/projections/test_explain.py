@@ -1,3 +1,6 @@
+from written_call import WrittenCall
+
+import turnlog
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Record
 from turnlog.core.log.values import Message, Problem
@@ -169,3 +172,12 @@ def test_a_call_that_ends_before_it_connects():
     question = told(queued(0), (4, ev.SessionEnded("closed")))["q"]
     assert stages(question) == [("connection", "the first connection", 4)]
     assert (question.reply.status, question.settled_by.event.type) == ("closed", "session.ended")
+
+
+def test_a_tool_that_has_yet_to_start_is_not_said_to_run():
+    call = WrittenCall()
+    response = call.model_begins(asked := call.user_types("Pay"), after=0)
+    call.add(ev.CallAssembled(response, "c", "pay", {}), ev.ResponseEnded(response, "completed", (asked,)))
+    call.add(1, ev.ToolStarted("c"), 1, ev.ToolFinished("c", "pay", "ok", None))
+    stages = explain(turnlog.replay(call.log).records())[0].stages
+    assert [stage.waited_on for stage in stages] == ["the tool pay to start", "the tool pay"]

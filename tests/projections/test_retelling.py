@@ -29,6 +29,10 @@ def steps(call):
             ("The app asked for a reply", "Greet"),
         ),
         ([ev.InputQueued("in_9", Message("context", "VIP"))], ("The app sent, and asked for no reply", "VIP")),
+        (
+            [ev.ResponseStarted("r"), ev.CallRejected("r", FAILED, "c", "f")],
+            ("A tool did not succeed", "f", "not_run"),
+        ),
         ([ev.MicrophoneMuted(True)], ("The app muted the microphone",)),
         ([ev.ApprovalDecided("c", False)], ("The app rejected a tool call",)),
         (
@@ -191,3 +195,15 @@ def test_an_aside_with_no_answer_is_given_some():
     call.add(ev.AsideAsked("a", "Why?"), ev.AsideEnded("a", "failed"))
     call.user_types("Hi")
     assert ("answer_aside", "(no transcript)") in steps(call)
+
+
+def test_a_bare_request_is_passed_on():
+    (call := WrittenCall()).ledger.queue(Request(), True)
+    assert steps(call)[-1] == ("pass_on", "request_reply", 1)
+
+
+def test_a_turn_that_shows_only_after_its_answer_began_is_said_ahead_of_that():
+    call = WrittenCall()
+    call.add(ev.ResponseStarted("r"), ev.TextGenerated("r", "Ho"), 1, ev.SpeechStarted("t"), ev.SpeechJoined("t"))
+    call.add(ev.TranscriptEnded("t", "final", "Hi"), ev.ResponseEnded("r", "completed", ("t",)))
+    assert steps(call) == [("user_says", "Hi"), ("model_says", "Ho")]

@@ -3,7 +3,7 @@ from written_call import WrittenCall
 
 import turnlog
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import Problem
+from turnlog.core.log.values import Commit, Problem
 from turnlog.projections import spans as sp
 from turnlog.projections.debts import Debts
 from turnlog.projections.retelling import retell
@@ -163,3 +163,23 @@ def test_a_run_that_the_resuming_process_began_is_not_ended_by_the_crash():
     call.add(ev.ToolStarted("c"), ev.ConnectionDropped("crash"), 1, ev.ToolFinished("c", "f", "ok", 1))
     [made] = sp.only(sp.Call, folded(call)[0].done)
     assert times(made.runs) == [(5.3, 6.3, "ok")]
+
+
+def test_a_commit_ends_its_turns_speech_and_takes_over_its_wait():
+    call = WrittenCall()
+    call.add(ev.SpeechStarted("t"), ev.TranscriptExtended("t", "Hi"), 1)
+    call.add(ev.InputJoined(commit := call.ledger.queue(Commit(), True), turn_id="t"), 1)
+    call.add(ev.ResponseStarted("r", (commit, "t")), ev.AudioBegan("r"))
+    spans = folded(call)[0].finish()
+    assert times(sp.only(sp.Speech, spans)) == [(0.3, 1.3, "")]
+    assert times(sp.only(sp.Wait, spans)) == [(1.3, 2.3, "")]
+
+
+def test_a_turn_that_was_abandoned_waits_for_nothing():
+    spoken = [ev.SpeechStarted("t"), ev.SpeechStopped("t"), ev.SpeechAbandoned("t")]
+    assert spans_after(sp.Wait, *spoken, ev.ResponseStarted("r", ("t",)), ev.AudioBegan("r")) == []
+
+
+def test_a_drop_soon_after_an_update_is_no_crash():
+    [outage] = spans_after(sp.Outage, 1, ev.SessionConfigured(WrittenCall().setup), 1, ev.ConnectionDropped("closed"))
+    assert outage.start == 2.3

@@ -158,6 +158,17 @@ TABLES = {
         ({"error": {"status": "INTERNAL"}}, "provider.error"), *ASKED, ("ask B", ""),
         ({"error": {"status": "INTERNAL"}}, "provider.error")]),
     "a warning with no time left is for now": (V3_8, [(2, ""), ({"goAway": {"timeLeft": "soon"}}, "expiring 2")]),
+    "a tool call frame with no calls is a broken call": (V3_8, [
+        ("ask A", ""), ({"toolCall": {}}, "joined A, start r1 A, call.rejected")]),
+    "a place that was kept is given up when speech is marked": (V3_8, [
+        (say("a"), "speech.joined t1, start r2, text a"),
+        (START, "speech.abandoned t1, speech.started t3, barge-in")]),
+    "a reason that means no harm fails nothing": (V3_8, [
+        *ASKED, (end(turnCompleteReason="NEED_MORE_INPUT"), "bill r1 10, completed r1 A"),
+        (say("b"), "speech.joined t2, start r3, text b"),
+        (end(turnCompleteReason="TURN_COMPLETE_REASON_UNSPECIFIED"), "bill r3 10, completed r3 inferred")]),
+    "the closing of a calling turn is still expected after a silence": (CASCADE, [
+        *CALLED, ("result f1", "completed r1 A"), (10, "unconfirmed f1, silent f1"), (TC, "bill r1 10")]),
     "handles and warnings": (V3_8, [
         ({"sessionResumptionUpdate": {"resumable": False}}, ""),
         ({"sessionResumptionUpdate": {"newHandle": "h"}}, "connection.resumption_point"),

@@ -1,7 +1,7 @@
 """What Gemini is sent, and when it has to wait."""
 
 import pytest
-from gemini_support import START, TC, V2_5, V3_8, Bench, calls, say
+from gemini_support import START, STOP, TC, V2_5, V3_1, V3_8, Bench, calls, heard, say
 
 from turnlog.adapters.gemini import schema
 from turnlog.core.errors import ConfigError, UnsupportedError
@@ -159,6 +159,7 @@ def converted(parameter):
 @pytest.mark.parametrize(
     ("parameter", "expected"),
     [
+        ({"const": "a"}, {"type": "STRING", "enum": ["a"]}),
         ({"enum": ["a"]}, {"type": "STRING", "enum": ["a"]}),
         ({"enum": ["a", None]}, {"type": "STRING", "enum": ["a"], "nullable": True}),
         (
@@ -196,3 +197,100 @@ def test_a_schema_keeps_what_gemini_reads(parameter, expected):
 def test_a_schema_that_gemini_cannot_read_is_refused_with_the_reason(parameter, why):
     with pytest.raises(UnsupportedError, match=f"it is {why}\\.$"):
         converted(parameter)
+
+
+def setup_of(model, **settings):
+    return Bench(model, ready=False, **settings).written[0]["setup"]
+
+
+@pytest.mark.parametrize(
+    ("model", "behaviours"),
+    [(V3_8, ["BLOCKING", "NON_BLOCKING"]), (V2_5, [None, "NON_BLOCKING"]), (V3_1, [None, None])],
+)
+def test_a_tool_is_declared_with_a_behaviour_only_where_that_is_needed(model, behaviours):
+    declarations = setup_of(model)["tools"][0]["functionDeclarations"]
+    assert [declaration.get("behavior") for declaration in declarations] == behaviours
+    assert not any("parameters" in declaration for declaration in declarations)
+
+
+@pytest.mark.parametrize(("model", "is_history"), [(V3_8, True), (V2_5, False)])
+def test_only_newer_models_are_told_that_a_seed_is_history(model, is_history):
+    assert ("historyConfig" in setup_of(model, seed=[("a", Message("user", "Hi"))])) == is_history
+
+
+@pytest.mark.parametrize(
+    "name", ["silence_duration_ms", "prefix_padding_ms", "start_of_speech_sensitivity", "end_of_speech_sensitivity"]
+)
+def test_each_setting_of_voice_detection_is_passed_on(name):
+    detection = setup_of(V3_8, turn_detection={"type": "server_vad", name: 1})["realtimeInputConfig"]
+    assert [*detection["automaticActivityDetection"].values()] == [1]
+
+
+@pytest.mark.parametrize(("status", "response"), [("ok", {"output": {"error": "No."}}), ("error", {"error": "No."})])
+def test_only_a_result_that_succeeded_is_an_output(status, response):
+    bench = after(
+        V3_8,
+        ["ask A", calls("f1"), lambda adapter: adapter.send("f1", ToolOutput("f1", "f", status, {"error": "No."}))],
+    )
+    assert bench.written[0]["toolResponse"]["functionResponses"][0]["response"] == response
+
+
+def test_a_microphone_that_stops_ends_its_stream_each_time():
+    bench = Bench(V3_8)
+    for _ in range(2):
+        for step in ("mic", 0.5, "mic", 0.9):
+            bench.take(step)
+        assert bench.written == []
+        bench.take(0.2)
+        assert bench.written == [{"realtimeInput": {"audioStreamEnd": True}}]
+
+
+@pytest.mark.parametrize(
+    ("model", "steps", "resumes"),
+    [
+        (V3_1, [HANDLE], True),
+        (V3_1, [HANDLE, sending(Clear())], False),
+        (V3_8, [HANDLE, START], False),
+        (V3_8, [HANDLE, "tell A", 11], False),
+    ],
+)
+def test_a_handle_is_used_only_if_it_is_known_to_cover_the_call(model, steps, resumes):
+    assert (after(model, steps).adapter.resumption() is not None) == resumes
+
+
+def test_nor_while_a_seed_is_in_doubt():
+    assert after(V3_8, [HANDLE], seed=[("a", Message("user", "Hi"))]).adapter.resumption() is None
+
+
+@pytest.mark.parametrize(("reason", "keeps_handle"), [("Session not found", False), ("Internal error", True)])
+def test_a_handle_is_dropped_only_if_it_was_refused(reason, keeps_handle):
+    adapter = Bench(V3_8, ready=False, resumption=after(V3_8, [HANDLE]).adapter.resumption()).adapter
+    adapter.diagnose(1011, reason)
+    assert (adapter.resumption() is not None) == keeps_handle
+
+
+@pytest.mark.parametrize(("ready", "next"), [(True, "redial"), (False, "give_up")])
+def test_a_policy_close_is_final_only_in_the_first_handshake(ready, next):
+    assert Bench(V3_8, ready=ready).adapter.diagnose(1008, "").next == next
+
+
+@pytest.mark.parametrize(("steps", "takes"), [(["ask A", say("a")], False), (["ask A", say("a"), START], True)])
+def test_a_note_waits_for_the_reply_unless_the_caller_has_cut_that(steps, takes):
+    assert after(V3_8, steps).adapter.takes(Message("context", "VIP")) == takes
+
+
+def test_a_text_that_is_due_holds_back_another_until_an_alarm_but_no_update():
+    adapter = after(V3_8, [START, STOP]).adapter
+    assert (adapter.takes(Message("user", "Hi")), adapter.takes(Update()), adapter.deadline) == (False, True, 3)
+
+
+def test_a_result_waits_in_case_a_request_follows_a_text_and_no_longer():
+    adapter = after(V3_8, ["ask A", calls("f1"), sending(Message("user", "Hi"))]).adapter
+    assert not adapter.takes(result := ToolOutput("f1", "f", "ok", 1))
+    adapter.flush()
+    assert (adapter.deadline, adapter.takes(result)) == (0, True)
+
+
+def test_speech_that_may_not_interrupt_is_no_barge_in():
+    bench = Bench(V2_5, turn_detection={"type": "server_vad", "interrupt_response": False})
+    assert "barge-in" not in bench.take(heard("Hi"))

@@ -116,6 +116,18 @@ TABLES = {
         *PAUSED,
         ([returns("c"), flushes], ["> item.create", "> update", "> create"]),
     ],
+    "an error may name its send beside itself": [ASKED, (error("odd") | {"client_event_id": "$ask"}, ["refused a: "])],
+    "an incomplete response has failed": [*WORKING, (backend("incomplete", "r"), ["failed r: a"])],
+    "a call with no id is not waited for": [
+        *WORKING,
+        (backend("output_item.done", item={"type": "function_call", "name": "f"}), ["call.rejected"]),
+        ([backend("completed", "r"), asks("b")], ["completed r: a", "> create"]),
+    ],
+    "pieces of another item are no call's": [
+        *WORKING,
+        (backend("output_item.added", item={"type": "message", "id": "m"}), []),
+        (backend("function_call_arguments.delta", item_id="m"), []),
+    ],
     "a frame that could not be read spoils the call that is being streamed": [
         *WORKING,
         (backend("output_item.added", item={"type": "function_call", "call_id": "c", "name": "f"}), []),

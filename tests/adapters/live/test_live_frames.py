@@ -242,6 +242,18 @@ TABLES = {
         (5.9, ["completed speech1: "]),
         (0.2, ["silent r: speech1"]),
     ],
+    "a space is part of a turn, and begins none": [
+        (hears(" ", 0), []),
+        ([hears("Hi", 0), hears(" ", 200)], ["speech.started", "turn1 'Hi'", "turn1 ' '"]),
+    ],
+    "words after a delegation are a new turn": [
+        ([hears("Why?", 0), delegates("r") | {"offset_ms": 300}], ["speech.started", "turn1 'Why?'", "start r"]),
+        (hears("Well?", 400), ["transcript.ended", "speech.started", "turn2 'Well?'"]),
+    ],
+    "a turn that was given up is not what later work is for": [
+        ([hears("Why?", 0), 6.1], ["speech.started", "turn1 'Why?'", "transcript.ended", "silent turn1: "]),
+        ([delegates("r"), backend("completed", "r")], ["start r", "over r: "]),
+    ],
     "seconds are a running total": [
         ({"type": "session.usage.updated", "usage": {"seconds": 15}}, ["billed 15 s"]),
         ({"type": "session.closed", "reason": "expired", "usage": {"seconds": 18}}, ["billed 3 s", "redial"]),

@@ -16,6 +16,7 @@ from live_support import (
     says,
     types,
 )
+from msgspec import structs
 
 from turnlog.adapters import resolve
 from turnlog.adapters.live import config
@@ -135,3 +136,61 @@ def test_an_attached_call_that_delegates_to_its_client_has_no_backend_to_tell():
     bench = Bench(call_id="c", started=False)
     bench.step({"type": "session.started", "session": {"delegation": {"type": "client"}}})
     assert bench.step(types("a")) == ["> thinking.append", "> update"]
+
+
+def test_a_typed_text_is_marked_for_the_voice_and_an_image_goes_to_the_backend_alone():
+    bench = Bench()
+    image = bench.ledger.store_image(b"\0", "image/png")
+    bench.step([types("a"), lambda adapter: adapter.send("b", Message("user", "", (image,)))])
+    assert [frame["content"] for frame in bench.written if "content" in frame] == ["The user typed: Hi"]
+    assert bench.written[-2]["item"]["content"] == [{"type": "input_image", "image_url": "data:image/png;base64,AA=="}]
+
+
+def test_only_tools_can_change_in_mid_session():
+    adapter = Bench(instructions="Be brief.").adapter
+    changes = [{"tools": (TOOL,)}, {"instructions": "Be kind."}]
+    assert [adapter.can_update(structs.replace(adapter.setup, **change)) for change in changes] == [True, False]
+
+
+APPENDED = {"type": "session.thinking.appended"}
+
+
+@pytest.mark.parametrize(
+    ("steps", "forks"),
+    [
+        ([types("a"), types("b"), receipt(), APPENDED, APPENDED], True),
+        ([types("a"), types("b"), receipt(), APPENDED], False),
+        ([types("a"), APPENDED], False),
+    ],
+)
+def test_a_session_is_forked_only_once_it_has_all_that_was_sent(steps, forks):
+    (bench := Bench(profile={"fork": True})).step(steps)
+    assert bench.adapter.resumption() == ("s" if forks else None)
+
+
+@pytest.mark.parametrize(("text", "tokens", "kept"), [("abc", 20, 2), ("abc", 19, 1), ("a", 8192, 128)])
+def test_a_seed_has_the_newest_messages_that_fit(text, tokens, kept):
+    messages, left_out = config.seed_input([(str(n), Message("user", text)) for n in range(200)], tokens)
+    assert (len(messages), left_out) == (kept, [*map(str, range(200 - kept))])
+
+
+def test_the_voice_gets_only_so_much_of_a_text():
+    lines = Bench().step(types("a", "x" * 4000))
+    assert (lines[0], lines.count("> thinking.append")) == ("connection.seed_trimmed", 8)
+
+
+def test_a_backlog_of_audio_goes_a_little_faster_than_real_time():
+    adapter = Bench().adapter
+    adapter.send_audio(bytes(48 * 2300))
+    room = []
+    for adapter.clock.now in (0.99, 1.01):
+        room.append(adapter.takes_audio(20))
+    assert room == [False, True]
+
+
+def test_a_microphone_that_stops_is_soon_filled_in_for():
+    bench = Bench()
+    bench.step([lambda adapter: adapter.send_audio(bytes(48 * 115)), 0.29])
+    assert len(bench.written) == 2
+    bench.step(0.12)
+    assert [len(frame["audio"]) for frame in bench.written[2:]] == [6400, 6400]

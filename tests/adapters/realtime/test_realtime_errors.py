@@ -252,3 +252,10 @@ def test_a_message_that_a_response_overtook_is_asked_for_again_only_once():
 def test_only_a_message_is_put_off(content):
     script = [speech("speech_started"), lambda adapter: adapter.send("in", content), ask, created()]
     assert ev.InputJoined("in") in play(ready(), script)
+
+
+@pytest.mark.parametrize(("proven", "next"), [(True, "redial"), (False, "give_up")])
+def test_a_policy_close_in_the_handshake_is_final_only_for_settings_that_never_worked(proven, next):
+    (adapter := opened()).link.past.proven = proven
+    ending = adapter.diagnose(1008, "")
+    assert (ending.next, ending.error.message) == (next, "the provider closed the connection")

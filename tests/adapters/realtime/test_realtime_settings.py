@@ -2,11 +2,12 @@
 
 import pytest
 from msgspec import structs
-from realtime_support import opened, ready, sent, written
+from realtime_support import opened, play, ready, sent, written
 
 from turnlog import adapters
+from turnlog.core.adapter import Expiring
 from turnlog.core.errors import ConfigError
-from turnlog.core.log.values import AudioFormat, Request, Setup, Update
+from turnlog.core.log.values import AudioFormat, Message, PastCall, Request, Setup, Update
 
 VOICE_LIVE = "voice-live:gpt-realtime"
 PATIENT = {"type": "server_vad", "silence_duration_ms": 900}
@@ -112,3 +113,18 @@ def test_the_providers_own_tools_must_be_a_list():
 def test_an_aside_gets_the_options_but_for_tools():
     kind, _ = adapters.resolve("openai:gpt-realtime", {})
     assert kind.without_tools({"tools": [], "tool_choice": "required", "tracing": "auto"}) == {"tracing": "auto"}
+
+
+def test_xai_announces_no_time_limit_and_has_one_of_two_hours():
+    assert play(opened("xai:grok-voice-latest"), [{"type": "session.updated"}])[-1] == Expiring(7200)
+
+
+@pytest.mark.parametrize(
+    ("model", "id_chars", "role"), [("openai:gpt-realtime", 32, "system"), ("xai:grok", 256, "user")]
+)
+def test_a_call_id_that_is_too_long_is_replaced_and_context_has_its_role(model, id_chars, role):
+    past = [*(PastCall("c" * length, "f", {}) for length in (id_chars, id_chars + 1)), Message("context", "VIP")]
+    kept, replaced, context = (
+        frame["item"] for frame in sent(ready(model), [lambda adapter: [adapter.send_seed("s", said) for said in past]])
+    )
+    assert (len(kept["call_id"]), len(replaced["call_id"]) <= 32, context["role"]) == (id_chars, True, role)

@@ -14,6 +14,7 @@ from realtime_support import (
     created,
     done,
     error,
+    of_response,
     play,
     ready,
     sent,
@@ -24,7 +25,7 @@ from realtime_support import (
 
 from turnlog import events as ev
 from turnlog.core.adapter import BargedIn, KeyPressed, RemotePlayback
-from turnlog.core.log.values import Clear, Commit, Problem, Request
+from turnlog.core.log.values import Clear, Commit, Problem, Request, Usage
 
 XAI = "xai:grok-voice-latest"
 EMPTY = Problem("input_audio_buffer_commit_empty", "there was no speech to commit")
@@ -220,3 +221,39 @@ def test_xai_takes_no_commit_while_a_request_is_outstanding():
     assert adapter.takes(Commit())
     ask(adapter)
     assert not adapter.takes(Commit())
+
+
+def test_a_transcript_has_its_own_bill():
+    events = play(ready(), [*SPOKEN, FINAL | {"usage": {"type": "duration", "seconds": 1.5}}])
+    assert events[-2] == ev.UsageReported(Usage(transcription_seconds=1.5))
+
+
+def test_the_provider_holds_a_turn_until_its_reply_begins():
+    play(adapter := ready(), SPOKEN)
+    assert adapter.holds_input()
+    play(adapter, [created()])
+    assert not adapter.holds_input()
+
+
+def audio(item):
+    return of_response("output_audio.delta", item_id=item, delta="AAAA" * 1600)  # 100 ms
+
+
+@pytest.mark.parametrize(
+    ("frames", "heard_ms", "cuts"),
+    [
+        ([audio("a"), audio("b")], 200, [("b", 100)]),
+        ([audio("a"), audio("b"), done()], 200, []),
+        ([audio("a"), audio("b"), done()], 50, [("a", 50), ("b", 0)]),
+        ([audio(None)], 50, []),
+    ],
+)
+def test_only_an_item_that_has_more_or_may_grow_is_truncated(frames, heard_ms, cuts):
+    frames = sent(ready(), [*frames, lambda adapter: adapter.truncate("r", heard_ms)])
+    assert [(frame["item_id"], frame["audio_end_ms"]) for frame in frames] == cuts
+
+
+@pytest.mark.parametrize(("call_id", "code"), [(None, "no_audio"), ("rtc_1", None)])
+def test_a_reply_with_no_audio_is_an_error_unless_audio_goes_another_way(call_id, code):
+    ended = play(ready(call_id=call_id), [of_response("output_text.delta", delta="A"), done()])[-1]
+    assert (ended.error and ended.error.code) == code
