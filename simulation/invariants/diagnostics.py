@@ -34,7 +34,7 @@ def codes(call: Observed) -> None:
     logged -= {record.event.guardrail for record in call.app.records if isinstance(record.event, ev.VerdictGiven)}
     if foreign := {code for code in logged if code not in OWN_CODES and not _DERIVED_CODE.fullmatch(code)}:
         sent = str([frame.payload for world in (call.world, *call.world.asides) for _, frame in world.reads])
-        unknown = {code for code in foreign if f"'{code}'" not in sent and len(code) < _SHORTENED}
+        unknown = {code for code in foreign if f"'{code}'"[:_SHORTENED] not in sent}
         demand(not unknown, "log.code", f"{unknown} is neither the provider's nor turnlog's")
 
 
@@ -60,5 +60,6 @@ def connections(call: Observed) -> None:
     openings = [event for event in events if isinstance(event, ev.ConnectionOpened)]
     if len(openings) == len(call.truth.conversations):
         for number, (opened, facts) in enumerate(zip(openings, call.truth.conversations, strict=True)):
-            is_right = not facts or opened.resumed == (facts[0].connection < number) or (opened.resumed and number)
+            had_no_past = number and not call.truth.conversations[number - 1]  # then either is true of it
+            is_right = not facts or opened.resumed == (facts[0].connection < number) or had_no_past
             demand(is_right, "log.report", f"connection {number} is logged as {opened}")

@@ -220,6 +220,51 @@ def test_what_a_fallback_cannot_take_is_refused_and_holds_up_nothing():
     assert audio_of(engine.sent) == SOUND
 
 
+def test_a_result_that_has_gone_is_left_for_the_next_agent_to_answer():
+    (engine := Driven()).take(done(output=[CALL]), created("s"))
+    engine.finish_call("c", "ok", 1)
+    engine.update(structs.replace(engine.setup, voice="cedar"))
+    engine.take(0)
+    assert kinds(engine.sent) == ["update", "create"]
+    engine.sent.clear()
+    engine.take(done("s"))
+    assert (engine.sent, engine.connection.rollover.latest) == ([], 15)
+
+
+@pytest.mark.parametrize("voice", [None, "cedar"])
+def test_a_result_does_not_overtake_a_handoff_that_waits_for_a_tools_words(voice):
+    (engine := Driven()).take(done(output=[CALL]))
+    engine.queue(Request(words="One moment", during="c"), True)
+    engine.take(0, created("s"))
+    engine.update(structs.replace(engine.setup, instructions="Be brief.", voice=voice))
+    engine.finish_call("c", "ok", 1)
+    assert engine.take(0) == []
+    frames = [frame["type"] for frame in engine.take(done("s"))]
+    assert frames == ([] if voice else ["session.update", "conversation.item.create", "response.create"])
+
+
+def test_the_result_of_a_broken_call_does_not_wait_for_a_handoff():
+    (engine := Driven()).take(created())
+    engine.update(structs.replace(engine.setup, voice="cedar"))
+    [frame] = engine.take(of_response("output_item.done", item=CALL | {"arguments": "{"}))
+    assert frame["item"]["call_id"] == "c"
+
+
+def test_a_message_waits_until_words_that_must_be_heard_have_been():
+    (engine := Driven()).queue(Request(words="Hi", interruptible=False), True)
+    engine.take(0, created(), AUDIO, done())
+    engine.queue(Message("user", "Ho"), False)
+    assert (engine.take(0.1), kinds(engine.take(0.2))) == ([], ["create"])
+
+
+def test_the_commit_of_a_turn_goes_ahead_of_a_handoff_that_was_asked_for_during_it():
+    (engine := Driven(turn_detection=None)).send_audio(SOUND)
+    engine.update(structs.replace(engine.setup, voice="cedar"))
+    engine.queue(Commit(), False)
+    engine.send_audio(SOUND)
+    assert kinds(engine.take(0)) == ["append", "commit", "append"]
+
+
 # Frames
 
 

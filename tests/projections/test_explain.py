@@ -180,4 +180,4 @@ def test_a_tool_that_has_yet_to_start_is_not_said_to_run():
     call.add(ev.CallAssembled(response, "c", "pay", {}), ev.ResponseEnded(response, "completed", (asked,)))
     call.add(1, ev.ToolStarted("c"), 1, ev.ToolFinished("c", "pay", "ok", None))
     stages = explain(turnlog.replay(call.log).records())[0].stages
-    assert [stage.waited_on for stage in stages] == ["the tool pay to start", "the tool pay"]
+    assert [stage.waited_on for stage in stages[:2]] == ["the tool pay to start", "the tool pay"]

@@ -139,3 +139,30 @@ def test_a_cut_of_audio_that_went_another_way(sides):
     ]
     [entry] = [entry for entry in bare(OPENAI, lines, sides).history if entry.kind == "cut"]
     assert (entry.heard_ms, entry.heard_text) == (600, "One two")
+
+
+def test_a_frame_that_makes_no_sense_is_logged_whichever_side_sent_it():
+    state = imported(OPENAI, [o.setup(), send("session.update", session=[]), recv("response.done", response=1), AGAIN])
+    assert [event.error.code for event in events(state, "provider.frame_skipped")] == ["malformed_frame"] * 2
+    assert story(state.history) == "U More | A Yes"
+
+
+def test_a_result_that_is_sent_twice_counts_once():
+    state = imported(OPENAI, [o.setup(), CALL, o.tell(output("f1")), o.put(output("f1")), o.CREATE, o.reply("Sun")])
+    assert (story(state.history), len(events(state, "input.sent"))) == (TOLD, 3)
+
+
+def test_a_reply_has_the_length_of_its_audio():
+    audio = recv("response.output_audio.delta", response_id="r", delta="AAAA" * 1600)
+    assert imported(OPENAI, [o.setup(), o.begin("r"), audio, o.end("r")]).history[0].audio_ms == 100
+
+
+def test_a_text_that_a_drop_left_in_doubt_has_arrived_if_the_next_seed_has_it():
+    as_history = {"historyConfig": {"initialHistoryInClientContent": True}}
+    state = imported(GEMINI, [g.setup(), g.turns(("user", "Q")), CLOSE, g.setup(**as_history), g.ask("Q")])
+    assert [(entry.text, entry.status) for entry in state.history] == [("Q", "complete")]
+
+
+def test_a_connection_that_says_nothing_still_has_its_settings_logged():
+    assert len(events(imported(OPENAI, [send("response.cancel"), CLOSE]), "session.configured")) == 1
+    assert len(events(imported(OPENAI, [recv("session.created"), CLOSE]), "session.configured")) == 1
