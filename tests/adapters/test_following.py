@@ -217,3 +217,9 @@ def test_what_a_gpt_live_capture_lacks():
 @pytest.mark.parametrize("key", ["args", "response", "parameters", "parameters_json_schema"])
 def test_only_the_protocols_own_keys_are_respelled(key):
     assert [*gemini_config.camel_keys({"a_b": {key: {"c_d": 1}}})["aB"].values()] == [{"c_d": 1}]
+
+
+def test_the_older_names_of_audio_formats_are_adopted():
+    session = {"input_audio_format": "g711_ulaw", "output_audio_format": "g711_alaw"}
+    setup = after(OPENAI, {"type": "session.update", "session": session}).setup
+    assert (setup.input_format.encoding, setup.output_format.encoding) == ("ulaw", "alaw")

@@ -392,6 +392,16 @@ def test_a_question_has_half_that_time_however_long_the_response_has_stalled():
     assert engine.connection.ending.error.code == "stalled"
 
 
+@pytest.mark.parametrize(
+    ("frame", "times_out"),
+    [(WORDS, False), (AUDIO, False), (error("odd", param="item"), True), ({"type": "rate_limits.updated"}, True)],
+)
+def test_only_progress_puts_off_the_reply_timeout(frame, times_out):
+    asked = (engine := Driven(engine={"reply_timeout": 5})).ask()
+    engine.take(created(), 4, frame, 4)
+    assert (engine.reply(asked) is not None) == times_out
+
+
 def test_noise_that_starts_no_turn_does_not_put_off_the_reply_timeout():
     asked = (engine := Driven(engine={"reply_timeout": 5})).ask()
     for _ in range(6):

@@ -222,3 +222,25 @@ def test_nothing_that_an_app_is_given_can_be_changed(module):
         if isinstance(kind, StructMeta) and name[0] != "_" and kind is not Struct
     ]
     assert kinds and [kind for kind in kinds if not kind.__struct_config__.frozen] == []
+
+
+def test_failed_work_does_not_make_a_reply_of_speech_that_was_for_something_settled():
+    call = asked(ev.SpeechStarted("t", True), ev.ResponseStarted("s", ("t",)), ev.ReplyGivenUp(("t",), "interrupted"))
+    call.add(CALLED[0], ev.ResponseEnded("r", "failed", ("in_2",), error=ODD))
+    assert [*call.ledger.conversation.causes()] == []
+
+
+def test_the_end_of_the_session_does_not_stop_a_hosted_call():
+    call = asked(CALLED[0], ev.CallAssembled("r", "c", "f", {}, hosted=True), ev.ToolStarted("c"))
+    assert logged(call.end())[0].status == "unknown"
+
+
+def test_a_cause_that_is_owed_again_is_no_longer_settled():
+    call = asked(*CALLED, VOIDED, ENDED)
+    assert outcome(call, "c")
+    call.add(ev.ReplyWanted("c"))
+    assert outcome(call, "c") is None
+
+
+def test_a_reply_is_no_guess_unless_it_says_so():
+    assert not obligations.Reply("none").inferred

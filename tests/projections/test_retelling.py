@@ -207,3 +207,18 @@ def test_a_turn_that_shows_only_after_its_answer_began_is_said_ahead_of_that():
     call.add(ev.ResponseStarted("r"), ev.TextGenerated("r", "Ho"), 1, ev.SpeechStarted("t"), ev.SpeechJoined("t"))
     call.add(ev.TranscriptEnded("t", "final", "Hi"), ev.ResponseEnded("r", "completed", ("t",)))
     assert steps(call) == [("user_says", "Hi"), ("model_says", "Ho")]
+
+
+def test_only_the_first_settings_say_how_much_is_history():
+    setup = WrittenCall().setup
+    past = [ev.InputQueued("in_1", Message("user", "Old")), ev.InputJoined("in_1")]
+    events = [ev.SessionConfigured(setup, 2), *past, ev.SessionConfigured(setup, 9), ev.MicrophoneMuted(True)]
+    told = retell(turnlog.Record(seq, 0, event) for seq, event in enumerate(events))
+    assert [step.arguments for step in told if step.name == "note"] == [("The app muted the microphone",)]
+
+
+def test_a_turn_that_goes_on_after_a_pause_lasts_until_its_last_stop():
+    call = WrittenCall()
+    call.add(ev.SpeechStarted("t"), 1, ev.SpeechStopped("t"), 1, ev.SpeechStopped("t"), ev.SpeechJoined("t"))
+    call.add(ev.TranscriptEnded("t", "final", "Hi"))
+    assert timed(call) == [("user_says", "Hi", 2)]

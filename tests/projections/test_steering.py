@@ -7,7 +7,7 @@ from written_call import WrittenCall
 import turnlog
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Message, Request, ToolSpec, Usage
-from turnlog.projections.steering import controls, particulars, telling_answer
+from turnlog.projections.steering import controls, outcome, particulars, telling_answer
 
 
 def steered(call):
@@ -114,3 +114,9 @@ def test_an_answer_is_told_only_if_the_model_strayed_from_its_words(request_, te
     (call := saying("Bye", request_)).add(ev.PlaybackFinished("resp_1"))
     [control] = steered(call)
     assert (control.text, telling_answer(control)) == (text, told)
+
+
+def test_a_status_is_told_in_words():
+    call = WrittenCall()
+    call.add(ev.ReplyGivenUp((call.ledger.queue(Request(words="Hi"), True),), "timed_out"))
+    assert outcome(steered(call)[0]) == ["timed out", "not heard in full"]

@@ -169,6 +169,9 @@ TABLES = {
         (end(turnCompleteReason="TURN_COMPLETE_REASON_UNSPECIFIED"), "bill r3 10, completed r3 inferred")]),
     "the closing of a calling turn is still expected after a silence": (CASCADE, [
         *CALLED, ("result f1", "completed r1 A"), (10, "unconfirmed f1, silent f1"), (TC, "bill r1 10")]),
+    "a piece that goes on from the last is not the next turn's": (V3_8, [
+        *SPOKEN, (START, "speech.started t2, barge-in"), (STOP, "speech.stopped t2, speech.joined t2"),
+        (heard(" Hi"), "transcript.extended t1 Hi")]),
     "handles and warnings": (V3_8, [
         ({"sessionResumptionUpdate": {"resumable": False}}, ""),
         ({"sessionResumptionUpdate": {"newHandle": "h"}}, "connection.resumption_point"),

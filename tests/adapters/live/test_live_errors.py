@@ -107,6 +107,14 @@ TABLES = {
         ([returns("c"), asks("c"), receipt()], ["> item.create", "> update", "> create", "joined c"]),
         ([backend("created", "s"), backend("failed", "s"), flushes], ["start s", "failed s: c"]),
     ],
+    "work that was given up goes on once, as work of its own": [
+        *WORKING,
+        (
+            [abandons, calls("c"), backend("completed", "r")],
+            ["failed r: a", "start r", "call.assembled", "completed r: "],
+        ),
+        (backend("output_text.delta", delta="Hm"), []),
+    ],
     "a request that was given up holds up no other": [ASKED, ([abandons, asks("b")], ["> create"])],
     "nor is a round that was given up continued": [
         *PAUSED,

@@ -254,6 +254,15 @@ TABLES = {
         ([hears("Why?", 0), 6.1], ["speech.started", "turn1 'Why?'", "transcript.ended", "silent turn1: "]),
         ([delegates("r"), backend("completed", "r")], ["start r", "over r: "]),
     ],
+    "nor is one that was answered": [
+        ([hears("Why?", 0), says("So.", 400)], ["speech.started", "turn1 'Why?'", "start speech1", "speech1 'So.'"]),
+        (3, ["transcript.ended", "completed speech1: turn1"]),
+        ([delegates("r"), backend("completed", "r")], ["start r", "over r: "]),
+    ],
+    "a closing mark that trails the caller's words begins no new speech": [
+        (says("Well", 0), ["start speech1", "speech1 'Well'"]),
+        ([hears("No", 100), says(".", 1000)], ["speech.started", "turn1 'No'", "speech1 '.'"]),
+    ],
     "seconds are a running total": [
         ({"type": "session.usage.updated", "usage": {"seconds": 15}}, ["billed 15 s"]),
         ({"type": "session.closed", "reason": "expired", "usage": {"seconds": 18}}, ["billed 3 s", "redial"]),

@@ -79,6 +79,18 @@ DETECTED = {
         [created(), *SPOKEN, 3, 2, done(), 2.9, created("s")],
         [ev.ResponseStarted("r"), *HEARD, ev.ResponseEnded("r", "completed"), ev.ResponseStarted("s", (TURN,))],
     ),
+    "where commits are announced, a reply does not stand for one": (
+        [*SPOKEN, created(), done(), *spoken("v")[:2], created("s")],
+        [
+            *HEARD,
+            ev.ResponseStarted("r", (TURN,)),
+            ev.ResponseEnded("r", "completed", (TURN,)),
+            ev.SpeechStarted(NEXT_TURN, True),
+            BargedIn(),
+            ev.SpeechStopped(NEXT_TURN),
+            ev.ResponseStarted("s"),
+        ],
+    ),
     "a cough is owed no reply": (
         [*SPOKEN, transcript("completed", transcript=""), 3],
         [
