@@ -224,7 +224,7 @@ class _Telling:
         for response in sp.only(sp.Response, self._spans):
             if response.started.given or not (entry := self._state.history.response(response.id)):
                 continue
-            start = response.start if response.first_chunk_at is None else response.first_chunk_at
+            start = response.start if response.output_at is None else response.output_at
             calls = [call for call in entry.tool_calls if call.call_id not in self._hosted]
             words = entry.text.strip() or (NO_WORDS if entry.audio_ms else "")
             pieces = response.playback.pieces if response.playback else ()

@@ -72,7 +72,7 @@ class Response(Span):
     setup: Setup
     asked_at: float
     first_chunk_at: float | None = None
-    has_output: bool = False  # other than reasoning
+    output_at: float | None = None  # of its first piece of text, audio or arguments; reasoning is none
     text: Span | None = None  # from its first piece to its last
     withheld: bool = False  # its audio waits for a guardrail's verdict, or behind audio that does
     playback: Playback | None = None  # its latest

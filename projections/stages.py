@@ -109,7 +109,7 @@ class Scene:
                 name = f"the backend's response {id}" if response.started.backend else id
                 if response.withheld:
                     return "guardrail", "a guardrail's verdict on the reply"
-                if not response.has_output:
+                if response.output_at is None:
                     return "first_output", f"the first output of {name}"
                 return "generation", f"the end of {name}"
         if not (connection and connection.works):

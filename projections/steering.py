@@ -87,8 +87,11 @@ class Steering(Fold):
         if not (reply := self._obligations.settled.get(control.id)):
             return
         control.status, control.answer, control.error = reply.status, reply.text, reply.error
+        if not (self._timeline.withheld.keys().isdisjoint(reply.response_ids) or isinstance(event, ev.SessionEnded)):
+            return
         played = next(filter(None, map(self._timeline.playout.latest.get, reversed(reply.response_ids))), None)
-        if reply.status != "answered" or (played and played.status == "cut"):
+        is_cut = isinstance(event, ev.PlaybackCut) and event.response_id in reply.response_ids  # perhaps while held
+        if reply.status != "answered" or is_cut or (played and played.status == "cut"):
             control.heard_in_full = False
         elif played and not played.status:
             is_reported = isinstance(event, ev.PlaybackFinished) and event.response_id == played.id

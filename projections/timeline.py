@@ -22,13 +22,13 @@ class Timeline(Fold):
         self.responses: dict[str, Response] = {}
         self.calls: dict[str, Call] = {}
         self.playout = Playout()
+        self.withheld: dict[str, Response] = {}  # those whose audio has yet to be played, ended ones too
         self.connection: Connection | None = None  # the latest
         self.voices: list[Speech | Response] = []  # each from its start, for a reader to take
         self.stopped_at = 0.0  # at a crash, the time of the last record before it
         self._previous_at = 0.0
         self._recovered_by = -1.0
         self._ended_since_configured: list[Span] = []  # perhaps by a resuming process, long after they really ended
-        self._withheld: dict[str, Response] = {}
         self._unreleased: set[str] = set()
         self._seq = 0
         self._was_connected = False
@@ -161,32 +161,28 @@ class Timeline(Fold):
         if (response := self.responses.get(event.response_id)) and response.text and event.channel == "text":
             if not (event.text and self.setup.redacts):  # then the pieces are empty, and the whole comes at the end
                 response.text.end = self.at
-        elif response := self._chunk_of(event.response_id):
-            response.has_output |= event.channel != "reasoning"
-            if event.channel == "text":
-                response.text = Span(*self._here(response.id))
-                if self.setup.output != "audio":
-                    self._note_waits(response)
+        elif (response := self._chunk_of(event.response_id, event.channel != "reasoning")) and event.channel == "text":
+            response.text = Span(*self._here(response.id))
+            if self.setup.output != "audio":
+                self._note_waits(response)
 
     @on(ev.ArgumentsStreamed)
     def _arguments(self, event: ev.ArgumentsStreamed) -> None:
-        if response := self._chunk_of(event.response_id):
-            response.has_output = True
+        self._chunk_of(event.response_id)
 
     @on(ev.AudioBegan)
     def _audio_began(self, event: ev.AudioBegan) -> None:
         id = event.response_id
         if response := self._chunk_of(id):
-            response.has_output = True
             if response.cut:
                 return  # none of it is played
             self._note_waits(response)
-        if id in self.playout.latest or id in self._withheld:
+        if id in self.playout.latest or id in self.withheld:
             return
         if event.held:
             self._unreleased.add(id)
-        if response and (id in self._unreleased or self._withheld):
-            self._withheld[id], response.withheld = response, True
+        if response and (id in self._unreleased or self.withheld):
+            self.withheld[id], response.withheld = response, True
         else:
             self._begin_playback(id, response)
 
@@ -198,8 +194,8 @@ class Timeline(Fold):
     @on(ev.Released)
     def _released(self, event: ev.Released) -> None:
         self._unreleased.discard(event.subject_id)
-        while self._withheld and (id := next(iter(self._withheld))) not in self._unreleased:
-            response = self._withheld.pop(id)
+        while self.withheld and (id := next(iter(self.withheld))) not in self._unreleased:
+            response = self.withheld.pop(id)
             response.withheld = False
             self._begin_playback(id, response)
             for wait in (response.waits or {}).values():
@@ -210,7 +206,7 @@ class Timeline(Fold):
 
     def _drop_withheld(self, id: str) -> None:
         self._unreleased.discard(id)
-        if response := self._withheld.pop(id, None):
+        if response := self.withheld.pop(id, None):
             response.withheld, response.waits = False, None
             if response.ended:
                 self._end_waits(response)
@@ -219,9 +215,11 @@ class Timeline(Fold):
         if response.waits is None:
             response.waits = {p: Wait(p, w.seq, w.start, self.at, "", w.inferred) for p, w in self._waiting.items()}
 
-    def _chunk_of(self, id: str) -> Response | None:
+    def _chunk_of(self, id: str, is_output: bool = True) -> Response | None:
         if (response := self.responses.get(id)) and response.first_chunk_at is None:
             response.first_chunk_at = self.at
+        if response and is_output and response.output_at is None:
+            response.output_at = self.at
         return response
 
     @on(ev.ResponseEnded)
@@ -282,7 +280,7 @@ class Timeline(Fold):
         if isinstance(event, ev.CallAssembled):
             call = self._call(event.call_id)
             call.name, call.arguments = event.name, event.arguments
-            if response := self._chunk_of(event.response_id):
+            if response := self._chunk_of(event.response_id, is_output=False):
                 response.last_tool = event.name
 
     @on(ev.ApprovalRequested, ev.ToolStarted)
@@ -345,7 +343,7 @@ class Timeline(Fold):
                 span.end = self.stopped_at
 
     def _stop_playing(self, known_until: float) -> None:
-        for id in list(self._withheld):
+        for id in list(self.withheld):
             self._drop_withheld(id)
         self.playout.stop(known_until, self.at)
 

@@ -58,8 +58,9 @@ def connections(call: Observed) -> None:
     logged = {event.close_code for event in events if isinstance(event, ev.ConnectionDropped)} - {None, 1006}
     demand(logged <= closes, "log.report", f"sockets closed with {closes}, not {logged}")
     openings = [event for event in events if isinstance(event, ev.ConnectionOpened)]
+    can_resume = call.settings.keys() & {"call_id", "profile"} or ev.ResumptionPointSaved() in events
     if len(openings) == len(call.truth.conversations):
         for number, (opened, facts) in enumerate(zip(openings, call.truth.conversations, strict=True)):
-            had_no_past = number and not call.truth.conversations[number - 1]  # then either is true of it
-            is_right = not facts or opened.resumed == (facts[0].connection < number) or had_no_past
-            demand(is_right, "log.report", f"connection {number} is logged as {opened}")
+            is_right = not facts or opened.resumed == (facts[0].connection < number)
+            resumed_nothing = opened.resumed and number and can_resume
+            demand(is_right or resumed_nothing, "log.report", f"connection {number} is logged as {opened}")

@@ -11,6 +11,7 @@ ev = turnlog.events
 FROZEN_SECONDS = 4  # until another connection serves; `wait.late` bounds the answer from there
 ALONE_SECONDS = 6  # more, if no standby can be dialled
 REDIAL_SECONDS = 2.6
+LAST_CHANCE_SECONDS = 45  # of failing connections, after which a dial is given all its time
 STALLED_SECONDS = 8
 
 _COMES_OF_SOUND = (
@@ -117,8 +118,10 @@ class Recovery:
             opened = sum(isinstance(record.event, ev.ConnectionOpened) for record in call.app.records)
             is_new = call.app.process or call.world.unavailable or (self._all_were_down and opened < len(call.models))
             is_untried = self._dials_hung and len(call.models) > 1 and is_new
+            drops = (record.at for record in call.app.records if isinstance(record.event, ev.ConnectionDropped))
+            is_last_chance = self._dials_hung and now - next(drops, now) > LAST_CHANCE_SECONDS
             demand(
-                waited < REDIAL_SECONDS + 0.5 + 6 * bool(is_untried),
+                waited < REDIAL_SECONDS + 0.5 + (10 if is_last_chance else 6 * bool(is_untried)),
                 "silence.outage",
                 f"a provider has been there for {waited:g} s",
             )

@@ -27,6 +27,9 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
             return any(not read(made.completed) for made in call.made.values())  # we were away
         if sum(refusal.sent_tick > input.tick for refusal in call.truth.refusals) >= _BUSY_REFUSALS:
             return True
+        row = call.truth.refusals[-_BUSY_REFUSALS:]  # it may have joined a request that was being refused already
+        if len(row) == _BUSY_REFUSALS and len({each.reason for each in row}) == 1 and row[-1].sent_tick > input.tick:
+            return True
         calls = {made.id for response in work for made in response.calls}
         signs = [*calls, input.text] if input.text else calls  # a hosted call's result can go as text
         refused = (i for i in call.truth.refused if i.call_id in calls or any(sign in i.text for sign in signs))

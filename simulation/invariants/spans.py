@@ -57,7 +57,7 @@ def _response(call: Observed, response: Response, span: sp.Response, guessed: se
     if said:
         text = span.text
         holds("text", text and is_near(text.start, said[0]) and text.end > said[-1] - ROUNDING_SECONDS)
-        holds("output", span.has_output)
+        holds("output", span.output_at is not None and span.output_at < said[0] + ROUNDING_SECONDS)
     if response.requested and span.started.answers and guessed.isdisjoint(span.started.answers):
         holds("request", any(is_near(span.asked_at, at) for at in call.world.prompts))
 

@@ -222,3 +222,10 @@ def test_a_turn_that_goes_on_after_a_pause_lasts_until_its_last_stop():
     call.add(ev.SpeechStarted("t"), 1, ev.SpeechStopped("t"), 1, ev.SpeechStopped("t"), ev.SpeechJoined("t"))
     call.add(ev.TranscriptEnded("t", "final", "Hi"))
     assert timed(call) == [("user_says", "Hi", 2)]
+
+
+def test_the_time_that_a_model_thinks_is_a_pause_ahead_of_its_words():
+    call = WrittenCall()
+    call.add(ev.ResponseStarted("r", (call.user_says("Why?"),)), ev.TextGenerated("r", "Hm", channel="reasoning"), 4)
+    call.add(ev.TextGenerated("r", "So.", 1), ev.ResponseEnded("r", "completed"))
+    assert steps(call) == [("user_says", "Why?"), ("advance", 4), ("model_says", "So.")]

@@ -120,3 +120,14 @@ def test_a_status_is_told_in_words():
     call = WrittenCall()
     call.add(ev.ReplyGivenUp((call.ledger.queue(Request(words="Hi"), True),), "timed_out"))
     assert outcome(steered(call)[0]) == ["timed out", "not heard in full"]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "heard_in_full"), [(ev.Released("r"), True), (ev.PlaybackCut("resp_1", 0, 0), False)]
+)
+def test_words_that_wait_behind_held_audio_are_followed_until_they_are_played(verdict, heard_in_full):
+    call = WrittenCall()
+    call.add(ev.ResponseStarted("r"), ev.AudioBegan("r", held=True))
+    call.model_says(call.ledger.queue(Request(words="Bye"), True), "Bye")
+    call.add(verdict, 1, ev.SessionEnded("closed"))
+    assert steered(call)[0].heard_in_full is heard_in_full
