@@ -26,6 +26,7 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 
 _TERMINALS = ("response.completed", "response.failed", "response.incomplete")
+_FOR_THE_APP = "work_for_"  # and a delegation's id, which a later connection may have to hand to the app
 _LAST_WORD_SECONDS = 0.3
 _TERMINAL_SECONDS = 2  # after an error; some failures get no terminal at all
 
@@ -75,7 +76,10 @@ class Backend:
         """It was under way when we last left this attached call. Its end may be too long ago to be sent again."""
         calls = [call.id for call in self._port.link.rounds.calls.values() if call.response_id == id]
         self._working.append(work := _Work(id, id, None, [*answers], CallAssembler(id), calls))
-        self._port.after(("adopted", work), self._port.profile.silent_ms / 1000, lambda: self._end(work, None))
+        if id.startswith(_FOR_THE_APP):
+            self._port.after(work, _LAST_WORD_SECONDS, lambda: self._call_app(work, id.removeprefix(_FOR_THE_APP)))
+        else:
+            self._port.after(("adopted", work), self._port.profile.silent_ms / 1000, lambda: self._end(work, None))
 
     @property
     def busy(self) -> bool:
@@ -157,7 +161,7 @@ class Backend:
     def _hand_to_app(self, id: str, offset_ms: float) -> None:
         """The app's handler runs as a tool would: once, under a timeout, with its result in the log."""
         if self._port.setup.delegate:
-            work = self._start(None, id, self._voice.delegated(offset_ms))
+            work = self._start(_FOR_THE_APP + id, id, self._voice.delegated(offset_ms))
             # A delegation has no task text, and the user's last word can trail it.
             self._port.after(work, _LAST_WORD_SECONDS, lambda: self._call_app(work, id))
 

@@ -277,7 +277,7 @@ def test_frames_in_events_out(name):
 
 def test_speech_ahead_of_a_commentarys_receipt_does_not_answer_it():
     rows = [
-        ([delegates(None, target="client"), 0.4], ["start work1", "call.assembled", "completed work1: "]),
+        ([delegates(None, target="client"), 0.4], ["start work_for_d", "call.assembled", "completed work_for_d: "]),
         (returns("d"), ["reply.requested", "> commentary.append", "> update"]),
         SPEAKING,
         ([receipt(), 2.1], ["joined d", "completed speech1: "]),

@@ -1,5 +1,6 @@
 """Drops of attached calls, as exploration shrank them. `Call` checks every invariant at each step."""
 
+import pytest
 from field_support import logged
 
 from turnlog import events as ev
@@ -98,3 +99,12 @@ def test_work_that_failed_is_not_given_a_call_that_is_read_along_with_its_error(
         call.freeze()
         do.play(call, "delegate call")
     assert (len(call.app.runs), second.reply.status) == (1, "answered")
+
+
+@pytest.mark.parametrize("fault", ["drop", "suspend", "crash"])
+def test_a_delegation_that_had_not_reached_the_app_yet_does_after_a(fault):
+    with Call("gpt-live", call_id="any", delegate=True) as call:
+        do.play(call, "user_starts user_stops delegate")
+        getattr(call, fault)()
+        call.advance(1)
+        assert len(call.open_runs) == 1
