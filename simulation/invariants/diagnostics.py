@@ -42,6 +42,8 @@ def reports(call: Observed) -> None:
     frames, events = _frames(call), [record.event for record in call.app.records]
     errors = {frame["error"].get("message") for frame in frames if "error" in frame and "item_id" not in frame}
     logged = {event.error.message for event in events if isinstance(event, ev.ProviderComplained)}
+    if call.world.standbys and "send_failed" in call.truth.triggers:  # a standby can break before it is logged at all
+        errors -= {frame["error"].get("message") for frame in frames if "session_limit" in str(frame.get("error"))}
     demand(errors <= logged, "log.report", f"the log lacks the errors {errors - logged}")
     limits = {(each["name"], each["limit"], each["remaining"]) for f in frames for each in f.get("rate_limits", ())}
     noted = {(e.name, e.limit, e.remaining) for r in events if isinstance(r, ev.RateLimitsReported) for e in r.limits}
