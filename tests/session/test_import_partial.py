@@ -142,7 +142,9 @@ def test_a_cut_of_audio_that_went_another_way(sides):
 
 
 def test_a_frame_that_makes_no_sense_is_logged_whichever_side_sent_it():
-    state = imported(OPENAI, [o.setup(), send("session.update", session=[]), recv("response.done", response=1), AGAIN])
+    senseless = [send("session.update", session=[]), recv("response.done", response=1)]
+    with pytest.warns(UserWarning, match="2 frames were not understood"):
+        state = imported(OPENAI, [o.setup(), senseless, AGAIN])
     assert [event.error.code for event in events(state, "provider.frame_skipped")] == ["malformed_frame"] * 2
     assert story(state.history) == "U More | A Yes"
 
