@@ -54,7 +54,8 @@ class Items:
         self._sends[id] += 1
         # The same input gets the same item id on every connection, so that an attached call can spot a repeat. But
         # if a crash lost the end of the log, another message may get the id of one that the provider has.
-        name = _digest("item_", f"{self._port.link.tag} {id} {seed} {self._sends[id]} {content_key}")
+        words = "" if self._port.setup.redacts else content_key  # a process that resumes has them only as stored
+        name = _digest("item_", f"{self._port.link.tag} {id} {seed} {self._sends[id]} {words}")
         self.unacknowledged.append(Sent(id, self._port.followed_names or (name,), content_key, seed))
         self._port.write({"type": "conversation.item.create", "event_id": name, "item": {"id": name, **item}})
 

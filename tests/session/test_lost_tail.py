@@ -1,5 +1,6 @@
 """A crash can lose the last records of a log, and so can end it in the middle of a step."""
 
+import functools
 from contextlib import closing
 from unittest import mock
 
@@ -75,3 +76,16 @@ def test_work_is_not_begun_twice_when_an_attached_call_sends_its_start_again(rec
         call.provider.backend_begin()
         crash_losing(call, records)
         assert not call.session.owed
+
+
+def test_a_message_that_was_stored_redacted_is_still_known_as_a_repeat():
+    def redact(text, *_):
+        return text.replace("4111", "####")
+
+    call = Call("openai", call_id="rtc_1", redact=redact)
+    with closing(call.world), mock.patch.object(turnlog, "resume", functools.partial(turnlog.resume, redact=redact)):
+        call.hold_frames()
+        call.send("Card 4111", respond=False)
+        call.judge = mock.MagicMock()  # the invariants take history for the words that were sent
+        call.crash()
+        assert [item.text for item in call.truth.items] == ["Card 4111"]
