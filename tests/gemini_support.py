@@ -3,12 +3,11 @@
 import json
 import re
 
-from turnlog import adapters
+from adapter_support import new_adapter, pass_time
+
 from turnlog import events as ev
-from turnlog.core.adapter import AudioReceived, BargedIn, Expiring, Failed, Link
-from turnlog.core.log.values import Clock, Commit, Message, Setup, ToolOutput, ToolSpec
-from turnlog.core.state.ledger import Ledger
-from turnlog.projections.state import Projections
+from turnlog.core.adapter import AudioReceived, BargedIn, Expiring, Failed
+from turnlog.core.log.values import Commit, Message, Setup, ToolOutput, ToolSpec
 
 V2_5, CASCADE = "gemini:gemini-2.5-flash-native-audio-latest", "vertex:gemini-live-2.5-flash"
 V3_1 = "gemini:gemini-3.1-flash-live-preview"
@@ -79,10 +78,7 @@ def told(event):
 
 class Bench:
     def __init__(self, model, ready=True, profile=None, resumption=None, seed=(), **settings):
-        adapter_type, profile = adapters.resolve(model, profile or {})
-        link = Link.to(Ledger(Clock(), Projections()))
-        link.resumption, self.written = resumption, []
-        self.adapter = adapter_type(Setup(model=model, tools=TOOLS, **settings), profile, link)
+        self.adapter = new_adapter(Setup(model=model, tools=TOOLS, **settings), None, profile, resumption)
         self.adapter.open([*seed])
         self.take({"setupComplete": {}} if ready else 0)
 
@@ -93,11 +89,7 @@ class Bench:
         elif callable(step):
             step(adapter)
         elif not isinstance(step, str):
-            until = adapter.clock.now + step
-            while adapter.deadline <= until:
-                adapter.clock.now = adapter.deadline
-                adapter.tick()
-            adapter.clock.now = until
+            pass_time(adapter, step)
         elif step == "mic":
             adapter.send_audio(b"\0\0")
         else:

@@ -4,9 +4,9 @@ import json
 import re
 
 import pybase64
+from adapter_support import new_adapter, pass_time
 
-from turnlog.adapters import resolve
-from turnlog.core.adapter import AudioReceived, Failed, Link
+from turnlog.core.adapter import AudioReceived, Failed
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Clock, Message, Setup, ToolOutput
 from turnlog.core.state.ledger import Ledger
@@ -70,10 +70,7 @@ class Bench:
         self.ledger, self.names, self.ids, self.written = Ledger(Clock(), Projections()), {}, {}, []
         for event in (ev.SessionConfigured(setup := Setup(model=model, **settings)), *past):
             self.ledger.record(event)
-        kind, profile = resolve(model, profile or {})
-        link = Link.to(self.ledger, "tag")
-        link.resumption = resumption
-        self.adapter = kind(setup, profile, link)
+        self.adapter = new_adapter(setup, self.ledger, profile, resumption, "tag")
         self.adapter.open([])
         self.step(STARTED if started else 0)
 
@@ -86,11 +83,7 @@ class Bench:
         elif callable(step):
             step(adapter)
         else:
-            end = adapter.clock.now + step
-            while adapter.deadline <= end:
-                adapter.clock.now = max(adapter.clock.now, adapter.deadline)
-                adapter.tick()
-            adapter.clock.now = end
+            pass_time(adapter, step)
         lines = [*map(self._event, adapter.events), *(self._frame(json.loads(frame)) for frame in adapter.frames)]
         adapter.events, adapter.frames = [], []
         return [re.sub(r"(speech|turn|work)_\d+_\d+", self._name, line) for line in lines if line]

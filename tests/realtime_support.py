@@ -2,9 +2,10 @@
 
 import json
 
-from turnlog import adapters
+from adapter_support import new_adapter
+
 from turnlog import events as ev
-from turnlog.core.adapter import BargedIn, Link
+from turnlog.core.adapter import BargedIn
 from turnlog.core.log.values import Clock, Commit, Message, Problem, Setup
 from turnlog.core.state.ledger import Ledger
 from turnlog.projections.state import Projections
@@ -14,10 +15,8 @@ BUSY = "conversation_already_has_active_response"
 
 
 def opened(model="openai:gpt-realtime", resumption=None, **setup):
-    kind, profile = adapters.resolve(model, {})
-    link = Link.to(Ledger(Clock(), Projections()))
-    link.resumption, link.past.setup = resumption, Setup(model=model, **setup)
-    adapter = kind(link.past.setup, profile, link)
+    (ledger := Ledger(Clock(), Projections())).connections.setup = Setup(model=model, **setup)
+    adapter = new_adapter(ledger.connections.setup, ledger, resumption=resumption)
     adapter.open([])
     return adapter
 

@@ -77,7 +77,7 @@ class Backend:
         calls = [call.id for call in self._port.link.rounds.calls.values() if call.response_id == id]
         self._working.append(work := _Work(id, id, None, [*answers], CallAssembler(id), calls))
         if id.startswith(_FOR_THE_APP):
-            self._port.after(work, _LAST_WORD_SECONDS, lambda: self._call_app(work, id.removeprefix(_FOR_THE_APP)))
+            self._call_app_soon(work, id.removeprefix(_FOR_THE_APP))
         else:
             self._port.after(("adopted", work), self._port.profile.silent_ms / 1000, lambda: self._end(work, None))
 
@@ -161,9 +161,11 @@ class Backend:
     def _hand_to_app(self, id: str, offset_ms: float) -> None:
         """The app's handler runs as a tool would: once, under a timeout, with its result in the log."""
         if self._port.setup.delegate:
-            work = self._start(_FOR_THE_APP + id, id, self._voice.delegated(offset_ms))
-            # A delegation has no task text, and the user's last word can trail it.
-            self._port.after(work, _LAST_WORD_SECONDS, lambda: self._call_app(work, id))
+            self._call_app_soon(self._start(_FOR_THE_APP + id, id, self._voice.delegated(offset_ms)), id)
+
+    def _call_app_soon(self, work: _Work, id: str) -> None:
+        """A delegation has no task text, and the user's last word can trail it."""
+        self._port.after(work, _LAST_WORD_SECONDS, lambda: self._call_app(work, id))
 
     def _call_app(self, work: _Work, id: str) -> None:
         self._working.remove(work)

@@ -153,8 +153,9 @@ def statuses(call: Observed) -> None:
             allowed = _ENDINGS["cancelled"]
         elif not response.words and call.provider_of(response) == "xai":
             allowed += ("completed",)  # its cut looks the same
-        if call.is_gone(response) and "response.done" not in str(response.ended and response.ended.payload):
-            allowed += ("lost",) * (call.provider_of(response) == "xai")  # it never ends a reply that speech cut
+        is_over_on_xai = call.provider_of(response) == "xai" and call.is_gone(response)
+        if is_over_on_xai and "response.done" not in str(response.ended and response.ended.payload):
+            allowed += ("lost",)  # it never ends a reply that speech cut
         demand(entry.status in allowed, "response.status", f"{entry.id} was {response.status}, not {entry.status}")
         demand(entry.error or entry.status != "failed", "response.status", f"{entry.id} failed with no error")
         reasons = re.findall(r"'(?:code|reason)': '(\w+)'", str(response.ended and response.ended.payload))

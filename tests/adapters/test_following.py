@@ -3,17 +3,15 @@
 import functools
 
 import pytest
+from adapter_support import new_adapter
 
-from turnlog import adapters
 from turnlog.adapters.gemini import capture as gemini_capture
 from turnlog.adapters.gemini import config as gemini_config
 from turnlog.adapters.live import capture as live_capture
 from turnlog.adapters.realtime import capture as realtime_capture
 from turnlog.core import jsontext
-from turnlog.core.adapter import Followed, Link
-from turnlog.core.log.values import AudioFormat, Clear, Clock, Commit, Message, PastCall, Request, Setup, ToolOutput
-from turnlog.core.state.ledger import Ledger
-from turnlog.projections.state import Projections
+from turnlog.core.adapter import Followed
+from turnlog.core.log.values import AudioFormat, Clear, Commit, Message, PastCall, Request, Setup, ToolOutput
 
 OPENAI, GEMINI, LIVE = "openai:gpt-realtime", "gemini:gemini-3.8-live", "gpt-live:m"
 ASKS = Followed(Request(), respond=True)
@@ -21,8 +19,7 @@ NOTE = "[Tool call c: you called f with {}]"
 
 
 def following(model):
-    kind, profile = adapters.resolve(model, {})
-    return kind(Setup(model=model), profile, Link.to(Ledger(Clock(), Projections())))
+    return new_adapter(Setup(model=model))
 
 
 def after(model, *frames):

@@ -3,6 +3,7 @@
 import struct
 
 import pytest
+from adapter_support import Lagging
 
 from turnlog.core import limits
 from turnlog.core.audio import g711
@@ -172,20 +173,6 @@ def test_only_so_many_responses_wait_to_be_played():
 
 
 # The speaker
-
-
-class Lagging:
-    """A converter that keeps the last byte back."""
-
-    kept = b""
-
-    def convert(self, data):
-        data, self.kept = self.kept + data[:-1], data[-1:]
-        return data
-
-    def flush(self):
-        data, self.kept = self.kept, b""
-        return data
 
 
 def speaking(*events):

@@ -4,12 +4,12 @@ import json
 
 import pybase64
 import pytest
+from adapter_support import Lagging, new_adapter
 from msgspec import structs
 from realtime_support import ECHO, MCP, SPOKEN, created, done, error, of_response, speech, transcript
 
-from turnlog import adapters
 from turnlog.core import limits
-from turnlog.core.adapter import Ending, Link
+from turnlog.core.adapter import Ending
 from turnlog.core.engine.connection import Connection
 from turnlog.core.engine.engine import Engine
 from turnlog.core.engine.recovery import Recovery
@@ -36,8 +36,7 @@ class Driven(Engine):
         self.dial()
 
     def dial(self, handshake=True):
-        kind, profile = adapters.resolve(self.setup.model, {})
-        adapter = kind(self.setup, profile, Link.to(self.ledger))
+        adapter = new_adapter(self.setup, self.ledger)
         self.connect(Connection(adapter, lambda text: text.replace("sk-1", "[key]"), None, None))
         self.take({"type": "session.updated", "setupComplete": {}} if handshake else 0)
 
@@ -128,13 +127,6 @@ def test_but_not_once_it_has_been_made():
 
 
 def test_a_converters_last_samples_go_ahead_of_the_commit():
-    class Lagging:
-        def convert(self, data):
-            return data[:-2]
-
-        def flush(self):
-            return SOUND[-2:]
-
     engine = Driven(turn_detection=None)
     engine.connection.to_wire = Lagging()
     engine.send_audio(SOUND)

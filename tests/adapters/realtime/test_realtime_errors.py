@@ -6,7 +6,6 @@ import pytest
 from realtime_support import (
     BUSY,
     ECHO,
-    HEARD,
     SPOKEN,
     TURN,
     ask,
@@ -30,7 +29,6 @@ from turnlog.core.log.values import Message, Problem, ToolOutput, Update
 ODD = Problem("odd")
 REFUSED = ev.ReplyGivenUp(("q",), "refused", ODD)
 LAPSED = ev.RequestLapsed(("q",), BUSY)
-OVERDUE = [*HEARD, ev.RequestLapsed((TURN,), "the provider started no reply")]
 
 
 def send_another(adapter):
