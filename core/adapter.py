@@ -10,10 +10,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from msgspec import Struct, structs
+from msgspec import Struct, json, structs
 
 from turnlog.core import jsontext
-from turnlog.core.log.events import Causes, Event, ProfileAdjusted
+from turnlog.core.log.events import Causes, Event, FrameSkipped, ProfileAdjusted
 from turnlog.core.log.values import AudioFormat, Clock, Content, ImageRef, Json, Problem, Request, Said, Seed, Setup
 from turnlog.core.state.connections import Connections
 from turnlog.core.state.ledger import Ledger
@@ -131,6 +131,7 @@ class Link:
 
 
 P = TypeVar("P", bound=Profile)
+F = TypeVar("F")
 
 
 class Adapter(ABC, Generic[P]):
@@ -287,6 +288,19 @@ class Adapter(ABC, Generic[P]):
         self._timers.pop(key, None)
 
     # For subclasses
+
+    def decode(self, decoder: json.Decoder[F], data: bytes, bill_key: str) -> F:
+        """A bill rides on a reply's end, and what is unreadable in it must not leave the caller waiting."""
+        try:
+            return jsontext.decode(decoder, data)
+        except jsontext.Malformed as error:
+            try:
+                frame, left_out = jsontext.decode_loosely(decoder, data, bill_key)
+            except jsontext.Malformed:
+                raise error from None  # this one names the field
+            if left_out:
+                self.emit(FrameSkipped(Problem("malformed_frame", f"{error}; only a part of its bill is left out")))
+            return frame
 
     def emit(self, *events: Event | Signal) -> None:
         self.events += events

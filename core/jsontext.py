@@ -1,7 +1,11 @@
 """JSON from sources that we do not control."""
 
+import functools
+import math
 import re
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -11,6 +15,7 @@ T = TypeVar("T")
 
 encode = msgspec.json.Encoder().encode
 ANY = msgspec.json.Decoder()
+_fields = functools.cache(msgspec.structs.fields)
 
 # An escaped backslash or a whole pair is matched first, and kept.
 _SURROGATES = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
@@ -31,6 +36,39 @@ def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
         return decode(decoder, mended)
     except RecursionError:
         raise Malformed("nested too deeply") from None
+
+
+def decode_loosely(decoder: msgspec.json.Decoder[T], data: bytes, spare_key: str) -> tuple[T, list[Any]]:
+    """Null counts as absent, and a number may be a string or end in `.0`.
+
+    What does not fit even so is `Malformed`, except under `spare_key`: there it is left out, and returned beside.
+    """
+    left_out: list[Any] = []
+
+    def reading(value: Any, shape: Any, is_spare: bool) -> Iterator[Any]:
+        for kind in get_args(shape) if isinstance(shape, UnionType) else [shape]:
+            if isinstance(value, list) and get_origin(kind) is list:
+                value = [read for member in value for read in reading(member, get_args(kind)[0], is_spare)]
+            elif isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, msgspec.Struct):
+                given = [(field.encode_name, field.type) for field in _fields(kind) if field.encode_name in value]
+                value = {
+                    key: read for key, of in given for read in reading(value[key], of, is_spare or key == spare_key)
+                }
+        if value is None:
+            return
+        try:
+            read = msgspec.convert(value, shape, strict=False)
+            if isinstance(read, float) and not math.isfinite(read):
+                raise msgspec.ValidationError("Expected a finite number")
+            yield read
+        except msgspec.ValidationError as error:
+            if not is_spare:
+                raise Malformed(str(error)) from None
+            left_out.append(value)
+
+    for whole in reading(decode(ANY, data), decoder.type, False):
+        return whole, left_out
+    raise Malformed("Expected `object`, got `null`")
 
 
 def too_deep(value: Any) -> bool:

@@ -16,7 +16,7 @@ from turnlog.adapters.gemini.prompts import Prompt, Prompts
 from turnlog.adapters.gemini.receipts import Receipts
 from turnlog.adapters.gemini.replies import Replies
 from turnlog.adapters.gemini.speech import Speech
-from turnlog.core import jsontext, wording
+from turnlog.core import wording
 from turnlog.core.adapter import Ending, Endpoint, Expiring, Failed, Followed, Link
 from turnlog.core.errors import ConfigError, UnsupportedError
 from turnlog.core.log import events as ev
@@ -150,7 +150,7 @@ class GeminiAdapter(Port):
     # Receiving
 
     def receive(self, data: bytes) -> None:
-        frame, self._just_asked = jsontext.decode(wire.DECODER, data), None
+        frame, self._just_asked = self.decode(wire.DECODER, data, "usageMetadata"), None
         content, replies = frame.server_content, self.replies
         parts = (content.model_turn.parts if content and content.model_turn else None) or ()
         audio = [common.from_base64(blob.data) for part in parts if (blob := part.inline_data) and blob.is_audio]

@@ -172,7 +172,7 @@ class LiveAdapter(Port):
     # Receiving
 
     def receive(self, data: bytes) -> None:
-        frame = jsontext.decode(wire.DECODER, data)
+        frame = self.decode(wire.DECODER, data, "usage")
         if frame.type == "session.output_audio.delta":
             self._voice.audio(common.from_base64(frame.delta or ""))
             return

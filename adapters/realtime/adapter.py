@@ -22,7 +22,7 @@ from turnlog.adapters.realtime.port import Port
 from turnlog.adapters.realtime.requests import Requests
 from turnlog.adapters.realtime.responses import Responses, SpeechHooks
 from turnlog.adapters.realtime.speech import Speech
-from turnlog.core import jsontext, wording
+from turnlog.core import wording
 from turnlog.core.adapter import Ending, Endpoint, Expiring, Failed, Followed, KeyPressed, Link
 from turnlog.core.errors import ConfigError
 from turnlog.core.log import events as ev
@@ -135,7 +135,7 @@ class RealtimeAdapter(Port):
     # Receiving
 
     def receive(self, data: bytes) -> None:
-        frame = jsontext.decode(wire.DECODER, data)
+        frame = self.decode(wire.DECODER, data, "usage")
         if route := _ROUTES.get(frame.type):
             part, handler = route
             handler(getattr(self, part) if part else self, frame)

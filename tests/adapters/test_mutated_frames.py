@@ -250,3 +250,44 @@ def test_found_by_fuzzing_a_rate_that_is_no_rate(rate):
     replay = imported([{"provider": "openai"}, {"dir": "send", "frame": update}])
     setups = [record.event.setup for record in replay.records() if isinstance(record.event, ev.SessionConfigured)]
     assert all(setup.input_format.rate == 24000 for setup in setups)
+
+
+def answered_with(provider, respell):
+    """A typed question, whose frames have each number of a bill respelled."""
+
+    def tamper(frame):
+        bills = [holder[key] for holder, key in places(frame) if key in ("usage", "usageMetadata")]
+        for holder, key in [place for bill in bills for place in places(bill)]:
+            holder[key] = respell(key, holder[key]) if isinstance(holder[key], int) else holder[key]
+        return [frame]
+
+    call = TamperedCall(provider)
+    call.tamper = tamper
+    call.do(call.app.queue(call.session.send("Hi"), None, True))
+    for _ in range(100):
+        call.world.server.proceed()
+        call.world.advance(0.1)
+    [wait] = call.app.waits
+    assert (wait.reply.status, wait.reply.error) == ("answered", None)
+    call.finish()
+    assert imported(call.session.log).usage.by_model == call.session.usage.by_model
+    skipped = [r.event for r in turnlog.replay(call.session.log).records() if isinstance(r.event, ev.FrameSkipped)]
+    return call.session.usage, skipped
+
+
+@pytest.mark.parametrize("spelling", [str, float])
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_a_count_that_is_spelled_otherwise_is_billed_all_the_same(provider, spelling):
+    plain, _ = answered_with(provider, lambda _, count: count)
+    assert plain.input_tokens
+    assert answered_with(provider, lambda _, count: spelling(count)) == (plain, [])
+
+
+@pytest.mark.parametrize("odd", [None, "many", "nan", [1], 1.5])
+@pytest.mark.parametrize("provider", PROVIDERS)
+def test_an_unreadable_count_costs_neither_the_reply_nor_the_other_counts(provider, odd):
+    plain, _ = answered_with(provider, lambda _, count: count)
+    usage, skipped = answered_with(provider, lambda key, n: odd if key in ("input_tokens", "promptTokenCount") else n)
+    assert usage.input_tokens < plain.input_tokens
+    assert (usage.output_tokens, usage.input_text_tokens) == (plain.output_tokens, plain.input_text_tokens)
+    assert bool(skipped) == (odd is not None)
