@@ -52,10 +52,9 @@ class Items:
 
     def create(self, id: str, item: Json, content_key: tuple[str, str], *, seed: bool = False) -> None:
         self._sends[id] += 1
-        # The same input gets the same item id on every connection, so that an attached call can spot a repeat. But
-        # if a crash lost the end of the log, another message may get the id of one that the provider has.
-        words = "" if self._port.setup.redacts else content_key  # a process that resumes has them only as stored
-        name = _digest("item_", f"{self._port.link.tag} {id} {seed} {self._sends[id]} {words}")
+        # The same input gets the same item id on every connection, so that an attached call can spot a repeat.
+        link = self._port.link
+        name = _digest("item_", f"{link.tag}{link.past.crash_before.get(id, '')} {id} {seed} {self._sends[id]}")
         self.unacknowledged.append(Sent(id, self._port.followed_names or (name,), content_key, seed))
         self._port.write({"type": "conversation.item.create", "event_id": name, "item": {"id": name, **item}})
 

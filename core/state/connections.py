@@ -19,15 +19,21 @@ class Connections(Fold):
         self.worked_on: set[str] = set()  # causes that an attached call's backend has taken, and need not be asked for
         self.tools_were_updated = False  # by `update()`, so the log says which are on
         self.handed_over = False  # the last process suspended or ended the call, and left nothing open
+        # A crash can lose the end of the log, and its input ids are then given out again. This tells them apart.
+        self.crash_before: dict[str, float] = {}  # the time of the latest, by input of an attached call
+        self._crashed_at: float | None = None
         self._update_follows = False
 
     @on(ev.InputQueued)
     def _queued(self, event: ev.InputQueued) -> None:
+        if self._crashed_at is not None and self.setup.call_id:
+            self.crash_before[event.id] = self._crashed_at
         self._update_follows = isinstance(event.content, Update)
 
     @on(ev.ConnectionDropped, ev.SessionEnded)
     def _left(self, event: ev.ConnectionDropped | ev.SessionEnded) -> None:
         self.handed_over = isinstance(event, ev.SessionEnded) or event.reason == "suspended"
+        self._crashed_at = self.at if event.reason == "crash" else self._crashed_at
 
     @on(ev.SessionConfigured)
     def _configured(self, event: ev.SessionConfigured) -> None:

@@ -57,15 +57,25 @@ def test_a_call_goes_on_from_wherever_its_log_ends(provider):
     assert resumed >= 20
 
 
-def test_a_message_that_gets_the_id_of_a_lost_one_reaches_an_attached_call():
+def test_a_message_that_gets_the_id_and_the_text_of_a_lost_one_reaches_an_attached_call():
     call = Call("openai", call_id="rtc_1")
     with closing(call.world):
-        for _ in range(3):  # the resume takes as many records as one message does
-            lost = call.send(respond=False)
-        crash_losing(call, 6)
+        for text in ("One", "Two", "Yes"):  # the resume takes as many records as one message does
+            lost = call.send(text, respond=False)
+        for count, records in ((2, 6), (3, 6)):  # the second crash loses the record of the first too
+            crash_losing(call, records)
+            assert call.send("Yes", respond=False).id == lost.id
+            assert [item.text for item in call.truth.items].count("Yes") == count
+
+
+def test_a_message_that_two_crashes_left_in_doubt_is_known_as_a_repeat():
+    call = Call("openai", call_id="rtc_1")
+    with call:
+        call.crash()
+        call.hold_frames()
         sent = call.send(respond=False)
-        assert sent.id == lost.id
-        assert sent.text in [item.text for item in call.truth.items]
+        call.crash()
+        assert [item.text for item in call.truth.items] == [sent.text]
 
 
 @pytest.mark.parametrize("records", range(1, 6))
