@@ -15,8 +15,8 @@ class Repeats:
         told = [*ledger.conversation.seed()[0], *ledger.outbox.waiting.items()]
         self._untold = [(id, said) for id, said in told if isinstance(said, Message) and said.role != "assistant"]
         self._owed = set(ledger.conversation.causes())
-        in_doubt = [said.text for said in ledger.outbox.waiting.values() if isinstance(said, Message)]
-        self.expected = [*dict.fromkeys(filter(None, [*expected, *in_doubt]))]  # also of the next connection
+        self._in_doubt = [said.text for said in ledger.outbox.waiting.values() if isinstance(said, Message)]
+        self.expected = [*dict.fromkeys(filter(None, [*expected, *self._in_doubt]))]  # also of the next connection
         self._told: set[str] = set()  # those of them that this one has had
         self._seeded_calls = {said.call_id for _, said in told if isinstance(said, PastCall)}
         self._renamed: dict[str, str] = {}  # call ids that were too long for the next provider
@@ -71,8 +71,10 @@ class Repeats:
             return said.call_id not in rounds.unfinished
         if not isinstance(said, Message):
             return isinstance(said, PastCall)
-        is_expected = self._is_expected(said)
-        return said.role == "assistant" or self._retells(said, asking=command.respond) or command.seed or is_expected
+        is_retold = said.role == "assistant" or self._retells(said, asking=command.respond)
+        if is_retold and said.text in self._in_doubt and said.text not in self.expected:
+            self.expected.append(said.text)  # it came behind a new message, so the next seed has it out of our order
+        return self._is_expected(said) or is_retold or command.seed
 
     def _match_renamed(self, said: PastCall) -> None:
         """A model may make the same call twice, and a seed has them in order."""
