@@ -51,7 +51,7 @@ class Recovery:
         self._records = 0
         self._resent: dict[str, int] = {}  # by turn, the connection that it began on
         self._connections = (0, 0)
-        self._reachable_since = self._due_since = 0.0
+        self._reachable_since = self._due_since = self._last_dial_took = 0.0
         self._down_at = -1.0  # the last time at which a provider was
         self._dials_hung = self._all_were_down = self._hears_again = False
         self._sounds = self._written = 0
@@ -65,6 +65,8 @@ class Recovery:
         self._sounds, self._written = len(call.sounds), len(world.sounds)
         for record in call.app.records[self._records :]:
             self._follow_sound(record)
+            if isinstance(record.event, ev.ConnectionOpened):
+                self._last_dial_took = record.at - world.dialled_at
             if isinstance(event := record.event, ev.SpeechResent):
                 later = (r.event for r in call.app.records[record.seq :] if isinstance(r.event, ev.ConnectionDropped))
                 losses = len(world.losses) - sum(drop.reason != "dial_failed" for drop in later)
@@ -113,6 +115,8 @@ class Recovery:
         asked = [wait for wait in call.app.waits if wait.to and wait.to.text and not wait.done]
         is_busy = any(not job.outcome.done() for job in (*call.app.runs, *call.app.checks)) or call.tool.approval
         self._due_since = self._due_since if asked and not is_busy else now
+        if call.app.session.state == "reconnecting" and now - call.world.dialled_at < min(3 * self._last_dial_took, 11):
+            return  # a provider that was slow to dial may be so again
         if not pipe:
             # A dial to a model that this process has not reached has longer each time.
             opened = sum(isinstance(record.event, ev.ConnectionOpened) for record in call.app.records)

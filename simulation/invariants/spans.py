@@ -1,5 +1,6 @@
 """The timeline, which traces and the viewer show, has each thing where the frames and the app's calls were."""
 
+import math
 from itertools import pairwise
 
 import turnlog
@@ -15,7 +16,9 @@ from turnlog.simulation.invariants.evidence import (
     is_near,
     read,
 )
-from turnlog.simulation.servers.truth import Response
+from turnlog.simulation.servers.truth import Frame, Response
+
+LATE_END_SECONDS = 5
 
 
 def check(call: Observed, records: list[turnlog.Record]) -> None:
@@ -47,7 +50,7 @@ def _response(call: Observed, response: Response, span: sp.Response, guessed: se
     said = [frame.read_at for frame, _ in response.words if frame.read]
     made = [each.completed.read_at for each in response.calls if each.completed and each.completed.read]
     holds("start", is_near(span.start, response.shown.read_at))
-    holds("end", span.end < response.ended.read_at + ROUNDING_SECONDS)
+    holds("end", span.end < _known_to_be_over(call, response, response.ended) + ROUNDING_SECONDS)
     holds("list of calls", len(span.calls) >= len(made))
     if said or made:
         first = span.first_chunk_at
@@ -60,6 +63,14 @@ def _response(call: Observed, response: Response, span: sp.Response, guessed: se
         holds("output", span.output_at is not None and span.output_at < said[0] + ROUNDING_SECONDS)
     if response.requested and span.started.answers and guessed.isdisjoint(span.started.answers):
         holds("request", any(is_near(span.asked_at, at) for at in call.world.prompts))
+
+
+def _known_to_be_over(call: Observed, response: Response, ended: Frame) -> float:
+    """On xAI, pushed speech also starts amid a reply that overtook it. Only the next reply shows that it cut one."""
+    if not (call.push_to_talk and "speech_started" in str(ended.payload)):
+        return ended.read_at
+    later = [other.shown for other in call.truth.responses[call.truth.responses.index(response) + 1 :]]
+    return min((shown.read_at for shown in later if shown and shown.read), default=math.inf) + LATE_END_SECONDS
 
 
 def _speech(call: Observed, spans: list[sp.Speech]) -> None:

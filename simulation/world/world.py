@@ -136,6 +136,7 @@ class World(Network):
         self.providers: list[str] = []  # by connection
         self.pipe: _Pipe | None = None
         self.standby: _Standby | None = None
+        self.dialled_at = 0.0  # the latest dial that was not for a standby
         self.standbys = 0  # how many were dialled
         self.down: dict[str, bool] = {}  # providers that cannot be reached for now, and whether a dial hangs
         self.tick = 0  # orders writes and reads
@@ -247,6 +248,7 @@ class World(Network):
     @asynccontextmanager
     async def dial(self, endpoint: Endpoint, listener: Listener) -> AsyncIterator[Socket]:
         await asyncio.sleep(0)
+        self.dialled_at = self.dialled_at if self.pipe else self.loop.time()
         name = next(name for name in reversed(PROVIDERS) if PROVIDERS[name].url_part in endpoint.url)
         name = "compatible" if name == "openai" and "Authorization" not in endpoint.headers else name
         if self.down.get(name):

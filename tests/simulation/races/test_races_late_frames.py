@@ -307,3 +307,18 @@ def test_a_proven_reply_does_not_prove_the_answers_to_results_that_were_sent_dur
         call.provider.begin()
         call.provider.say()
         assert logged(call, ev.ResponseStarted)[1].guessed
+
+
+def test_a_reply_that_crossing_speech_cut_is_ended_by_the_next():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        call.commit_audio()
+        call.send()
+        call.provider.delay_next_refusal()
+        call.advance(12)
+        call.send_audio()
+        call.hold_frames()
+        call.provider.release_refusal()
+        commit = call.commit_audio()
+        call.provider.begin()
+    assert commit.reply.inferred

@@ -2,9 +2,12 @@
 
 from field_support import logged
 
+import turnlog
 from turnlog import events as ev
+from turnlog._capture.importing import import_capture
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
+from turnlog.stores import MemoryStore
 
 
 def spoken(call):
@@ -316,3 +319,28 @@ def test_a_commit_whose_audio_was_sent_twice_does_not_go_a_third_time_without_it
         call.advance(1)
     assert [resent.commit_ids for resent in logged(call, ev.SpeechResent)] == [(committed.id,), ()]
     assert committed.reply.status == "lost"
+
+
+def test_an_import_knows_a_text_that_was_sent_again_behind_a_refused_one():
+    with Call("xai", record="frames") as call:
+        call.hold_frames()
+        call.provider.refuse_next_item()
+        first, second = call.send(), call.send()
+        call.deliver_frame()
+        call.crash()
+        call.drop()
+    import_capture(MemoryStore(call.session.log.read()), store := MemoryStore())
+    told = [entry.text for entry in turnlog.replay(store).history if entry.kind == "user"]
+    assert sorted(told) == sorted([first.text, second.text])
+
+
+def test_a_handshake_that_freezes_after_a_slow_dial_gets_the_time_of_a_slow_one():
+    with Call("openai") as call:
+        call.outage(9, hanging=True)
+        call.crash()
+        call.hold_frames()
+        call.drop()
+        call.freeze()
+        question = call.send()
+    assert question.reply.status == "answered"
+    assert times_of(call, ev.ConnectionOpened) == [0, 14, 24]
