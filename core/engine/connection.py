@@ -6,6 +6,7 @@
 
 Only an OPEN connection is sent anything but its handshake. A LEAVING one is still read, since a provider may send its
 last bill after our goodbye. Once it is OVER the shell closes the socket; frames that come until then are still read.
+But a handshake that was ended goes no further either way, since its seed may have what a guardrail has just blocked.
 
 Several things can end it at once: an error frame, the socket's close, a deadline, a rollover. The first is the cause
 and the others are its echoes, so the first `Ending` stands.
@@ -137,6 +138,8 @@ class Connection:
             self.end(ending)
 
     def end(self, ending: Ending) -> None:
+        if self.phase is HANDSHAKING:
+            self.adapter.frames.clear()
         self._move("ended")
         self._overdue_at = math.inf
         self.ending = self.ending or ending._replace(error=ending.error and self.redacted(ending.error))

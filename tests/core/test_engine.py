@@ -499,3 +499,12 @@ def test_filler_waits_for_a_model_that_is_only_busy():
     id = engine.queue(Request(words="Hold on", during="c"), True)
     engine.take(2)
     assert engine.reply(id) is None
+
+
+def test_a_handshake_that_was_ended_is_neither_written_nor_read():
+    engine = Driven()
+    engine.drop()
+    engine.connect(connection := Connection(new_adapter(engine.setup, engine.ledger), str, None, None))
+    connection.leave(Ending("rollover", None))
+    assert engine.take({"type": "session.updated"}) == []
+    assert len(engine.logged(ev.ConnectionOpened)) == 1

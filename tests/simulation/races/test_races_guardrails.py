@@ -1,5 +1,6 @@
 """Verdicts that come late or block, as exploration shrank them. `Call` checks every invariant at each step."""
 
+import pytest
 from field_support import logged
 
 from turnlog import events as ev
@@ -130,3 +131,20 @@ def test_speech_after_a_long_pause_is_not_blocked_with_the_words_before_it():
         call.check_raises(0)
         call.provider.say()
     assert logged(call, ev.Blocked)[0].subject_id != call.app.chunks[2].response_id
+
+
+@pytest.mark.parametrize("provider", ["openai", "xai", "gemini"])
+def test_a_dial_that_ends_as_its_seed_is_blocked_does_not_send_it(provider):
+    with Call(provider, guardrail={"timeout": 10}) as call:
+        call.send()
+        call.check_passes(0)
+        call.advance(12)
+        do.start_reply(call)
+        call.provider.say("Secret")
+        call.advance(0.5)
+        call.outage(9, hanging=True)
+        call.advance(2.5)
+        call.suspend()
+    assert logged(call, ev.Blocked)
+    assert not any(b"Secret" in frame for frame in call.world.written)
+    assert len(logged(call, ev.ConnectionOpened)) == 2
