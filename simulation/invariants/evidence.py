@@ -72,6 +72,7 @@ class Observed:
     sounds: list[float] = field(default_factory=list)  # when the app sent audio that was not silence
     microphone: bytes = b""  # all the audio that it sent
     pauses: int = 0  # how often it sent silence
+    clears: int = 0
     spoke: bool = False  # the app has sent audio
     left_at: float = math.inf  # when this process was first seen to be closing, after which nothing plays
     cleared_at: int = 0  # the tick of the latest `clear_audio`

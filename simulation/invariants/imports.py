@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import turnlog
 from turnlog._capture.importing import import_capture
 from turnlog.projections import entries as en
-from turnlog.simulation.invariants.evidence import Observed, contents, demand, given_up, words
+from turnlog.simulation.invariants.evidence import Observed, contents, demand, given_up, read, words
 from turnlog.stores import MemoryStore
 
 
@@ -21,6 +21,9 @@ def rebuilt(call: Observed) -> None:
     theirs = _said(imported.history, in_doubt=True)
     abandoned = given_up(call)  # the frames have what came after that, and the session has not
     late = {word for response in call.truth.responses if response.id in abandoned for word in contents(response)}
+    if call.app.process:  # a crash leaves no entry for a call that was not yet whole
+        made = (each for response in call.truth.responses for each in response.calls if not read(each.completed))
+        late.update(word for each in made for word in words(str(each.arguments)))
     for key in most.keys() | theirs.keys():
         (word, speaker), got = key, theirs[key]
         if speaker == "user" and word[0] not in "tsh":

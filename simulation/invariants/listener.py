@@ -184,6 +184,7 @@ def cancels(call: Observed) -> None:
             goes_on &= read(response.shown, max(call.app.interruptions))
             demand(not goes_on, "audio.uncancelled", f"{response.id} was interrupted, and is still being generated")
             plays_on = read(response.playing, max(call.app.interruptions)) and not call.is_gone(response)
+            plays_on &= pipe.server.open
             demand(not plays_on, "audio.uncancelled", f"{response.id} was interrupted, and the caller still hears it")
 
 

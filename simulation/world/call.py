@@ -153,6 +153,7 @@ class Call(WorldSteps):
 
     def clear_audio(self) -> None:
         self._spoken_on, self.judge.cleared_at = None, self.world.next_tick()
+        self.judge.clears += 1
         self.do(self.session.clear_audio())
 
     def send_video_frame(self) -> None:

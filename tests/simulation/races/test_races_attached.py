@@ -108,3 +108,14 @@ def test_a_delegation_that_had_not_reached_the_app_yet_does_after_a(fault):
         getattr(call, fault)()
         call.advance(1)
         assert len(call.open_runs) == 1
+
+
+def test_an_interruption_that_crosses_the_calls_expiry():
+    with Call("azure", call_id="rtc_1") as call:
+        request = call.request_reply()
+        call.provider.begin()
+        call.provider.say()
+        call.hold_frames()
+        call.provider.expire()
+        call.interrupt()
+    assert request.reply.status != "answered"

@@ -344,3 +344,24 @@ def test_a_handshake_that_freezes_after_a_slow_dial_gets_the_time_of_a_slow_one(
         question = call.send()
     assert question.reply.status == "answered"
     assert times_of(call, ev.ConnectionOpened) == [0, 14, 24]
+
+
+def test_a_converters_last_samples_go_ahead_of_each_clear():
+    with Call("openai", audio_format=turnlog.AudioFormat("pcm16", 16000)) as call:
+        for _ in range(2):
+            call.send_audio()
+            call.clear_audio()
+    assert len(call.world.sounds) == 4
+
+
+def test_a_call_that_a_crash_cut_off_at_its_last_fragment_does_not_run():
+    with Call("azure", record="frames") as call:
+        question = call.send()
+        call.provider.begin()
+        call.hold_frames()
+        call.provider.call()
+        for _ in range(4):
+            call.deliver_frame()
+        call.crash()
+    assert question.reply.status == "answered"
+    assert not call.app.runs
