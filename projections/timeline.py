@@ -245,7 +245,7 @@ class Timeline(Fold):
         """A wait is known only now, since the end has the last word on what was answered. A filler ends one too."""
         answers = (response.ended and response.ended.answers) or response.started.answers
         filled = [self._fills[cause] for cause in answers if cause in self._fills]
-        callers = (other for other in self.responses.values() if any(call in other.calls for call in filled))
+        callers = [other for other in self.responses.values() if any(call in other.calls for call in filled)]
         answers += (*filled, *(cause for caller in callers for cause in caller.started.answers))  # it may still be open
         prompts = tuple(dict.fromkeys(prompt for cause in answers for prompt in self._behind.get(cause, (cause,))))
         if response.waits is None:
@@ -253,7 +253,9 @@ class Timeline(Fold):
             return
         for prompt in prompts:
             if prompt in self._waiting and prompt in response.waits:
-                self.done.append(response.waits[prompt])
+                heard = [response, *(callers if prompt not in self._fills else ())]
+                waits = (each.waits[prompt] for each in heard if each.waits and prompt in each.waits)
+                self.done.append(min(waits, key=lambda wait: wait.end))
             self._stop_waiting(prompt)
 
     def _begin_playback(self, id: str, response: Response | None, from_ms: int = 0) -> None:

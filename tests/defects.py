@@ -522,6 +522,11 @@ def audio_counts_as_heard_once_it_has_come(real, speaker, response_id):
     return False
 
 
+@defect("steer.filler", "openai", Director, "_drop_filler")
+def filler_is_left_out_while_its_tool_runs(real, director, is_too_late):
+    return real(director, lambda call_id: True)
+
+
 @defect("steer.context", "openai", History, "_queued")
 def context_is_left_out_of_history(real, history, event):
     if getattr(event.content, "role", None) != "context":

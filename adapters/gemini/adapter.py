@@ -265,7 +265,7 @@ class GeminiAdapter(Port):
         return self.replies.idle and not (self.speech.speaking or self.calls.blocked or has_results)
 
     def waits_for_result(self) -> bool:
-        return self.calls.blocked
+        return self.calls.blocked or (self.prompts.await_results and not self.replies.current)
 
     def can_update(self, setup: Setup) -> bool:
         return self.profile.context_update

@@ -47,6 +47,10 @@ class Prompts:
     def owed(self) -> list[Prompt]:
         return [prompt for prompt in self.due if prompt.kind != "overdue"]
 
+    @property
+    def await_results(self) -> bool:
+        return any(map(self._awaits_results, self.owed))
+
     def _awaits_results(self, prompt: Prompt) -> bool:
         """The rest of its batch, or the round of the reply that may have covered it. It cannot expire before."""
         return any(call.caller in (prompt.batch, prompt.seen_by) for call in self._calls.open.values())

@@ -32,6 +32,7 @@ class Director:
         self._conversation, self._controls, self._clock = ledger.conversation, ledger.controls, ledger.log.clock
         self.given = GivenAudio(ledger, speaker, ledger.connections.setup.output_format)
         self.deadline = math.inf
+        self.awaited_by_tools: list[str | None] = []
         self._stopped = False
         self._hang_up_began = self._busy_at = math.inf
 
@@ -76,10 +77,11 @@ class Director:
         self._drop_filler(call_id.__eq__)
 
     def _drop_filler(self, is_too_late: Callable[[str], bool]) -> float:
-        """After the answer, "One moment" would make no sense."""
+        """After the answer, "One moment" would make no sense. And a tool that waits for it would hold itself up."""
         ledger, causes, deadline = self._ledger, self._conversation.causes(), math.inf
         for id, request in list(self._conversation.directions.items()):
-            is_unspoken = id in causes and id not in ledger.outbox.asked and not request.must_be_heard
+            can_wait = request.given or not (request.interruptible or id in self.awaited_by_tools)
+            is_unspoken = id in causes and id not in ledger.outbox.asked and not can_wait
             if is_unspoken and request.during and is_too_late(request.during):
                 if self._clock.now >= causes[id] + FILLER_SECONDS:
                     ledger.record(ev.ReplyGivenUp((id,), "silent", _TOO_LATE))

@@ -56,8 +56,8 @@ class Sender:
             elif isinstance(content, Message) and behind_resent and not self._commit_is_due():
                 blocked, keeps_order = True, id in self._outbox.resending and self._resending.has_words
             elif (earlier := self._direction_ahead_of(id, content)) or behind_direction:
-                behind_direction = True
-                handing_off |= isinstance(content, Update) and earlier in self._outbox.asked
+                behind_direction |= not isinstance(content, Request)  # an update may pass a direction
+                handing_off |= isinstance(content, Update) and earlier is not None and self._needs_no_result(earlier)
             elif isinstance(content, Update) and not adapter.serves(self._ledger.connections.setup):
                 rollover.for_handoff(self._clock.now)
                 blocked = handing_off = not self._awaits_commit()
@@ -99,7 +99,9 @@ class Sender:
         for earlier, request in conversation.directions.items():
             if _number(earlier) >= _number(id):
                 break
-            if earlier not in conversation.causes():
+            if isinstance(content, Update) and (request.given or earlier not in conversation.causes()):
+                holds = False  # the model has no part in what is left of it
+            elif earlier not in conversation.causes():
                 holds = request.must_be_heard and bool(conversation.unheard)
             elif self._is_being_answered(earlier) if request.given else earlier in outbox.asked:
                 holds = request.given or not frees_result
@@ -109,6 +111,12 @@ class Sender:
             if holds:
                 return earlier
         return None
+
+    def _needs_no_result(self, direction: str) -> bool:
+        """One that has yet to be asked for comes after the replies to messages, which may be waiting for a result."""
+        conversation, asked = self._ledger.conversation, self._outbox.asked
+        others = conversation.causes().keys() - asked - conversation.directions.keys()
+        return direction in asked or others <= self._ledger.rounds.calls.keys()
 
     def _is_being_answered(self, cause: str) -> bool:
         return any(cause in response.answers for response in self._ledger.lifecycle.responses.values())
@@ -131,11 +139,13 @@ class Sender:
         if not (directions or adapter.takes_request()) or not (causes := self._ready_causes()):
             return
         calls, owed = ledger.rounds.calls, ledger.conversation.causes()
-        only_results = all(cause in calls for cause in causes) and self._outbox.asked.isdisjoint(owed)
-        if only_results and self._connection.rollover.hands_off:
+        causes = tuple(cause for cause in causes if not (cause in directions and directions[cause].given))
+        only_results = causes and all(cause in calls for cause in causes) and self._outbox.asked.isdisjoint(owed)
+        if only_results and Update() in self._outbox.waiting.values():
             self._connection.rollover.hurry(self._clock.now)
             return  # the next agent is to answer them
-        causes = tuple(cause for cause in causes if not (cause in directions and directions[cause].given))
+        if not adapter.takes_request() and any(each.during in ledger.rounds.unfinished for each in directions.values()):
+            causes = tuple(cause for cause in causes if cause in directions)  # the rest may be waiting for that tool
         first = next((cause for cause in causes if cause not in calls), "")
         is_next = all(cause in directions or cause in calls for cause in causes)
         has_results = any(cause in calls for cause in causes)

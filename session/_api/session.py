@@ -1,7 +1,7 @@
 """The session, as an app sees it."""
 
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Literal, NamedTuple
 
 import anyio
@@ -266,7 +266,9 @@ class Session(State):
         if waits_for_itself:
             raise UsageError("wait_for_reply() inside a tool would wait for that tool's own result.")
         if owed and not runtime.over:
-            if (reply := await runtime.streams.reply_to(owed)) is None:
+            with waiting.in_tool(runtime, to) if self._tool_run() else nullcontext():
+                reply = await runtime.streams.reply_to(owed)
+            if reply is None:
                 raise runtime.seen_error() or SessionClosedError("The session is closed.")
             self._returned = reply if reply is obligations.latest else self._returned
             reply = obligations.settled.get(to or "", reply)

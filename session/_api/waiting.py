@@ -1,6 +1,8 @@
 """The waits that follow the clock and the listener, and not only the log."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import anyio
 
@@ -47,3 +49,15 @@ async def for_idle(runtime: Runtime, seconds: float) -> None:
                 return
     finally:
         runtime.reactors = [react for react in runtime.reactors if react is not note]
+
+
+@contextmanager
+def in_tool(runtime: Runtime, id: str | None) -> Iterator[None]:
+    """Tell the engine that a tool's result will not come before this reply."""
+    awaited = runtime.engine.director.awaited_by_tools
+    awaited.append(id)
+    runtime.pump_soon()
+    try:
+        yield
+    finally:
+        awaited.remove(id)

@@ -153,6 +153,8 @@ class Run(BaseRun):
             options += _PUSH_TO_TALK_STEPS
         if call.app.steers:
             options += _steering_steps(call)
+        if call.steer.unreturned:
+            options.append((Step("steer.cancel"), 0.6))
         if call.open_waits:
             options.append((Step("cancel_wait"), 0.3))
         if world.pipe and world.pipe.server.ready and world.pipe.server.can("say"):
@@ -215,6 +217,8 @@ def _steering_steps(call: Call) -> Options:
         options.append((Step("steer.change_detection"), 0.15))
     if len(call.models) > 1 and not call.world.unavailable:
         options.append((Step("steer.hand_off"), 1))
+    if call.open_runs:
+        options += _in_tool_steps(tuple(step.name for step, _ in options))
     if call.app.muted:
         options.append((Step("steer.mute", (False,)), 1.5))
     if call.world.open_asides:
@@ -222,6 +226,16 @@ def _steering_steps(call: Call) -> Options:
     if call.app.process and any(owed.needs_audio for owed in call.session.owed):
         options.append((Step("steer.play_again"), 5))
     return options
+
+
+@functools.cache
+def _in_tool_steps(possible: tuple[str, ...]) -> Options:
+    return [
+        (Step("steer.in_tool", (name, then), settings), weight / len(thens))
+        for name, settings, thens, weight in _IN_TOOL
+        if name in possible or not name.startswith("steer.")
+        for then in thens
+    ]
 
 
 def wire_steps(world: World) -> Options:
@@ -279,6 +293,19 @@ _STEERING_STEPS = [
     (Step("steer.aside"), 0.2),
     (Step("steer.compact"), 0.3),
     (Step("steer.compact", (0,), {"given": True}), 0.3),
+]
+_ANY_WAY, _AT_ONCE = ("goes on", "returns", "waits"), ("goes on", "returns")
+_IN_TOOL: list[tuple[str, dict[str, Any], tuple[str, ...], float]] = [
+    ("steer.say", {}, _ANY_WAY, 3),
+    ("steer.say", {"interruptible": False}, _ANY_WAY, 1),
+    ("steer.play", {}, _ANY_WAY, 1.5),
+    ("steer.instruct", {}, _ANY_WAY, 1),
+    ("steer.send_context", {}, ("returns",), 0.5),
+    ("steer.hang_up", {}, _AT_ONCE, 1),
+    ("steer.change_voice", {}, _AT_ONCE, 1),
+    ("steer.hand_off", {}, _AT_ONCE, 2),
+    ("update", {}, ("returns",), 1),
+    ("close", {}, _AT_ONCE, 0.3),
 ]
 _GIVEN_AUDIO_STEPS = [
     (Step("steer.play"), 0.6),

@@ -43,7 +43,7 @@ _NAMES = {
     "tool": "once approval",
     "report": "playback silence latency explain summary control span",
     "export": "messages transcript script",
-    "steer": "direction given heard context keys mute hang_up handoff aside summary idle caption",
+    "steer": "direction given heard filler context keys mute hang_up handoff aside summary idle caption",
 }
 CODES = (
     *(f"{group}.{name}" for group, names in _NAMES.items() for name in names.split()),
@@ -93,7 +93,7 @@ class Judge(Observed):
                 wait.checked = True
                 if wait.to and wait.to.direction:
                     steering.own_reply(self, wait.to, wait, wait.reply)
-                if wait.to and wait.to.given:
+                if wait.to and (wait.to.given or steering.is_dropped_filler(self, wait.to, wait, wait.reply)):
                     continue
                 waits.early(self, wait, wait.reply)
                 replies.in_order(self, wait.reply)

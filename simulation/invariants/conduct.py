@@ -103,7 +103,7 @@ def asked_first(call: Observed) -> None:
                 opened_at = record.at
             case ev.SpeechStarted() | ev.ResponseStarted():
                 opened_at = None
-            case ev.ReplyGivenUp(status="silent") if opened_at is not None:
+            case ev.ReplyGivenUp(status="silent", error=None) if opened_at is not None:
                 was_asked = any(opened_at - ROUNDING_SECONDS < at < record.at for at in call.world.prompts)
                 demand(was_asked, "reply.lost", f"{record}, though this connection was never asked")
 

@@ -26,7 +26,7 @@ def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[st
         if any(made.id == item.call_id or made.id in item.text for item in refused for made in response.calls):
             yield "refused"
         speech = [item for item in response.answers if item.kind == "speech"]
-        late = (*call.objections_to(response), *call.objections_to(*_speech_asked_for(call, response)))
+        late = (*call.objections_to(response), *call.objections_to(*speech_asked_for(call, response)))
         if any(at > tick for at in late) or call.objections_to(*speech):
             yield "blocked"
         # To block one response is to interrupt whichever is being spoken.
@@ -41,7 +41,7 @@ def seed_had_blocked_speech(call: Observed) -> bool:
     return call.app.speech_was_blocked and len(call.truth.conversations) > 1
 
 
-def _speech_asked_for(call: Observed, response: Response) -> list[Item]:
+def speech_asked_for(call: Observed, response: Response) -> list[Item]:
     """A request is also for speech to which the provider has given no reply of its own, or one that failed."""
     own = (r for r in call.truth.responses if not r.requested and r.status == "completed")
     answered = {item for reply in own for item in reply.answers}

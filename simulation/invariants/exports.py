@@ -74,7 +74,8 @@ def script(call: Observed, records: list[turnlog.Record]) -> None:
     unknown = {step.name for step in steps if not hasattr(ScriptedCall, step.name)} - _SCRIPT_HELPERS
     demand(not unknown, "export.script", f"{unknown} cannot be played")
     said = [word for word in told if word[0] == "w" and word in heard]
-    is_in_order = said == [*dict.fromkeys(word for word in heard if word[0] == "w")] or call.made
+    is_in_order = said == [*dict.fromkeys(word for word in heard if word[0] == "w")]
+    is_in_order |= bool(call.made or call.app.runs)  # filler is told ahead of its call
     demand(is_in_order, "export.script", f"{heard} is told as {said}")
     _cuts(call, steps)
     broke_off = any(isinstance(record.event, ev.AudioResumed) for record in records)  # words are shared out

@@ -103,7 +103,7 @@ class Listener:
         call = self._call
         if self._playing and len(call.app.chunks) == self._chunks:
             events = (record.event for record in call.app.records[self._records :])
-            self._stop(call.world.loop.time(), None, True, [e for e in events if isinstance(e, ev.PlaybackCut)])
+            self._stop(call.app.records[-1].at, None, True, [e for e in events if isinstance(e, ev.PlaybackCut)])
 
     @property
     def _converted(self) -> bool:

@@ -121,11 +121,12 @@ class Reports:
                 demand(shown[id].heard_in_full is is_whole, "report.control", f"{control} was heard in {pieces}")
 
     def _first_sounds(self, latency: Latency, records: list[turnlog.Record]) -> None:
-        """A response that was lost or failed is no part of the reply, but its audio has ended the wait."""
+        """Filler, or a response that was lost or failed, is no part of the reply, but its audio has ended the wait."""
         shown = {span.id: span for span in latency.replies}
         ends = [record.event for record in records if isinstance(record.event, ev.ResponseEnded)]
         broken = [end.response_id for end in ends if end.status in ("lost", "failed")]
         began = {r.event.response_id: r.at for r in records if isinstance(r.event, ev.AudioBegan)}
+        broken += [id for _, wait, reply in self._waits if wait.to and wait.to.during for id in reply.response_ids]
         for id, wait, reply in self._waits:
             span, given_at = shown.get(id), self._first_given(reply.response_ids)
             demand(not span or is_near(span.start, wait.at), "report.latency", f"{span} was sent at {wait.at:g}")

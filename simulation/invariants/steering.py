@@ -4,13 +4,14 @@ import re
 
 import turnlog
 from turnlog.projections import entries as en
-from turnlog.simulation.invariants import exemptions
+from turnlog.simulation.invariants import endings, exemptions
 from turnlog.simulation.invariants.evidence import (
     ACKNOWLEDGING,
     ROUNDING_SECONDS,
     Observed,
     contents,
     demand,
+    is_near,
     read,
     words,
 )
@@ -20,6 +21,7 @@ from turnlog.simulation.world.steering import GIVEN_MS
 
 ev = turnlog.events
 _KEY_PAUSE_SECONDS = 2.49
+_FILLER_SECONDS = 0.99
 _HANG_UP_PATIENCE_SECONDS = 9.99
 
 
@@ -53,6 +55,25 @@ def own_reply(call: Observed, input: Input, wait: Wait, reply: turnlog.Reply) ->
         cut_by_app = any(tick > input.tick for tick in by_app) or call.app.played or call.app.speech_was_blocked
         stayed_silent = reply.inferred and not cut_by_app and exemptions.was_not_repeated(call, wait.at)
         demand(cut_by_app or stayed_silent or call.app.ended, "steer.heard", f"{reply} may not be interrupted")
+
+
+def is_dropped_filler(call: Observed, input: Input, wait: Wait, reply: turnlog.Reply) -> bool:
+    """It may be only if its tool ran on, and has ended or is what the model waits for."""
+    if not (reply.error and reply.error.code == "filler_too_late"):
+        return False
+    run, at = input.during, wait.ended_at
+    demand(run and at > wait.at + _FILLER_SECONDS, "steer.filler", f"{input.direction} was left out at {at:g}")
+    assert run
+    may_be_blocked = not {"gemini", "vertex", "compatible"}.isdisjoint(call.world.providers)
+    has_ended = run.process < call.app.process or any(
+        isinstance(r.event, ev.ToolFinished) and r.event.call_id == run.subject and is_near(r.at, at)
+        for r in call.app.records
+    )
+    demand(has_ended or may_be_blocked, "steer.filler", f"{input.direction} could still be said")
+    demand(run.is_waiting or not input.guarded, "steer.filler", f"{input.direction} had to be heard")
+    told = (r for r in call.truth.responses if input.direction in _given_to(r) and r.words and not call.is_gone(r))
+    demand(not any(told), "steer.filler", f"{input.direction} was said all the same")
+    return True
 
 
 def directions(call: Observed) -> None:
@@ -119,6 +140,15 @@ def hang_up(call: Observed) -> None:
 def handoff(call: Observed) -> None:
     """Called at rest."""
     app = call.app
+    for response in call.truth.responses:
+        is_to_results = all(item.call_id for item in response.answers) and not response.instructions
+        if (
+            (id := app.handoffs.get(response.connection))
+            and is_to_results
+            and not endings.speech_asked_for(call, response)
+        ):
+            is_answered = any(item.call_id == id for item in response.answers)
+            demand(not is_answered, "steer.handoff", f"the agent that was leaving answered {id}")
     if app.handed_to and app.session.model == app.handed_to:
         wanted = app.handed_to.partition(":")[0].replace("azure-gpt-live", "gpt-live")
         demand(call.world.providers[-1] == wanted, "steer.handoff", f"the call is still on {call.provider}")

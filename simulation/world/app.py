@@ -1,6 +1,7 @@
 """The app in a simulated call: a real `Session`, and a record of all that it was asked and answered."""
 
 import asyncio
+import contextvars
 import math
 from collections.abc import AsyncIterable, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
@@ -51,6 +52,7 @@ class Input:
     direction: str = ""  # the words or the instructions of one
     given: bool = False
     guarded: bool = False
+    during: "Job | None" = None  # the run of the tool that asked for it
 
     @property
     def reply(self) -> turnlog.Reply | None:
@@ -69,6 +71,8 @@ class Job:
     at: float = 0
     ended_at: float = math.inf
     is_speech: bool = False  # a check of something that the user said
+    context: contextvars.Context = field(default_factory=contextvars.copy_context)
+    is_waiting: bool = False  # for a reply, and so no step can end it
 
 
 @dataclass
@@ -102,6 +106,7 @@ class App:
     muted: bool = False
     voice: str | None = None
     handed_to: str | None = None
+    handoffs: dict[int, str | None] = field(default_factory=dict)  # by connection: the call, if one tool asked to leave
     hung_up_at: float | None = None
     streaming: int = 0  # how many sources of given audio are open
     unexpected: list[BaseException] = field(default_factory=list)
@@ -109,7 +114,7 @@ class App:
     ended: bool = False
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
 
-    def start(self, coroutine: Coroutine[Any, Any, object]) -> asyncio.Task[None]:
+    def start(self, coroutine: Coroutine[Any, Any, object], within: Job | None = None) -> asyncio.Task[None]:
         async def watched() -> None:
             try:
                 await coroutine
@@ -118,7 +123,7 @@ class App:
             except Exception as error:
                 self.unexpected.append(error)
 
-        task = self.world.loop.create_task(watched(), context=self.world.context.copy())
+        task = self.world.loop.create_task(watched(), context=(within or self.world).context.copy())
         task.add_done_callback(lambda _: coroutine.close())  # it may be cancelled before it starts
         self.tasks.append(task)
         return task

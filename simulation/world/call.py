@@ -113,7 +113,7 @@ class Call(WorldSteps):
 
     def do(self, coroutine: Any) -> None:
         """Any other call of the session's, as a step."""
-        self.app.start(coroutine)
+        self.steer.start(coroutine)
         self.settle()
 
     def word(self, prefix: str) -> str:
@@ -207,7 +207,7 @@ class Call(WorldSteps):
 
     @property
     def open_runs(self) -> list[Job]:
-        return [job for job in self.app.runs if not job.outcome.done()]
+        return [job for job in self.app.runs if not (job.outcome.done() or job.is_waiting)]
 
     @property
     def open_checks(self) -> list[Job]:

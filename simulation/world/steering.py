@@ -5,20 +5,29 @@ Their words are unique too: `d1x` directs the model, `g2x` has given audio, `c3x
 """
 
 import asyncio
+import operator
 from collections.abc import AsyncIterator
-from typing import Any, Protocol
+from contextlib import suppress
+from typing import Any, Literal, Protocol
 
+import turnlog
+from turnlog.core.log.values import Message
 from turnlog.simulation.autopilot import OneAnswer
 from turnlog.simulation.servers import sound
-from turnlog.simulation.world.app import App, Input
+from turnlog.simulation.world.app import App, Input, Job
 
 GIVEN_MS = 400
 IDLE_SECONDS = 0.5
+
+Then = Literal["goes on", "returns", "waits"]
 
 
 class _Call(Protocol):
     app: App
     models: list[str]
+
+    @property
+    def open_runs(self) -> list[Job]: ...
 
     def do(self, coroutine: Any) -> None: ...
 
@@ -33,6 +42,8 @@ class Steering:
     def __init__(self, call: _Call) -> None:
         self._call, self._app = call, call.app
         self._given_again: set[tuple[int, str]] = set()
+        self._in_tool: tuple[Job, Then] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
 
     @property
     def is_pending(self) -> bool:
@@ -40,6 +51,40 @@ class Steering:
         connection, world = self._app.session._engine.connection, self._app.world
         moves = connection is not None and connection.rollover.earliest <= connection.adapter.clock.now
         return self._app.steers and (moves or self._app.hung_up_at is not None or any(a.pipe for a in world.asides))
+
+    def in_tool(self, step: str, then: Then, **settings: Any) -> Any:
+        """The oldest running tool takes this step of the app's. One that `waits` for its reply returns after that."""
+        self._in_tool = (self._call.open_runs[0], then)
+        return operator.attrgetter(step)(self._call)(**settings)
+
+    def start(self, coroutine: Any) -> None:
+        in_tool, self._in_tool = self._in_tool, None
+        self._tasks.append(
+            self._app.start(self._as_tool(coroutine, *in_tool), in_tool[0]) if in_tool else self._app.start(coroutine)
+        )
+
+    @property
+    def unreturned(self) -> list[asyncio.Task[None]]:
+        """The app's calls of the session that have yet to return."""
+        self._tasks = [task for task in self._tasks if not task.done()]
+        return self._tasks
+
+    def cancel(self) -> None:
+        self.unreturned[-1].cancel()
+        self._call.settle()
+
+    async def _as_tool(self, coroutine: Any, run: Job, then: Then) -> None:
+        try:
+            earlier = len(self._app.inputs)
+            await coroutine
+            for sent in self._app.inputs[earlier:]:
+                sent.during = run
+            if then == "waits":
+                run.is_waiting = True
+                await self._app.session.wait_for_reply(self._app.inputs[-1].id)
+        finally:
+            if then != "goes on" and not run.outcome.done():
+                run.outcome.set_result(self._call.word("r"))
 
     def say(self, *, interruptible: bool = True) -> Input | None:
         saying = self._app.session.say(text := self._call.word("d"), interruptible=interruptible)
@@ -107,7 +152,7 @@ class Steering:
     def change_voice(self) -> None:
         async def changing() -> None:
             voices = ("Puck", "Kore") if "gemini" in self._app.session.model else ("cedar", "marin")
-            await self._app.session.update(voice=(voice := voices[self._app.voice == voices[0]]))
+            await self._move(voice=(voice := voices[self._app.voice == voices[0]]))
             self._app.voice = voice
             if not self._app.handed_to:  # or it may have had that voice
                 self._app.note_control("handoff")
@@ -122,10 +167,24 @@ class Steering:
         """To the call's second model."""
 
         async def handing_off() -> None:
-            await self._app.session.update(model=(model := self._call.models[1]))
+            await self._move(model=(model := self._call.models[1]))
             self._app.handed_to, self._app.voice = model, None
 
         self._call.do(handing_off())
+
+    async def _move(self, **changes: Any) -> None:
+        app = self._app
+        before = (app.session.model, app.session._engine.setup.voice)
+        await app.session.update(**changes)
+        if before != (app.session.model, app.session._engine.setup.voice):
+            with suppress(turnlog.UsageError):
+                is_first = app.session.state == "connected" and len(app.world.losses) not in app.handoffs
+                is_first &= all(sent.direction or sent.reply for sent in app.inputs if sent.wait and not sent.text)
+                is_first &= not any(
+                    isinstance(sent, Message) for sent in app.session._engine.ledger.outbox.waiting.values()
+                )
+                app.handoffs[len(app.world.losses)] = None
+                app.handoffs[len(app.world.losses)] = turnlog.current_call().id if is_first else None
 
     def wait_for_idle(self) -> None:
         async def waiting() -> None:

@@ -1,5 +1,6 @@
 """Races of the controls, as exploration shrank them. `Call` checks every invariant at each step."""
 
+import pytest
 from field_support import logged
 
 import turnlog
@@ -278,3 +279,77 @@ def test_uninterruptible_words_that_were_cut_and_never_repeated_do_not_count_as_
         do.play(call, "begin say user_starts")
         call.advance(35)
     assert (notice.reply.status, notice.reply.inferred) == ("interrupted", True)
+
+
+def waited_for(call, filler):
+    """The tool was not held up until its timeout."""
+    assert [event.status for event in logged(call, ev.ToolFinished)] == ["ok"] * len(call.app.runs)
+    return filler.reply.status, filler.reply.error and filler.reply.error.code
+
+
+@pytest.mark.parametrize("step", ["steer.say", "steer.play"])
+def test_filler_does_not_wait_behind_a_question_that_waits_for_its_tool(step):
+    with Call("gpt-live", steers=True) as call:
+        call.send()
+        do.respond_with_calls(call)
+        call.send()
+        call.steer.say()
+        filler = call.steer.in_tool(step, "waits")
+    assert waited_for(call, filler) == ("answered", None)
+
+
+@pytest.mark.parametrize(
+    ("then", "ending"), [("waits", ("silent", "filler_too_late")), ("goes on", ("answered", None))]
+)
+def test_uninterruptible_words_that_a_blocked_model_cannot_say_follow_the_result_unless_that_awaits_them(then, ending):
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", steers=True) as call:
+        call.send()
+        do.respond_with_calls(call)
+        filler = call.steer.in_tool("steer.say", then, interruptible=False)
+        call.advance(2)
+    assert waited_for(call, filler) == ending
+
+
+def test_filler_does_not_wait_for_the_answer_to_a_batch_that_lacks_its_tools_result():
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", tool={"background": True}, steers=True) as call:
+        call.send()
+        call.provider.begin()
+        do.make_calls(call, 2)
+        filler = call.steer.in_tool("steer.say", "waits")
+    assert waited_for(call, filler) == ("silent", "filler_too_late")
+
+
+def test_filler_does_not_move_the_first_sound_of_a_reply_that_has_spoken():
+    with Call("openai", steers=True) as call:
+        question = call.send()
+        call.provider.begin()
+        call.provider.say()
+        call.provider.call_several()
+        call.advance(2)
+        call.steer.in_tool("steer.play", "returns")
+    assert [span.seconds for span in turnlog.replay(call.session.log).latency.replies if span.id == question.id] == [0]
+
+
+@pytest.mark.parametrize("words", ["steer.say", "steer.play"])
+@pytest.mark.parametrize("provider", ["openai", "xai", "gemini", "gpt-live"])
+def test_the_new_agent_answers_a_tool_that_speaks_and_then_hands_off(provider, words):
+    with Call(provider, steers=True) as call:
+        question = call.send()
+        do.start_work(call)
+        do.make_calls(call)
+        call.steer.in_tool(words, "goes on")
+        call.steer.in_tool("steer.change_voice", "returns")
+    answers = [r for r in call.truth.responses if r.words and r.words[-1][1].strip() in question.reply.text]
+    assert [response.connection for response in answers[-1:]] == [1]
+
+
+@pytest.mark.parametrize("words", ["steer.say", "steer.play"])
+def test_new_instructions_go_ahead_of_the_request_for_the_result_of_a_tool_that_spoke(words):
+    with Call("openai", steers=True) as call:
+        call.send()
+        do.start_work(call)
+        do.make_calls(call)
+        call.steer.in_tool(words, "goes on")
+        call.steer.in_tool("update", "returns")
+    sent = [frame for frame in call.world.written if b'"response.create"' in frame or b"Be brief" in frame]
+    assert b"session.update" in sent[-2] and b"response.create" in sent[-1]
