@@ -114,9 +114,9 @@ class Sender:
 
     def _needs_no_result(self, direction: str) -> bool:
         """One that has yet to be asked for comes after the replies to messages, which may be waiting for a result."""
-        conversation, asked = self._ledger.conversation, self._outbox.asked
-        others = conversation.causes().keys() - asked - conversation.directions.keys()
-        return direction in asked or others <= self._ledger.rounds.calls.keys()
+        conversation, outbox = self._ledger.conversation, self._outbox
+        others = conversation.causes().keys() - {*outbox.asked, *outbox.waiting, *conversation.directions}
+        return direction in outbox.asked or others <= self._ledger.rounds.calls.keys()
 
     def _is_being_answered(self, cause: str) -> bool:
         return any(cause in response.answers for response in self._ledger.lifecycle.responses.values())
@@ -144,8 +144,8 @@ class Sender:
         if only_results and Update() in self._outbox.waiting.values():
             self._connection.rollover.hurry(self._clock.now)
             return  # the next agent is to answer them
-        if not adapter.takes_request() and any(each.during in ledger.rounds.unfinished for each in directions.values()):
-            causes = tuple(cause for cause in causes if cause in directions)  # the rest may be waiting for that tool
+        if ledger.rounds.unfinished and not adapter.takes_request():
+            causes = tuple(cause for cause in causes if cause in directions)  # the rest may be waiting for a tool
         first = next((cause for cause in causes if cause not in calls), "")
         is_next = all(cause in directions or cause in calls for cause in causes)
         has_results = any(cause in calls for cause in causes)

@@ -57,6 +57,7 @@ def in_tool(runtime: Runtime, id: str | None) -> Iterator[None]:
     awaited = runtime.engine.director.awaited_by_tools
     awaited.append(id)
     runtime.pump_soon()
+    runtime.notify()
     try:
         yield
     finally:

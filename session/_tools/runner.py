@@ -118,8 +118,9 @@ class Runner:
             return failure("error", f"The arguments are not valid: {self._told(error)}.")
         if tool.tool.approval or call.approval:
             await self._await_approval(call, tool.tool.approval_timeout)
-        await runtime.until(lambda: runtime.phase is not DRAINING or self._obstacle(call))
-        if (obstacle := self._obstacle(call)) or runtime.phase is not LIVE:
+        awaited = runtime.engine.director.awaited_by_tools  # such a reply may need this call, and so may the draining
+        await runtime.until(lambda: runtime.phase is not DRAINING or awaited or self._obstacle(call))
+        if (obstacle := self._obstacle(call)) or runtime.phase not in (LIVE, DRAINING):
             return obstacle
         runtime.record(ev.ToolStarted(call.id))
         if await runtime.journal.make_durable() and not runtime.over:

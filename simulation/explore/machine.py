@@ -304,6 +304,12 @@ _IN_TOOL: list[tuple[str, dict[str, Any], tuple[str, ...], float]] = [
     ("steer.hang_up", {}, _AT_ONCE, 1),
     ("steer.change_voice", {}, _AT_ONCE, 1),
     ("steer.hand_off", {}, _AT_ONCE, 2),
+    ("steer.aside", {}, ("returns",), 0.4),
+    ("steer.compact", {}, ("returns",), 0.4),
+    ("steer.mute", {}, ("returns",), 0.3),
+    ("wait_for_playback", {}, ("returns",), 1.5),
+    ("interrupt", {}, _AT_ONCE, 0.5),
+    ("send", {}, _AT_ONCE, 0.5),
     ("update", {}, ("returns",), 1),
     ("close", {}, _AT_ONCE, 0.3),
 ]

@@ -70,7 +70,7 @@ def is_dropped_filler(call: Observed, input: Input, wait: Wait, reply: turnlog.R
         for r in call.app.records
     )
     demand(has_ended or may_be_blocked, "steer.filler", f"{input.direction} could still be said")
-    demand(run.is_waiting or not input.guarded, "steer.filler", f"{input.direction} had to be heard")
+    demand(input.is_awaited or not input.guarded, "steer.filler", f"{input.direction} had to be heard")
     told = (r for r in call.truth.responses if input.direction in _given_to(r) and r.words and not call.is_gone(r))
     demand(not any(told), "steer.filler", f"{input.direction} was said all the same")
     return True

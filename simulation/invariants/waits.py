@@ -41,9 +41,10 @@ def late(call: Observed, idle_seconds: float) -> None:
         after_answer = after_silence = 40  # the model has said that it is still thinking
     elif call.provider in ACKNOWLEDGING and _request_may_wait(call):
         after_answer = after_silence
-    if call.app.steers and any(sent.given or sent.guarded for sent in call.app.inputs):
+    if any(sent.given or sent.guarded for sent in call.app.inputs) or any(run.is_waiting for run in call.app.runs):
         # These are owed until they are heard, or until an app that has stopped reporting is given up on.
-        playback = 10 * bool(call.app.played) + 5 * bool(call.app.process) + 0.5 * len(call.app.chunks)
+        chunks = sum(max(500, len(c.data) / call.app.session.output_format.bytes_per_ms) for c in call.app.chunks)
+        playback = 10 * bool(call.app.played) + 5 * bool(call.app.process) + chunks / 1000
         after_answer, after_silence = after_answer + playback, after_silence + playback
     if any("kills it" in refusal.reason for refusal in call.truth.refusals):
         after_silence = 8  # xAI says nothing of a reply that audio crossed, so that is found as a stall

@@ -12,6 +12,7 @@ import turnlog
 from turnlog.simulation.world.world import World
 
 NO_TIMEOUT = 600  # as `reply_timeout`, it is beyond the end of any script
+IN_TOOL: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("in_tool")  # notes for its `Input`
 
 _ENDS = (turnlog.events.ConnectionDropped, turnlog.events.SessionEnded)
 _DOCUMENTED = (
@@ -53,6 +54,7 @@ class Input:
     given: bool = False
     guarded: bool = False
     during: "Job | None" = None  # the run of the tool that asked for it
+    is_awaited: bool = False  # by that tool
 
     @property
     def reply(self) -> turnlog.Reply | None:
@@ -72,7 +74,7 @@ class Job:
     ended_at: float = math.inf
     is_speech: bool = False  # a check of something that the user said
     context: contextvars.Context = field(default_factory=contextvars.copy_context)
-    is_waiting: bool = False  # for a reply, and so no step can end it
+    is_waiting: bool = False  # for the session, and so no step can end it
 
 
 @dataclass
@@ -167,7 +169,7 @@ class App:
 
     async def queue(self, sending: Awaitable[str], text: str | None, respond: bool, **notes: Any) -> None:
         tick = self.world.next_tick()
-        self.inputs.append(sent := Input(await sending, text, tick, respond, **notes))
+        self.inputs.append(sent := Input(await sending, text, tick, respond, **notes, **IN_TOOL.get({})))
         if respond:
             sent.wait = self.wait(sent)
 

@@ -207,7 +207,8 @@ class Call(WorldSteps):
 
     @property
     def open_runs(self) -> list[Job]:
-        return [job for job in self.app.runs if not (job.outcome.done() or job.is_waiting)]
+        """One that waits for the session is not, unless that may in turn be waiting for the app's `played()`."""
+        return [job for job in self.app.runs if not job.outcome.done() and (self.app.played or not job.is_waiting)]
 
     @property
     def open_checks(self) -> list[Job]:

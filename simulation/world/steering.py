@@ -14,7 +14,7 @@ import turnlog
 from turnlog.core.log.values import Message
 from turnlog.simulation.autopilot import OneAnswer
 from turnlog.simulation.servers import sound
-from turnlog.simulation.world.app import App, Input, Job
+from turnlog.simulation.world.app import IN_TOOL, App, Input, Job
 
 GIVEN_MS = 400
 IDLE_SECONDS = 0.5
@@ -75,12 +75,10 @@ class Steering:
 
     async def _as_tool(self, coroutine: Any, run: Job, then: Then) -> None:
         try:
-            earlier = len(self._app.inputs)
+            run.is_waiting = then != "goes on"
+            IN_TOOL.set({"during": run, "is_awaited": then == "waits"})
             await coroutine
-            for sent in self._app.inputs[earlier:]:
-                sent.during = run
             if then == "waits":
-                run.is_waiting = True
                 await self._app.session.wait_for_reply(self._app.inputs[-1].id)
         finally:
             if then != "goes on" and not run.outcome.done():

@@ -353,3 +353,27 @@ def test_new_instructions_go_ahead_of_the_request_for_the_result_of_a_tool_that_
         call.steer.in_tool("update", "returns")
     sent = [frame for frame in call.world.written if b'"response.create"' in frame or b"Be brief" in frame]
     assert b"session.update" in sent[-2] and b"response.create" in sent[-1]
+
+
+def test_a_suspend_lets_a_call_run_that_a_running_tools_filler_made():
+    with Call("gemini:gemini-4-live", steers=True) as call:
+        call.send()
+        call.provider.begin()
+        call.provider.call()
+        call.provider.overload()
+        call.suspend()
+        filler = call.steer.in_tool("steer.instruct", "waits")
+        call.provider.begin()
+        call.provider.call()
+    assert waited_for(call, filler) == ("answered", None)
+
+
+def test_a_tool_can_wait_for_the_playback_of_words_that_were_asked_for_behind_a_question():
+    with Call("gpt-live", steers=True) as call:
+        call.send()
+        call.send()
+        call.steer.say()
+        given = call.steer.play()
+        do.respond_with_calls(call)
+        call.steer.in_tool("wait_for_playback", "returns")
+    assert waited_for(call, given) == ("answered", None)
