@@ -242,21 +242,25 @@ class Timeline(Fold):
             self._end_waits(response)
 
     def _end_waits(self, response: Response) -> None:
-        """A wait is known only now, since the end has the last word on what was answered. A filler ends one too."""
-        answers = (response.ended and response.ended.answers) or response.started.answers
-        filled = [self._fills[cause] for cause in answers if cause in self._fills]
-        callers = [other for other in self.responses.values() if any(call in other.calls for call in filled)]
-        answers += (*filled, *(cause for caller in callers for cause in caller.started.answers))  # it may still be open
-        prompts = tuple(dict.fromkeys(prompt for cause in answers for prompt in self._behind.get(cause, (cause,))))
+        """A wait is known only now, since the end has the last word on what was answered."""
+        prompts = self._prompts_of(response)
         if response.waits is None:
             self._behind.update(dict.fromkeys([response.id, *response.calls], prompts))
             return
         for prompt in prompts:
             if prompt in self._waiting and prompt in response.waits:
-                heard = [response, *(callers if prompt not in self._fills else ())]
+                heard = [response, *(other for other in self.responses.values() if prompt in self._prompts_of(other))]
                 waits = (each.waits[prompt] for each in heard if each.waits and prompt in each.waits)
                 self.done.append(min(waits, key=lambda wait: wait.end))
             self._stop_waiting(prompt)
+
+    def _prompts_of(self, response: Response) -> ev.Causes:
+        """Those whose wait its first sound ends. Filler ends that of its tool's caller too."""
+        answers = (response.ended and response.ended.answers) or response.started.answers
+        filled = [self._fills[cause] for cause in answers if cause in self._fills]
+        callers = (other for other in self.responses.values() if any(call in other.calls for call in filled))
+        answers += (*filled, *(cause for caller in callers for cause in caller.started.answers))  # it may still be open
+        return tuple(dict.fromkeys(prompt for cause in answers for prompt in self._behind.get(cause, (cause,))))
 
     def _begin_playback(self, id: str, response: Response | None, from_ms: int = 0) -> None:
         self.done.append(piece := self.playout.add(id, self._seq, self.at, from_ms))

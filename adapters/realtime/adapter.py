@@ -48,7 +48,11 @@ class RealtimeAdapter(Port):
         self.items = Items(self)
         self.requests = Requests(self, self.items)
         self.hosted = HostedCalls(self, self.items, lambda causes: self.speech.expect_reply(causes))
-        hooks = SpeechHooks(lambda: self.speech.take_expected_reply(), lambda: self.speech.response_ended())
+        hooks = SpeechHooks(
+            lambda: self.speech.take_expected_reply(),
+            lambda: self.speech.response_ended(),
+            lambda: self.speech.may_start_a_reply,
+        )
         self.responses = Responses(self, self.requests, self.hosted, hooks)
         self.speech: Speech = Speech(self, self.items, self.requests, self.responses)
         self._seed: Seed = []

@@ -53,6 +53,7 @@ class _Response:
 class SpeechHooks(NamedTuple):
     take_expected_reply: Callable[[], ev.Causes | None]
     response_ended: Callable[[], None]
+    may_start_a_reply: Callable[[], bool]
 
 
 class Responses:
@@ -99,7 +100,9 @@ class Responses:
         else:
             response.guessed = self._requests.claim_by_order(metadata)
             response.answers = response.guessed.answered if response.guessed else response.otherwise
-            response.inferred = bool(response.guessed and (response.otherwise or may_owe_more))
+            response.inferred = bool(
+                response.guessed and (response.otherwise or may_owe_more or self._speech.may_start_a_reply())
+            )
 
     def _find(self, wire_id: str | None) -> _Response | None:
         if response := self._open.get(wire_id):

@@ -73,6 +73,11 @@ class Speech:
         return self._expected is not None
 
     @property
+    def may_start_a_reply(self) -> bool:
+        """A turn that is open can get one after another."""
+        return bool(self.open) and self.detecting and self._port.profile.eager_turns
+
+    @property
     def awaits_commit(self) -> bool:
         return not self.detecting and self.buffered_ms >= _LEAST_COMMIT_MS
 

@@ -225,7 +225,7 @@ class App:
         try:
             verdict: turnlog.Verdict = await outcome
         except asyncio.CancelledError:
-            is_late = self.guardrail and self.world.loop.time() >= job.at + self.guardrail.timeout - 1e-3
+            is_late = self.guardrail and self.world.loop.time() >= job.at + self.guardrail.timeout - 1e-6
             if is_late and job.process == self.process:  # or a crash came first
                 self.object_to(job, is_failure=True)
             raise

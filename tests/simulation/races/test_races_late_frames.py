@@ -322,3 +322,18 @@ def test_a_reply_that_crossing_speech_cut_is_ended_by_the_next():
         commit = call.commit_audio()
         call.provider.begin()
     assert commit.reply.inferred
+
+
+def test_a_response_amid_a_turn_that_may_get_several_is_only_guessed_to_be_ours():
+    variants = {"xai": {"barge_in_completes": True, "cancels_by_id": False, "early_cancel_misses": True}}
+    with Call("xai", variants=variants, call_id="rtc_1") as call:
+        call.provider.user_starts()
+        call.provider.begin_early()
+        call.provider.user_stops()
+        question = call.send()
+        call.hold_frames()
+        call.provider.user_starts()
+        call.provider.begin_early()
+        call.interrupt()
+        call.provider.begin_early()
+    assert question.reply.inferred
