@@ -43,6 +43,8 @@ def decode_loosely(decoder: msgspec.json.Decoder[T], data: bytes, spare_key: str
 
     What does not fit even so is `Malformed`, except under `spare_key`: there it is left out, and returned beside.
     """
+    if len(data) > limits.MIB:
+        raise Malformed("too long to be read a value at a time")
     left_out: list[Any] = []
 
     def reading(value: Any, shape: Any, is_spare: bool) -> Iterator[Any]:

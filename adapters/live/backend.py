@@ -58,6 +58,7 @@ class Backend:
         self._ids: dict[str, str] = {}  # ours, by the wire's
         self._billed: set[str] = set()
         self._abandoned: _Work | None = None  # by us; nothing can stop it, and its calls would block all later work
+        self._taken_for_over: dict[str | None, _Work] = {}  # it may yet fail, and then its calls must not run
         self._overloads = Overloads(port)
         self._requests: list[_Request] = []
         self._echoed = False  # this server returns our event ids, so work without one is not from our request
@@ -79,7 +80,11 @@ class Backend:
         if id.startswith(_FOR_THE_APP):
             self._call_app_soon(work, id.removeprefix(_FOR_THE_APP))
         else:
-            self._port.after(("adopted", work), self._port.profile.silent_ms / 1000, lambda: self._end(work, None))
+            self._port.after(("adopted", work), self._port.profile.silent_ms / 1000, lambda: self._take_for_over(work))
+
+    def _take_for_over(self, work: _Work) -> None:
+        self._taken_for_over[work.wire_id] = work
+        self._end(work, None)
 
     @property
     def busy(self) -> bool:
@@ -250,9 +255,12 @@ class Backend:
             self._billed.add(id)
             model = response.model and f"{'azure' if self._port.profile.azure else 'openai'}:{response.model}"
             self._port.emit(ev.UsageReported(response.usage.usage(), id, model))
+        reason = (response.incomplete_details and response.incomplete_details.reason) or "backend_failed"
+        error = None if completed else response.error.problem if response.error else Problem(reason)
         if work:
-            reason = (response.incomplete_details and response.incomplete_details.reason) or "backend_failed"
-            self._end(work, None if completed else response.error.problem if response.error else Problem(reason))
+            self._end(work, error)
+        if (silent := self._taken_for_over.pop(response.id, None)) and error:
+            self._void_calls(silent, error)
 
     def _end(self, work: _Work, error: Problem | None) -> None:
         self._working.remove(work)
@@ -273,16 +281,19 @@ class Backend:
             may_ask_again = self._port.following and may_pass(error)  # the captured client, that is
             if (caller := self._voice.caller).turn and caller.turn.id in work.answers and not may_ask_again:
                 caller.end_turn()  # that turn is settled, so further words need a reply of their own
-            self.open_calls.difference_update(work.calls)
-            self._paused.pop(work.delegation, None)  # it has failed, so a request for its earlier calls is new work
-            for call in work.calls:
-                self._port.emit(ev.CallVoided(call, "failed", error))
-                if self._receipts.awaited.pop(call, None) is not None:  # its result will come too late
-                    self._port.emit(ev.InputDiscarded(call, "the provider voided the call"))
+            self._void_calls(work, error)
         elif work.calls:
             self._paused.setdefault(work.delegation, []).extend(work.calls)
         elif to_be_spoken:
             self._voice.make_due([*work.answers, work.id])
+
+    def _void_calls(self, work: _Work, error: Problem) -> None:
+        self.open_calls.difference_update(work.calls)
+        self._paused.pop(work.delegation, None)  # it has failed, so a request for its earlier calls is new work
+        for call in work.calls:
+            self._port.emit(ev.CallVoided(call, "failed", error))
+            if self._receipts.awaited.pop(call, None) is not None:  # its result will come too late
+                self._port.emit(ev.InputDiscarded(call, "the provider voided the call"))
 
     def _asks_again(self, work: _Work, error: Problem) -> bool:
         wait = None if self._port.following or self._port.setup.call_id else self._overloads.wait_after(error)

@@ -32,7 +32,7 @@ class Director:
         self._conversation, self._controls, self._clock = ledger.conversation, ledger.controls, ledger.log.clock
         self.given = GivenAudio(ledger, speaker, ledger.connections.setup.output_format)
         self.deadline = math.inf
-        self.awaited_by_tools: list[str | None] = []
+        self.awaited_by_tools: list[str] = []  # directions
         self._stopped = False
         self._hang_up_began = self._busy_at = math.inf
 

@@ -266,7 +266,7 @@ class Session(State):
         if waits_for_itself:
             raise UsageError("wait_for_reply() inside a tool would wait for that tool's own result.")
         if owed and not runtime.over:
-            with waiting.in_tool(runtime, to) if self._tool_run() else nullcontext():
+            with waiting.in_tool(runtime, to) if to in obligations.directions and self._tool_run() else nullcontext():
                 reply = await runtime.streams.reply_to(owed)
             if reply is None:
                 raise runtime.seen_error() or SessionClosedError("The session is closed.")

@@ -52,7 +52,7 @@ async def for_idle(runtime: Runtime, seconds: float) -> None:
 
 
 @contextmanager
-def in_tool(runtime: Runtime, id: str | None) -> Iterator[None]:
+def in_tool(runtime: Runtime, id: str) -> Iterator[None]:
     """Tell the engine that a tool's result will not come before this reply."""
     awaited = runtime.engine.director.awaited_by_tools
     awaited.append(id)

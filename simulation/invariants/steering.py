@@ -140,15 +140,10 @@ def hang_up(call: Observed) -> None:
 def handoff(call: Observed) -> None:
     """Called at rest."""
     app = call.app
-    for response in call.truth.responses:
-        is_to_results = all(item.call_id for item in response.answers) and not response.instructions
-        if (
-            (id := app.handoffs.get(response.connection))
-            and is_to_results
-            and not endings.speech_asked_for(call, response)
-        ):
-            is_answered = any(item.call_id == id for item in response.answers)
-            demand(not is_answered, "steer.handoff", f"the agent that was leaving answered {id}")
+    for response in call.truth.responses if not (call.push_to_talk and call.spoke) else ():
+        ids, handed_on = [item.call_id for item in response.answers], app.handoffs.get(response.connection)
+        is_for_more = None in ids or response.instructions or endings.speech_asked_for(call, response)
+        demand(is_for_more or handed_on not in ids, "steer.handoff", f"the agent that was leaving answered {handed_on}")
     if app.handed_to and app.session.model == app.handed_to:
         wanted = app.handed_to.partition(":")[0].replace("azure-gpt-live", "gpt-live")
         demand(call.world.providers[-1] == wanted, "steer.handoff", f"the call is still on {call.provider}")

@@ -7,10 +7,8 @@ Their words are unique too: `d1x` directs the model, `g2x` has given audio, `c3x
 import asyncio
 import operator
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Any, Literal, Protocol
 
-import turnlog
 from turnlog.core.log.values import Message
 from turnlog.simulation.autopilot import OneAnswer
 from turnlog.simulation.servers import sound
@@ -171,18 +169,17 @@ class Steering:
         self._call.do(handing_off())
 
     async def _move(self, **changes: Any) -> None:
-        app = self._app
-        before = (app.session.model, app.session._engine.setup.voice)
+        """Notes a tool's handoff if nothing else is due that the agent who leaves may answer along with its result."""
+        app, engine = self._app, self._app.session._engine
+        before = (engine.setup.model, engine.setup.voice)
         await app.session.update(**changes)
-        if before != (app.session.model, app.session._engine.setup.voice):
-            with suppress(turnlog.UsageError):
-                is_first = app.session.state == "connected" and len(app.world.losses) not in app.handoffs
-                is_first &= all(sent.direction or sent.reply for sent in app.inputs if sent.wait and not sent.text)
-                is_first &= not any(
-                    isinstance(sent, Message) for sent in app.session._engine.ledger.outbox.waiting.values()
-                )
-                app.handoffs[len(app.world.losses)] = None
-                app.handoffs[len(app.world.losses)] = turnlog.current_call().id if is_first else None
+        connection = len(app.world.losses)
+        if before != (engine.setup.model, engine.setup.voice):
+            is_alone = app.session.state == "connected" and connection not in app.handoffs
+            is_alone &= all(sent.direction or sent.reply for sent in app.inputs if sent.wait and not sent.text)
+            is_alone &= not any(isinstance(sent, Message) for sent in engine.ledger.outbox.waiting.values())
+            run = IN_TOOL.get({}).get("during")
+            app.handoffs[connection] = run.subject if run and is_alone else None
 
     def wait_for_idle(self) -> None:
         async def waiting() -> None:

@@ -41,3 +41,10 @@ def test_a_loose_reading(rest, frame, left_out):
 def test_a_loose_reading_leaves_nothing_out_that_is_not_spare(data):
     with pytest.raises(Malformed):
         decode_loosely(msgspec.json.Decoder(Frame), data, "usage")
+
+
+def test_a_loose_reading_of_a_huge_frame_is_refused():
+    with pytest.raises(Malformed, match="too long"):
+        decode_loosely(
+            msgspec.json.Decoder(Frame), b'{"type": "a", "usage": {"counts": [%b1]}}' % (b"1," * 2**19), "usage"
+        )

@@ -119,3 +119,16 @@ def test_an_interruption_that_crosses_the_calls_expiry():
         call.provider.expire()
         call.interrupt()
     assert request.reply.status != "answered"
+
+
+def test_a_call_does_not_run_once_work_that_seemed_over_has_failed():
+    with Call("gpt-live", call_id="rtc_1", tool={"approval": True}) as call:
+        question = call.send()
+        call.provider.backend_begin()
+        call.provider.call()
+        call.drop()
+        call.advance(12)
+        call.provider.backend_fail_after_error()
+        next_one = call.send()
+    assert not call.app.runs
+    assert (question.reply.status, next_one.reply.status) == ("failed", "answered")
