@@ -181,10 +181,11 @@ class Obligations(Fold):
         taken = {id, *event.answers}
         status, error = self._outcome(event, generation)
         debts = self._waiting_on(taken)
+        to_be_heard = (self._debts[owed] for owed, request in self.directions.items() if request.must_be_heard)
+        if event.audio_ms and not generation.cut and any(d in debts or id in d.guessed_in for d in to_be_heard):
+            self.unheard[id] = None
         for debt in debts:
             must_be_heard = self.directions.get(debt.id, _PLAIN).must_be_heard
-            if must_be_heard and event.audio_ms and not generation.cut:
-                self.unheard[id] = None
             debt.responses.append(id)
             debt.guessed_in -= set() if event.inferred else {id}
             debt.inferred |= event.inferred and event.status != "lost"
@@ -347,7 +348,7 @@ class Obligations(Fold):
     def _is_held(self, debt: _Debt) -> bool:
         if (
             debt.id in self.directions
-            and debt.status == "answered"
+            and debt.status in ("answered", "silent")  # the last, if it is taken to have shared another's response
             and not self.unheard.keys().isdisjoint(debt.responses)
         ):
             return True

@@ -49,7 +49,8 @@ def complete(call: Observed) -> None:
     openings = [number for number, event in enumerate(events) if isinstance(event, ev.ConnectionOpened)]
     opened = openings[0 if "call_id" in call.settings else -1]
     left_out |= {event.turn_id for event in events[opened:] if isinstance(event, ev.SpeechStarted)}
-    cuts = [(number > opened, e.response_id) for number, e in enumerate(events) if isinstance(e, ev.PlaybackCut)]
+    dialled = max((n for n, event in enumerate(events[:opened]) if isinstance(event, ev.ConnectionDropped)), default=0)
+    cuts = [(number > dialled, e.response_id) for number, e in enumerate(events) if isinstance(e, ev.PlaybackCut)]
     left_out |= {id for is_later, id in cuts if is_later and (False, id) in cuts}  # the app has moved a seeded cut
     conversation = call.truth.conversations[-1]
     has = {word for fact in conversation for word in contents(fact)}

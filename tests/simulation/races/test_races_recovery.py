@@ -365,3 +365,16 @@ def test_a_call_that_a_crash_cut_off_at_its_last_fragment_does_not_run():
         call.crash()
     assert question.reply.status == "answered"
     assert not call.app.runs
+
+
+def test_a_cut_that_the_app_moves_during_a_handshake_is_too_late_for_its_seed():
+    with Call("azure", output="text") as call:
+        call.send()
+        call.provider.begin()
+        call.provider.say()
+        call.hold_frames()
+        call.provider.say()
+        call.interrupt(130)
+        call.drop(1001, after_frames=True)
+        call.interrupt(played_chars=5)
+    assert [cut.heard_chars for cut in logged(call, ev.PlaybackCut)] == [2, 5]

@@ -377,3 +377,14 @@ def test_a_tool_can_wait_for_the_playback_of_words_that_were_asked_for_behind_a_
         do.respond_with_calls(call)
         call.steer.in_tool("wait_for_playback", "returns")
     assert waited_for(call, given) == ("answered", None)
+
+
+def test_uninterruptible_words_that_may_have_shared_a_reply_wait_for_its_playback():
+    with Call("gemini:gemini-4-live", steers=True) as call:
+        call.send_audio()
+        words = call.steer.say(interruptible=False)
+        call.provider.user_starts()
+        call.provider.user_stops()
+        call.provider.begin()
+        call.provider.say(ms=5000)
+    assert (words.reply.status, words.reply.inferred, round(words.wait.ended_at)) == ("answered", True, 5)
