@@ -77,6 +77,11 @@ class Connection:
             )
         return self._overdue_at if self.phase is OVER else min(self._overdue_at, self.adapter.deadline)
 
+    @property
+    def is_read(self) -> bool:
+        """An attached call has no seed, and tells of what was said ahead of the handshake's end."""
+        return self.adapter.ready or self.phase is HANDSHAKING or bool(self.adapter.setup.call_id)
+
     def tick(self) -> None:
         if self._clock.now >= self._overdue_at:
             what = "stopped reading" if self.adapter.ready else "did not finish the handshake"

@@ -149,7 +149,7 @@ class Engine:
         self._intake.take(connection)
 
     def receive(self, frame: bytes) -> None:
-        if (connection := self.connection) and (connection.adapter.ready or connection.phase is HANDSHAKING):
+        if (connection := self.connection) and connection.is_read:
             connection.liveness.heard(self.clock.now)
             try:
                 connection.adapter.receive(frame)

@@ -3,6 +3,7 @@
 import pytest
 from field_support import logged
 
+import turnlog
 from turnlog import events as ev
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
@@ -132,3 +133,20 @@ def test_a_call_does_not_run_once_work_that_seemed_over_has_failed():
         next_one = call.send()
     assert not call.app.runs
     assert (question.reply.status, next_one.reply.status) == ("failed", "answered")
+
+
+def test_words_that_are_sent_again_are_kept_though_a_limit_ends_the_handshake():
+    with Call("gpt-live", call_id="rtc_1", limits=turnlog.Limits(responses=2), delegate=True) as call:
+        call.send()
+        call.provider.begin()
+        call.freeze()
+        call.provider.say()
+        for words in ("One more", "Two more"):
+            call.provider.user_starts(words)
+            call.provider.user_stops()
+            call.provider.delegate()
+        call.fail_next_send()
+        call.provider.transcribe()
+        call.advance(2.5)
+    assert isinstance(call.app.error, turnlog.LimitError)
+    assert " ".join(entry.text for entry in call.session.history if entry.kind == "user").count("more") == 2
