@@ -203,7 +203,7 @@ class Runtime:
             engine.advance()
             if engine.hangs_up:
                 self.move("end")
-            if engine.microphone.size < backlog:
+            if engine.microphone.size < backlog or engine.setup.call_id:  # the end of its playback is in no record
                 self.notify()
         except Exception as error:
             self.fail(error)

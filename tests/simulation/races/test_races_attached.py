@@ -150,3 +150,13 @@ def test_words_that_are_sent_again_are_kept_though_a_limit_ends_the_handshake():
         call.advance(2.5)
     assert isinstance(call.app.error, turnlog.LimitError)
     assert " ".join(entry.text for entry in call.session.history if entry.kind == "user").count("more") == 2
+
+
+def test_a_wait_for_playback_ends_when_the_provider_says_that_it_is_over():
+    with Call("openai", call_id="rtc_1") as call:
+        call.send()
+        do.answer(call)
+        call.wait_for_playback()
+        call.advance(2)
+        call.provider.playback_ends()
+        assert call.app.playback_waits == [(0, 2)]

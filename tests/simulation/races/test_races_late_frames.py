@@ -337,3 +337,17 @@ def test_a_response_amid_a_turn_that_may_get_several_is_only_guessed_to_be_ours(
         call.interrupt()
         call.provider.begin_early()
     assert question.reply.inferred
+
+
+def test_a_reply_that_crossing_speech_may_have_cut_is_cancelled_all_the_same():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        call.commit_audio()
+        call.send()
+        call.advance(3.2)
+        call.hold_sends()
+        call.send_audio()
+        call.provider.begin()
+        call.release()
+        call.interrupt()
+    assert any(b"response.cancel" in frame for frame in call.world.written)
