@@ -176,6 +176,10 @@ class Observed:
             return False
         return not read(response.ended, self.world.losses[response.connection])
 
+    def may_not_have_cut(self, sign: Frame | None) -> bool:
+        """On xAI, pushed speech starts in the same way whether it cut a reply or was overtaken by one."""
+        return sign is not None and self.push_to_talk and "speech_started" in str(sign.payload)
+
     def is_gone(self, fact: Item | Response) -> bool:
         """Whether its connection has ended."""
         return fact.connection < len(self.world.losses)

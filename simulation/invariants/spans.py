@@ -66,8 +66,8 @@ def _response(call: Observed, response: Response, span: sp.Response, guessed: se
 
 
 def _known_to_be_over(call: Observed, response: Response, ended: Frame) -> float:
-    """On xAI, pushed speech also starts amid a reply that overtook it. Only the next reply shows that it cut one."""
-    if not (call.push_to_talk and "speech_started" in str(ended.payload)):
+    """Where its last sign leaves a doubt, only the next reply shows that it is."""
+    if not call.may_not_have_cut(ended):
         return ended.read_at
     later = [other.shown for other in call.truth.responses[call.truth.responses.index(response) + 1 :]]
     return min((shown.read_at for shown in later if shown and shown.read), default=math.inf) + LATE_END_SECONDS

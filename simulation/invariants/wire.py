@@ -52,8 +52,8 @@ def refusals(call: Observed, start: int) -> None:
     for refusal in call.truth.refusals[start:]:
         crossed = refusal.warning is not None and not read(refusal.warning, refusal.sent_tick)
         exemption = "crossed_on_the_wire" if crossed else None if refusal.knowable else "no_warning"
-        if call.push_to_talk and refusal.warning and "speech_started" in str(refusal.warning.payload):
-            exemption = exemption or "no_warning"  # on xAI that also comes amid a reply which goes on
+        if call.may_not_have_cut(refusal.warning):
+            exemption = exemption or "no_warning"
         if call.timeouts and _STILL_AT_WORK.search(refusal.reason):  # on what was given up
             exemption = exemption or "long_silence"
         demand(exemption and call.excuse(exemption), "wire.refused", refusal.reason)

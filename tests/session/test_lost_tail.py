@@ -62,8 +62,8 @@ def test_a_message_that_gets_the_id_and_the_text_of_a_lost_one_reaches_an_attach
     with closing(call.world):
         for text in ("One", "Two", "Yes"):  # the resume takes as many records as one message does
             lost = call.send(text, respond=False)
-        for count, records in ((2, 6), (3, 6)):  # the second crash loses the record of the first too
-            crash_losing(call, records)
+        for count in (2, 3):  # the second crash loses the record of the first too
+            crash_losing(call, 6)
             assert call.send("Yes", respond=False).id == lost.id
             assert [item.text for item in call.truth.items].count("Yes") == count
 
