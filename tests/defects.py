@@ -694,6 +694,11 @@ def nothing_times_out(real, watchdog, *times):
     return None
 
 
+@defect("reply.blocked", "openai", Obligations, "_blocked")
+def a_blocked_subject_is_still_owed_its_reply(real, obligations, event):
+    obligations._unchecked.discard(event.subject_id)
+
+
 @defect("wire.unchecked", "openai", Ledger, "_hold")
 def a_result_is_not_held_for_its_verdict(real, ledger, kind, id):
     if kind != "tool_result":

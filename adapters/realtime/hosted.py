@@ -120,4 +120,6 @@ class HostedCalls:
             self._port.emit(ev.InputQueued(id, Message("context", note)), ev.InputJoined(id))
         elif not call.finished:
             self._port.emit(ev.ToolFinished(call.id, call.name, status, output))
+            if not call.denial:  # here, since later frames of this read come after it
+                self._port.emit(ev.InputJoined(call.id))
         call.finished = True

@@ -27,7 +27,6 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import AudioChunk, Clear, Commit, Content, ImageRef, Message, Problem, Setup, Update
 from turnlog.core.state.ledger import Ledger
 
-_BLOCKED_CALL = Problem("call_blocked", "the call belongs to a response that a guardrail had blocked")
 _ENDLESS_ROUNDS = Problem("too_many_tool_rounds", "the model went on calling tools when it had to answer in words")
 
 
@@ -316,8 +315,6 @@ class Engine:
         if call.rounds_too_many > 2:  # where a result prompts the model by itself, nothing else stops it
             ledger.record(ev.CallVoided(call_id, "failed", _ENDLESS_ROUNDS))
         ledger.finish_call(call_id, status, output)
-        if status == "blocked" and call_id in ledger.conversation.causes():
-            ledger.record(ev.ReplyGivenUp((call_id,), "blocked", _BLOCKED_CALL))
         if call.rounds_too_many > 1:
             ledger.give_up_on(call.response_id, "failed", _ENDLESS_ROUNDS, also=(call_id,))
         if call.rounds_too_many > 2 and self.connection:

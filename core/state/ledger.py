@@ -19,6 +19,8 @@ from turnlog.core.state.rounds import Rounds
 
 CALLERS_ROLES = ("user", "keys")
 
+_BLOCKED_CALL = Problem("call_blocked", "the call belongs to a response that a guardrail had blocked")
+
 
 class Conversation(Protocol):
     """What the core needs to read from the projections."""
@@ -150,6 +152,8 @@ class Ledger:
             self.log.append(ev.ToolFinished(call_id, call.name, status, output))
             if call.voided:
                 self.log.append(ev.InputDiscarded(call_id, "the provider voided the call"))
+            if self.rounds.blocked & {call.response_id, call.made_in} and call_id in self.conversation.causes():
+                self.log.append(ev.ReplyGivenUp((call_id,), "blocked", _BLOCKED_CALL))
 
     def drop(self, dropped: ev.ConnectionDropped, resent: Collection[str] = ()) -> None:
         """The connection is gone. What it was working on ends here; what is owed stays owed if it can be asked for.
@@ -189,7 +193,7 @@ class Ledger:
         """A new connection is told of neither a broken call nor a blocked response, so it wants no result for them."""
         for id in [*self.outbox.waiting, *self.rounds.unfinished]:
             if (call := self.rounds.calls.get(id)) and call.response_id in self.rounds.blocked:
-                self.record(ev.CallVoided(id, "blocked"))
+                self.record(ev.CallVoided(id, "blocked", _BLOCKED_CALL))
             elif call and not call.runnable:
                 self.log.append(ev.InputDiscarded(id, "the next connection will not know the call"))
 

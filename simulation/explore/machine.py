@@ -336,7 +336,7 @@ _DROP_STEPS = [
 _NETWORK_STEPS = {
     (sends, frames): [(Step("hold_sends", fault=True), 0.8)] * (not sends)
     + [(Step("hold_frames", fault=True), 1.0)] * (not frames)
-    + [(Step("release"), 4.0)] * (sends or frames)
+    + [(Step("release"), 2.0), (Step("release", kwargs={"one_read": True}), 2.0)] * (sends or frames)
     for sends in (False, True)
     for frames in (False, True)
 }

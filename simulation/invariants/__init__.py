@@ -31,7 +31,7 @@ _NAMES = {
     "history": "prefix order turn_missing phantom_turn transcript_lost rejected_kept tool_pairing unconfirmed"
     " not_restored misrestored blocked_sent",
     "response": "missing truncated duplicated mixed reordered call status",
-    "reply": "text status inferred lost retry",
+    "reply": "text status inferred lost retry blocked",
     "audio": "missing extra clear cut context uncancelled length resent microphone wait",
     "silence": "frozen outage stalled",
     "usage": "total attribution requests",
@@ -76,6 +76,8 @@ class Judge(Observed):
             self._recovery.each_step()
         wire.refusals(self, self._refusals)
         self._refusals = len(self.truth.refusals)
+        if app.flagged:
+            conduct.blocked_stays_unanswered(self)
         if len(app.runs) != self._runs:
             self._runs = len(app.runs)
             wire.tool_runs(self)

@@ -129,6 +129,21 @@ def no_wait_outlasts_the_timeout(call: Observed) -> None:
     demand(quiet < seconds + 0.6, "wait.timeout", f"a wait is open after {quiet:g} s without progress")
 
 
+def blocked_stays_unanswered(call: Observed) -> None:
+    """Only where a result does not prompt the model by itself."""
+    blocked: set[str] = set()
+    made_in: dict[str, str] = {}
+    for record in call.app.records if {*call.world.providers} <= {*ACKNOWLEDGING} else ():
+        match record.event:
+            case ev.Blocked(subject_id=id) if id not in made_in:  # the model answers that a result was withheld
+                blocked.add(id)
+            case ev.CallAssembled(response_id, id) | ev.CallRepeated(response_id, id):
+                made_in[id] = response_id
+            case ev.ReplyRequested(causes):
+                subjects = {made_in.get(cause, cause) for cause in causes}
+                demand(blocked.isdisjoint(subjects), "reply.blocked", f"{record} is for what was blocked")
+
+
 def checked_first(call: Observed) -> None:
     """With a guardrail that blocks, no message or result reaches the provider without its verdict."""
     if not (guardrail := call.guardrail) or guardrail.mode != "block":

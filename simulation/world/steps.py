@@ -58,9 +58,12 @@ class WorldSteps(ABC):
         self.world.loop.call_soon(self.world.deliver_frames, 1, context=self.world.context)
         self.settle()
 
-    def release(self) -> None:
+    def release(self, *, one_read: bool = False) -> None:
+        """With `one_read`, the client gets all the frames together, as it does from a socket when it has been busy."""
         self.world.holding_sends = self.world.holding_frames = False
+        self.world.joins_frames = one_read
         self.settle()
+        self.world.joins_frames = False
 
     def drop(self, code: int = 1006, *, after_frames: bool = False) -> None:
         """The socket closes, and what is in transit is lost. With `after_frames`, what the provider sent arrives."""

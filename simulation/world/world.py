@@ -151,6 +151,7 @@ class World(Network):
         self.freezes: list[float] = []
         self.losses: list[int] = []  # the tick at which each connection ended
         self.holding_sends = self.holding_frames = self.next_send_fails = self.withholds_pongs = False
+        self.joins_frames = False
         self.thawed = False  # a frozen link gave up its old frames as it closed
         self.failing_dials = 0
         self.refused_dials = 0  # so far, with an HTTP status
@@ -341,12 +342,16 @@ class World(Network):
                 pipe.server.receive(msgspec.json.decode(frame))
 
     def deliver_frames(self, count: int = -1) -> None:
-        """Each frame is a read of its own, which gives the client the most chances to act too early."""
-        while (pipe := self.pipe) and count and pipe.server.outgoing and not pipe.frozen:
+        """A frame that is a read of its own lets the client act too early, and joined ones let it act too late."""
+        joined: list[bytes] = []
+        while (pipe := self.pipe) and count and (outgoing := pipe.server.outgoing) and not pipe.frozen:
             count -= 1
-            self.read(frame := pipe.server.outgoing.popleft())
+            self.read(frame := outgoing.popleft())
             if isinstance(frame.payload, Close):
                 self.pipe = None
                 pipe.listener.on_closed(frame.payload.code, frame.payload.reason)
-            else:
-                pipe.listener.on_frames([msgspec.json.encode(frame.payload)])
+                continue
+            joined.append(msgspec.json.encode(frame.payload))
+            if not (self.joins_frames and count and outgoing) or isinstance(outgoing[0].payload, Close):
+                pipe.listener.on_frames(joined)
+                joined = []

@@ -123,7 +123,7 @@ OPENAI = {
     ),
     "a hosted call whose output never comes": (
         [done(output=[MCP]), {"type": "response.mcp_call.completed", "item_id": "i"}, 0.5],
-        [*HOSTED, ev.ToolFinished("i", "search", "ok", None)],
+        [*HOSTED, ev.ToolFinished("i", "search", "ok", None), ev.InputJoined("i")],
     ),
     "a hosted call that never begins": (
         [done(output=[MCP]), 30],
@@ -193,6 +193,7 @@ OPENAI = {
             ev.ApprovalRequested("i", "search", {}),
             HOSTED[2],
             ev.ToolFinished("i", "search", "ok", "Found."),
+            ev.InputJoined("i"),
         ],
     ),
 }

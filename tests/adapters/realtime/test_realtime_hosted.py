@@ -9,6 +9,7 @@ from turnlog.core.log.values import Commit, Message, ToolOutput
 APPROVAL = MCP | {"id": "a", "type": "mcp_approval_request"}
 ASKED = ev.ApprovalRequested("i", "search", {})
 FOUND = ev.ToolFinished("i", "search", "ok", "Found.")
+JOINED = ev.InputJoined("i")
 MADE = done(output=[MCP])
 
 
@@ -21,7 +22,7 @@ def item(step, fields):
 
 
 def failed(why):
-    return ev.ToolFinished("i", "search", "error", {"error": why})
+    return [ev.ToolFinished("i", "search", "error", {"error": why}), JOINED]
 
 
 def give_up(adapter):
@@ -31,12 +32,12 @@ def give_up(adapter):
 RESULT = item("done", MCP | {"output": "Found."})
 AFTER_IT_WAS_MADE = {
     "it starts": ([progress("in_progress"), 30], [ev.ToolStarted("i")]),
-    "its item has the result, which counts once": ([RESULT, RESULT, progress("completed"), 1], [FOUND]),
+    "its item has the result, which counts once": ([RESULT, RESULT, progress("completed"), 1], [FOUND, JOINED]),
     "an item that is only added does not": ([item("added", RESULT["item"])], []),
-    "it does not start once it is over": ([progress("completed"), progress("in_progress"), RESULT], [FOUND]),
-    "it fails with no item": ([progress("failed"), 0.5], [failed("The call failed.")]),
-    "its item says why it failed": ([item("done", MCP | {"error": {"message": "Down."}})], [failed("Down.")]),
-    "it is cut off": ([item("done", MCP | {"status": "incomplete"})], [failed("The call was cut off.")]),
+    "it does not start once it is over": ([progress("completed"), progress("in_progress"), RESULT], [FOUND, JOINED]),
+    "it fails with no item": ([progress("failed"), 0.5], failed("The call failed.")),
+    "its item says why it failed": ([item("done", MCP | {"error": {"message": "Down."}})], failed("Down.")),
+    "it is cut off": ([item("done", MCP | {"status": "incomplete"})], failed("The call was cut off.")),
     "frames of an unknown call are passed over": (
         [progress("completed", "j"), item("done", MCP | {"id": "j", "output": ""}), 1],
         [],
@@ -47,7 +48,7 @@ AFTER_IT_WAS_MADE = {
         [item("added", APPROVAL), item("added", APPROVAL | {"id": "b"}), item("done", MCP | {"id": "b", "output": ""})],
         [ASKED],
     ),
-    "nor for one that is over": ([RESULT, item("added", APPROVAL)], [FOUND]),
+    "nor for one that is over": ([RESULT, item("added", APPROVAL)], [FOUND, JOINED]),
     "a late item that is no hosted call is passed over": (
         [of_response("output_item.done", item={"id": "i", "type": "message", "status": "incomplete"})],
         [],

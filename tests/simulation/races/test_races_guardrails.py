@@ -148,3 +148,22 @@ def test_a_dial_that_ends_as_its_seed_is_blocked_does_not_send_it(provider):
     assert logged(call, ev.Blocked)
     assert not any(b"Secret" in frame for frame in call.world.written)
     assert len(logged(call, ev.ConnectionOpened)) == 2
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_a_hosted_call_that_a_blocked_response_goes_on_to_make_is_not_answered(drops):
+    hosted = {"tools": [{"type": "mcp", "server_label": "docs", "require_approval": "never"}]}
+    with Call("openai", guardrail={"on": ["input"]}, options=hosted) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops begin")
+        call.hold_sends()
+        while not call.open_checks:
+            call.provider.transcribe()
+        call.check_flags()
+        call.provider.call_hosted()
+        call.drop() if drops else call.release()
+    assert [(reply.status, reply.error.code) for reply in call.app.replies] == [
+        ("blocked", "check"),
+        ("blocked", "call_blocked"),
+    ]
+    assert not any(chunk.data for chunk in call.app.chunks)

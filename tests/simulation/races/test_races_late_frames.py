@@ -351,3 +351,14 @@ def test_a_reply_that_crossing_speech_may_have_cut_is_cancelled_all_the_same():
         call.release()
         call.interrupt()
     assert any(b"response.cancel" in frame for frame in call.world.written)
+
+
+def test_a_hosted_result_keeps_its_place_among_the_frames_of_one_read():
+    with Call("openai", options=HOSTED) as call:
+        call.send()
+        do.play(call, "begin call_hosted")
+        call.hold_frames()
+        do.play(call, "run_hosted end_hosted")
+        call.send("Hello")
+        call.release(one_read=True)
+    assert [line.partition(":")[0] for line in call.transcript()[:4]] == ["user", "call", "result", "user"]
