@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
+from turnlog.core.audio.playback import heard_share
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, on
-from turnlog.core.log.values import CHARS_PER_MS, RETOLD, Message, PastCall, Said, ToolOutput
+from turnlog.core.log.values import RETOLD, Message, PastCall, Said, ToolOutput
 from turnlog.core.state.rounds import withheld
 from turnlog.projections import entries as en
 
@@ -241,7 +242,11 @@ class History(Fold):
             self._inputs[event.subject_id] = (at, withheld(content))
         elif content is None:  # the provider has it already
             self.has_blocked = True
-            self._place(en.BlockedEntry(event.subject_id, self.at, event.error))
+            # Right behind its subject, or history would show that as unblocked until a later response has ended.
+            ids = [getattr(slot, "id", None) for slot in self._pending]
+            place = ids.index(event.subject_id) + 1 if event.subject_id in ids else 0
+            self._pending.insert(place, en.BlockedEntry(event.subject_id, self.at, event.error))
+            self._release()
 
 
 def _input_entry(id: str, at: float, said: Said, confirmed: bool) -> en.Entry:
@@ -254,13 +259,3 @@ def _input_entry(id: str, at: float, said: Said, confirmed: bool) -> en.Entry:
     if said.role == "user":
         return en.UserEntry(id, at, said.text, "complete" if confirmed else "unconfirmed", images=said.images)
     return (en.KeysEntry if said.role == "keys" else en.ContextEntry)(id, at, said.text)
-
-
-def heard_share(text: str, cut: ev.PlaybackCut) -> str:
-    """The share of the text that matches the share of the audio, in whole words where the script has any."""
-    if cut.heard_chars is not None:
-        return text[: cut.heard_chars]
-    chars = round(len(text) * cut.heard_ms / cut.audio_ms if cut.audio_ms else cut.heard_ms * CHARS_PER_MS)
-    if chars >= len(text) or " " not in text.strip():
-        return text[:chars] if not text.isascii() or chars >= len(text) else ""
-    return text[: chars + 1].rpartition(" ")[0]

@@ -61,6 +61,7 @@ class _Debt:
     guessed_in: set[str] = field(default_factory=set)  # responses that may or may not be to it
     has_words: bool = False
     needs_audio: bool = False
+    follows_block: bool = False  # it arose from something whose reply has been given as `blocked` already
 
 
 @dataclass(slots=True)
@@ -69,6 +70,7 @@ class _Generation:
     calls: list[str] = field(default_factory=list)
     rejection: Problem | None = None
     cut: bool = False
+    blocked: bool = False
     lost_call: tuple[str, Problem | None] | None = None  # the status and error of one that will get no answer
 
 
@@ -114,9 +116,9 @@ class Obligations(Fold):
         under_way = texts([*(id for debt in self._debts.values() for id in debt.responses), *self._generations])
         return under_way if any(under_way.values()) or not self.latest else texts(self.latest.response_ids) | under_way
 
-    def _open(self, id: str, kind: str) -> None:
+    def _open(self, id: str, kind: str, follows_block: bool = False) -> None:
         self.settled.pop(id, None)
-        self._debts.setdefault(id, _Debt(id, kind, self.at, [id]))
+        self._debts.setdefault(id, _Debt(id, kind, self.at, [id], follows_block=follows_block))
         self._causes = None
 
     def _waiting_on(self, causes: Iterable[str]) -> list[_Debt]:
@@ -148,7 +150,8 @@ class Obligations(Fold):
         self._generations[event.response_id] = _Generation(event.answers)
         self._start_order[event.response_id] = len(self._start_order)
         if self.causes().keys().isdisjoint(event.answers):
-            self._open(event.response_id, "response")
+            replies = (self.settled.get(cause) for cause in event.answers)
+            self._open(event.response_id, "response", any(reply and reply.status == "blocked" for reply in replies))
         for debt in self._waiting_on(event.answers if event.given else ()):
             debt.needs_audio = False
         for debt in self._waiting_on(event.guessed):
@@ -158,7 +161,7 @@ class Obligations(Fold):
     def _called(self, event: ev.CallAssembled | ev.CallRepeated) -> None:
         if generation := self._generations.get(event.response_id):
             generation.calls.append(event.call_id)
-            self._open(event.call_id, "tool")
+            self._open(event.call_id, "tool", generation.blocked)
 
     @on(ev.ReplyWanted)
     def _wanted(self, event: ev.ReplyWanted) -> None:
@@ -301,6 +304,8 @@ class Obligations(Fold):
         if id in self._debts and self._debts[id].kind == "tool":
             return  # the model is told that the result was withheld, and answers that
         entry, generation = self._history.response(id), self._generations.get(id)
+        if generation:
+            generation.blocked = True
         causes = [
             id,
             *(generation.answers if generation else ()),
@@ -339,6 +344,7 @@ class Obligations(Fold):
                 self.settled[debt.id] = reply if shares_all else self._reply(status, [debt])
             # A cough, or a call that the provider took back, is no reply to anyone.
             uneventful = status in ("silent", "interrupted", "closed") and not self._has_content(reply)
+            uneventful |= status == "blocked" and all(debt.follows_block for debt in batch)
             was_asked = any(debt.kind == "input" or (debt.has_words and status == "silent") for debt in batch)
             if is_announced := was_asked or not uneventful:
                 self.latest = reply

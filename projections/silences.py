@@ -88,7 +88,7 @@ class Silences:
                 self._scene.reblame(record, changes)
         elif isinstance(event, ev.ResponseEnded) and self._obligations.causes():
             self._still_owed.setdefault(event.response_id, self._owed_since())
-        elif isinstance(event, ev.ResponseStarted) and event.given:  # it may end ahead of one that it waited for
+        elif isinstance(event, ev.ResponseStarted | ev.InputQueued) and self._owes_given_audio():
             self._still_owed |= dict.fromkeys(self.timeline.responses, self._owed_since())
         self._unnoted = record if self._obligations.open_ids else None
         if self._changes and not self._unnoted:
@@ -112,6 +112,10 @@ class Silences:
             self._stop_owing("open")
         self._cut_out()
         return self.done
+
+    def _owes_given_audio(self) -> bool:
+        """That may be settled ahead of a response that it waited for."""
+        return any(said.given and id in self._obligations.causes() for id, said in self._obligations.directions.items())
 
     def _owed_since(self) -> float:
         """Not by cause: a call is younger than the question that waits on it."""

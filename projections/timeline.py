@@ -181,7 +181,7 @@ class Timeline(Fold):
             return
         if event.held:
             self._unreleased.add(id)
-        if response and (id in self._unreleased or self.withheld):
+        if response and (id in self._unreleased or self.withheld) and not response.started.given:
             self.withheld[id], response.withheld = response, True
         else:
             self._begin_playback(id, response)
@@ -191,9 +191,11 @@ class Timeline(Fold):
         if (id := event.response_id) in self.playout.latest:
             self._begin_playback(id, self.responses.get(id), event.after_ms)
 
-    @on(ev.Released)
-    def _released(self, event: ev.Released) -> None:
+    @on(ev.Released, ev.Blocked)
+    def _judged(self, event: ev.Released | ev.Blocked) -> None:
         self._unreleased.discard(event.subject_id)
+        if isinstance(event, ev.Blocked):
+            self._drop_withheld(event.subject_id)
         while self.withheld and (id := next(iter(self.withheld))) not in self._unreleased:
             response = self.withheld.pop(id)
             response.withheld = False

@@ -223,7 +223,7 @@ class GeminiAdapter(Port):
         if self.speech.speaking:
             return False
         is_directed = self.replies.current is not None and self._direction in self.replies.current.answers
-        if is_directed and not self.calls.blocked:
+        if is_directed and self.replies.is_audible and not self.calls.blocked:
             return True  # anything would cut it short
         return self.prompts.hold_back(mid_reply=self.replies.generating, batch=batch)
 
@@ -232,12 +232,8 @@ class GeminiAdapter(Port):
             return self._takes_result(call)
         if isinstance(content, ToolOutput) and self.replies.generating:
             return False  # another connection's: it goes as a typed turn, which would cut the reply
-        if (
-            isinstance(content, Message)
-            and content.role != "user"
-            and self.replies.current
-            and not self.speech.speaking
-        ):
+        is_note = isinstance(content, Message) and content.role != "user"
+        if is_note and self.replies.is_audible and not self.speech.speaking:
             return False  # any content may cut the reply under way, and a note is no reason to
         if isinstance(content, Said):
             return not self._holds_back()
@@ -262,7 +258,7 @@ class GeminiAdapter(Port):
     def takes_direction(self, ahead_of_results: bool = False) -> bool:
         """A turn answers all that has no answer yet, so a result that a seed gave would share it."""
         has_results = ahead_of_results or any(isinstance(said, ToolOutput) for said in self._unwritten.values())
-        return self.replies.idle and not (self.speech.speaking or self.calls.blocked or has_results)
+        return self.replies.is_free and not (self.speech.speaking or self.calls.blocked or has_results)
 
     def waits_for_result(self) -> bool:
         return self.calls.blocked or (self.prompts.await_results and not self.replies.current)
@@ -369,6 +365,10 @@ class GeminiAdapter(Port):
     def send_video(self, data: bytes, media_type: str) -> None:
         if not self._gated:
             self.write({"realtimeInput": {"video": _blob(data, media_type)}})
+
+    def truncate(self, response_id: str, heard_ms: int) -> None:
+        if (generation := self.replies.current) and generation.id == response_id:
+            generation.unheard = True
 
     def abandon(self, error: Problem) -> None:
         self.replies.abandon(error)

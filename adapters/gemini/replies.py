@@ -43,6 +43,7 @@ class Generation:
     trailed: bool = False  # audio has followed its call, as it does when the turn closes behind filler
     generated: bool = False  # it is whole, so a cut that follows does not make it interrupted
     may_be_no_answer: bool = False  # but the rest of the calling turn; only silence tells which
+    unheard: bool = False  # the listener gets no more of it, though its turn stays open for as long as it would play
     calls: int = 0  # how many it has made
     parts: dict[tuple[str, int], int] = field(default_factory=dict)  # by source, and the calls ahead of it
 
@@ -60,7 +61,16 @@ class Replies:
 
     @property
     def idle(self) -> bool:
-        return not (self._prompts.owed or self._prompts.carried or self.current or self._caller)
+        return self.is_free and self.current is None
+
+    @property
+    def is_free(self) -> bool:
+        """Nothing is due that a further prompt could cut short, or share a reply with."""
+        return not (self._prompts.owed or self._prompts.carried or self.is_audible or self._caller)
+
+    @property
+    def is_audible(self) -> bool:
+        return self.current is not None and not (self.current.unheard and self.current.generated)
 
     @property
     def generating(self) -> bool:
@@ -202,7 +212,8 @@ class Replies:
             generation.generated = False
         cutters = {prompt.kind for prompt in prompts.due if prompt.cuts}
         self._cut = "result" if cutters == {"result"} and not speaking else "barge_in"
-        if self._cut == "barge_in":
+        is_ours = generation and generation.unheard and sent_since and not (speaking or self._speech.may_be_unseen)
+        if self._cut == "barge_in" and not is_ours:  # or it would cut given audio that has begun since
             self._port.emit(BargedIn())
 
     def _may_have_crossed(self, prompt: Prompt) -> bool:

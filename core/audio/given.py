@@ -10,6 +10,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
+from turnlog.core.audio.playback import heard_share
 from turnlog.core.audio.speaker import Speaker
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import AudioFormat, Message, Problem, Request
@@ -29,6 +30,8 @@ _STALLED = Problem("audio_stalled", f"the audio's source gave nothing for {STALL
 class _Source:
     fed_at: float
     chunks: deque[bytes] = field(default_factory=deque)
+    ms: float = 0
+    free_at: float = math.inf  # since then only the caller has kept it from playing
     ended: bool = False
     error: Problem | None = None
 
@@ -36,7 +39,7 @@ class _Source:
 class GivenAudio:
     def __init__(self, ledger: Ledger, speaker: Speaker, format: AudioFormat) -> None:
         self._ledger, self._speaker, self._clock = ledger, speaker, ledger.log.clock
-        self._chunk_bytes = format.size_of(CHUNK_MS)
+        self._chunk_bytes, self._bytes_per_ms = format.size_of(CHUNK_MS), format.bytes_per_ms
         self._began_at = self._clock.now
         self.sources: dict[str, _Source] = {}  # by their direction's id
         self.playing: str | None = None  # the direction of `speaker.given`
@@ -48,11 +51,17 @@ class GivenAudio:
     def add(self, id: str, data: bytes) -> None:
         if source := self.sources.get(id):
             source.fed_at, size = self._clock.now, self._chunk_bytes
+            source.ms += len(data) / self._bytes_per_ms
             source.chunks.extend(data[start : start + size] for start in range(0, len(data), size))
 
     def finish(self, id: str, error: Problem | None = None) -> None:
         if source := self.sources.get(id):
             source.ended, source.error = True, error
+
+    def drop_waiting(self) -> None:
+        """A stream that began after the `interrupt()` that was meant to end it would never end."""
+        if waiting := tuple(id for id in self.sources if id != self.playing):
+            self._ledger.record(ev.ReplyGivenUp(waiting, "interrupted"))
 
     def wants_more(self, id: str) -> bool:
         return id in self.sources and len(self.sources[id].chunks) * CHUNK_MS < AHEAD_SECONDS * 1000
@@ -81,14 +90,15 @@ class GivenAudio:
     def _try_to_start(self, id: str, request: Request) -> float:
         ledger, source = self._ledger, self.sources.get(id)
         if source and source.chunks:
-            if self._caller_is_speaking() and self._clock.now < (latest := source.fed_at + POLITE_SECONDS):
-                return latest
-            if self._speaker.is_free:
-                self.playing, self._speaker.given = id, (response_id := f"given_{ledger.log.length}")
-                self.untold.append(response_id)
-                ledger.record(ev.InputSent(id))
-                ledger.record(ev.ResponseStarted(response_id, (id,), given=True))
-                ledger.record(ev.TextGenerated(response_id, request.words or ""))
+            source.free_at = min(source.free_at, self._clock.now) if self._speaker.is_free else math.inf
+            if self._clock.now < (start := source.free_at + POLITE_SECONDS * self._caller_is_speaking()):
+                return start
+            self.playing, self._speaker.given = id, (response_id := f"given_{ledger.log.length}")
+            self._speaker.given_words = request.words or ""
+            self.untold.append(response_id)
+            ledger.record(ev.InputSent(id))
+            ledger.record(ev.ResponseStarted(response_id, (id,), given=True))
+            ledger.record(ev.TextGenerated(response_id, request.words or ""))
             return self._play()
         due = source.fed_at + STALL_SECONDS if source else self._began_at + AGAIN_SECONDS
         if self._clock.now < due and not (source and source.ended):
@@ -100,8 +110,11 @@ class GivenAudio:
     def _caller_is_speaking(self) -> bool:
         """Where no frame marks the end of a turn, the model's reply shows it."""
         lifecycle = self._ledger.lifecycle
+        answered = {cause for response in lifecycle.responses.values() for cause in response.answers}
+        turns = (turn for id, turn in lifecycle.turns.items() if id not in answered and not turn.presumed)
+        is_speaking = any(turn.awaits_commit and not turn.commit_id for turn in turns)
         is_answered = any(not response.cut for response in lifecycle.responses.values())
-        return bool(self._ledger.connections.setup.turn_detection and lifecycle.turn_for_commit() and not is_answered)
+        return bool(self._ledger.connections.setup.turn_detection and is_speaking and not is_answered)
 
     def _play(self) -> float:
         speaker, now, playback = self._speaker, self._clock.now, self._speaker.playback
@@ -110,6 +123,7 @@ class GivenAudio:
         source, response = self.sources.get(self.playing), self._ledger.lifecycle.responses[speaker.given]
         if response.cut or not source or self.playing not in self._ledger.conversation.causes():
             return self._end("interrupted", None)
+        speaker.given_ms = round(source.ms) if source.ended and not source.error else 0
         while source.chunks and playback.ends_at() < now + AHEAD_SECONDS:
             speaker.add(speaker.given, source.chunks.popleft())
         if source.chunks:
@@ -122,7 +136,9 @@ class GivenAudio:
     def _end(self, status: str, error: Problem | None) -> float:
         id, response_id = self.playing or "", self._speaker.given or ""
         self.playing = self._speaker.given = None
-        self.sources.pop(id, None)
+        if (source := self.sources.pop(id, None)) and error:  # the rest of its words have no audio
+            said = heard_share(self._speaker.given_words, ev.PlaybackCut(response_id, round(source.ms), 0))
+            self._ledger.record(ev.TextRevised(response_id, said))
         self._ledger.record(ev.ResponseEnded(response_id, status, (id,), error=error, given=True))
         self._speaker.release()
         return math.inf

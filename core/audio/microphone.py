@@ -30,6 +30,7 @@ class Microphone:
         self._batch_due_at = 0.0
         self._encoding = format.encoding
         self._quiet_bytes = 0
+        self._is_behind = False  # an outage has left a backlog
 
     def gather(self, data: bytes, now: float) -> bytes:
         """The batch if this fills it, or else nothing."""
@@ -65,21 +66,35 @@ class Microphone:
         self.has_news = False
 
     @property
+    def has_loss_to_log(self) -> bool:
+        """While it catches up, that would otherwise be a record for each frame."""
+        return not self._is_behind or self.lost_bytes >= _PIECE_MS * self.bytes_per_ms
+
+    @property
     def has_marks(self) -> bool:
         return any(isinstance(item, str) for item in self.queue)
 
     def pop(self) -> None:
         if isinstance(head := self.queue.popleft(), bytes):
             self.size -= len(head)
+        self._is_behind &= bool(self.queue)
+
+    def add_live(self, data: bytes) -> None:
+        """A provider that takes audio at little over real time would hear the caller late for long after an outage."""
+        self._add_shortened(data) if self._is_behind else self.add(data)
 
     def add_in_outage(self, data: bytes) -> None:
+        self._is_behind = True
+        self._add_shortened(data)
+        self._drop_oldest()
+
+    def _add_shortened(self, data: bytes) -> None:
         """Long pauses are shortened, or they would push the caller's question out, and delay its answer."""
         self._quiet_bytes = 0 if not self.queue or is_loud(data, self._encoding) else self._quiet_bytes + len(data)
         if self._quiet_bytes - len(data) >= _PAUSE_MS * self.bytes_per_ms:
             self.lost_bytes += len(data)
         else:
             self.add(data)
-        self._drop_oldest()
 
     def _drop_oldest(self) -> None:
         marks = []

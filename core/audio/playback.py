@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from turnlog.core import limits
 from turnlog.core.log.events import PlaybackCut
-from turnlog.core.log.values import Clock
+from turnlog.core.log.values import CHARS_PER_MS, Clock
 
 _PAUSE_SECONDS = 0.25  # the last audio before a tool call can trail the call
 BREAK_SECONDS = 0.25  # less is jitter, which a player's buffer may hide; but short gaps add up
@@ -145,3 +145,13 @@ class Playback:
             if self._is_unfinished(first := next(iter(self._tracks))) and len(self._tracks) < limits.UNPLAYED_RESPONSES:
                 return
             del self._tracks[first]
+
+
+def heard_share(text: str, cut: PlaybackCut) -> str:
+    """The share of the text that matches the share of the audio, in whole words where the script has any."""
+    if cut.heard_chars is not None:
+        return text[: cut.heard_chars]
+    chars = round(len(text) * cut.heard_ms / cut.audio_ms if cut.audio_ms else cut.heard_ms * CHARS_PER_MS)
+    if chars >= len(text) or " " not in text.strip():
+        return text[:chars] if not text.isascii() or chars >= len(text) else ""
+    return text[: chars + 1].rpartition(" ")[0]

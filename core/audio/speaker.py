@@ -4,7 +4,9 @@ import math
 from collections import ChainMap
 from typing import Any, Protocol
 
-from turnlog.core.audio.playback import Playback
+from msgspec import structs
+
+from turnlog.core.audio.playback import Playback, heard_share
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import CHARS_PER_MS, AudioChunk, AudioFormat
 from turnlog.core.state.ledger import Ledger
@@ -29,15 +31,23 @@ class Speaker:
         self._withheld: dict[str, list[bytes]] = {}  # until a guardrail's verdict; later responses wait behind
         self.playback = Playback(ledger.log.clock, ChainMap[str, Any](ledger.lifecycle.responses, self._withheld))
         self.given: str | None = None  # the response whose audio the app is giving; others wait behind that too
+        self.given_words, self.given_ms = "", 0  # all of it, of which playback has only a part; 0 if not yet known
 
     def finishes_at(self) -> float | None:
-        return math.inf if self._withheld else self.playback.finishes_at(self._ledger.paused_responses())
+        """What is withheld of a response that waits for a tool does not count, since the tool may be the asker."""
+        paused = self._ledger.paused_responses()
+        return self.playback.finishes_at(paused) if self._withheld.keys() <= paused else math.inf
+
+    @property
+    def heard_at(self) -> float:
+        """By the clock, for all audio so far."""
+        return math.inf if self._withheld else self.playback.ends_at()
 
     @property
     def is_free(self) -> bool:
         """No response has audio still to come."""
         paused, responses = self._ledger.paused_responses(), self._ledger.lifecycle.responses
-        return not self._withheld and all(id in paused or said.backend or said.cut for id, said in responses.items())
+        return paused >= {*self._withheld, *(id for id, said in responses.items() if not (said.backend or said.cut))}
 
     def is_withheld(self, response_id: str) -> bool:
         return response_id in self._withheld
@@ -94,13 +104,26 @@ class Speaker:
 
     def cut(self, played_ms: int | None) -> list[ev.PlaybackCut]:
         speaking = [id for id, said in self._ledger.lifecycle.responses.items() if not (said.backend or said.cut)]
-        cuts = self.playback.cut([*self._withheld, *speaking], played_ms)
+        cuts = [*map(self.in_words, self.playback.cut([*self._withheld, *speaking], played_ms))]
         self._withheld.clear()
         for cut in cuts:
             self._ledger.record(cut)
         if heard := [cut for cut in cuts if cut.audio_ms]:
             self.chunks.append(AudioChunk(b"", heard[0].response_id, heard[0].heard_ms, clear=True))
         return cuts
+
+    def leave_out(self, response_id: str) -> None:
+        """Cut one response, of which the listener has nothing."""
+        self._withheld.pop(response_id, None)
+        self._ledger.record(ev.PlaybackCut(response_id, 0, 0))
+        self.release()
+
+    def in_words(self, cut: ev.PlaybackCut) -> ev.PlaybackCut:
+        """Given words are whole from the start, so the share of the audio that has come so far would say too much."""
+        if cut.response_id != self.given:
+            return cut
+        heard = heard_share(self.given_words, structs.replace(cut, audio_ms=self.given_ms))
+        return structs.replace(cut, heard_chars=len(heard))
 
     def cut_text(self, heard_chars: int | None) -> None:
         """The app speaks the text itself. If it does not say how far it got, all that it was given counts."""
@@ -115,7 +138,7 @@ class Speaker:
         """The listener is gone. The app keeps the audio that it was given, but history must not count it as heard."""
         withheld = [self.playback.position(id) or ev.PlaybackCut(id, 0, 0) for id in self._withheld]
         for cut in {cut.response_id: cut for cut in (*self.playback.unheard(), *withheld)}.values():
-            self._ledger.record(cut)
+            self._ledger.record(self.in_words(cut))
 
     def _play(self, response_id: str, data: bytes) -> None:
         self.chunks.append(

@@ -6,6 +6,7 @@ process would need, but for audio: all that is in the ledger.
 """
 
 import math
+from collections.abc import Container
 from typing import Any
 
 from turnlog.core import jsontext, limits
@@ -49,7 +50,8 @@ class Engine:
         self.director = Director(ledger, self.speaker, self._cut_playback)
         self.deaf = self.director.silences_microphone  # as of the last `advance`
         self.hangs_up = False  # the shell is to end the session
-        self._keypad = Keypad(ledger)
+        self.keypad = Keypad(ledger)
+        self._padding = 0  # bytes of silence that went ahead of the muted microphone
         self.recovery = recovery
         self._resending = Resending(ledger, self.microphone, recovery.resend)
         self.connection: Connection | None = None
@@ -57,7 +59,7 @@ class Engine:
         self._most_responses = most_responses
         self._watchdog = Watchdog(ledger, reply_timeout)
         parts = (ledger, self.speaker, self.director, self._resending, self._watchdog)
-        self._intake = Intake(*parts, self._keypad, rolls_over)
+        self._intake = Intake(*parts, self.keypad, rolls_over)
         self._lookout = Lookout(*parts, self._intake, recovery.stall)
         for id, content in ledger.outbox.waiting.items():  # from before a crash, so ahead of any audio to come
             if isinstance(content, Commit | Clear):
@@ -70,7 +72,7 @@ class Engine:
     @property
     def deadline(self) -> float:
         """When `advance` must be called, at the latest."""
-        own = min(self._watchdog.deadline, self.microphone.deadline, self.director.deadline, self._keypad.deadline)
+        own = min(self._watchdog.deadline, self.microphone.deadline, self.director.deadline, self.keypad.deadline)
         if (connection := self.connection) is None:
             return own
         if connection.phase is OPEN:
@@ -85,8 +87,8 @@ class Engine:
         if connection:
             connection.tick()
             self._intake.take(connection)
-        if now >= self._keypad.deadline:
-            self._keypad.flush()
+        if now >= self.keypad.deadline:
+            self.keypad.flush()
         director.deadline = math.inf
         if director.is_active:
             self._watchdog.progress_at = now if director.is_playing else self._watchdog.progress_at
@@ -97,8 +99,9 @@ class Engine:
             if now >= self._resending.deadline:
                 self._resending.give_up()
             if self.ledger.outbox.waiting or self.microphone.queue:
-                self._log_lost_audio("the connection was down")
                 sender.send_waiting()
+                if self.microphone.has_loss_to_log:
+                    self._log_lost_audio("the connection was down")
             sender.ask(self._most_responses)
             connection.adapter.flush()
             self._intake.take(connection)
@@ -220,17 +223,20 @@ class Engine:
         if on == self.ledger.controls.muted:
             return
         self.ledger.record(ev.MicrophoneMuted(on))
+        self._padding = 0
         format, detection = self.setup.input_format, self.setup.turn_detection
         if on and self.microphone.has_news and detection is None:
             self.queue(Commit(), True)
             self._intake.commit = None  # a request that follows is not for this speech
         elif on and self.microphone.has_news and detection:
             self.microphone.end_batch()
-            self.microphone.add(format.silence(format.size_of(detection.get("silence_duration_ms", 500) + 1000)))
+            self._padding = format.size_of(detection.get("silence_duration_ms", 500) + 1000)
+            self.microphone.add(format.silence(self._padding))
 
     def silenced(self, data: bytes) -> bytes:
         """What stands for the microphone's audio while `deaf`. With push-to-talk, silence would begin a turn."""
-        return b"" if self.setup.turn_detection is None else self.setup.input_format.silence(len(data))
+        size, self._padding = max(0, len(data) - self._padding), max(0, self._padding - len(data))
+        return b"" if self.setup.turn_detection is None else self.setup.input_format.silence(size)
 
     def send_audio(self, data: bytes) -> bool:
         """True if `advance` is needed; otherwise any frame for it is ready."""
@@ -249,7 +255,7 @@ class Engine:
         ):
             return bool(connection.adapter.events)
         if connection and connection.phase is OPEN:
-            microphone.add(data)
+            microphone.add_live(data)
         else:
             microphone.add_in_outage(data)
         return True
@@ -271,13 +277,30 @@ class Engine:
         self.speaker.playback.report(response_id, ms)
 
     def interrupt(self, played_ms: int | None = None, played_chars: int | None = None) -> None:
-        """Stop what is being said. Where the provider cannot be stopped, the rest goes unheard."""
-        for id in [id for id, said in self.ledger.lifecycle.responses.items() if not (said.backend or said.given)]:
+        self._cancel(self.ledger.lifecycle.responses)
+        self._cut_playback(played_ms, played_chars)
+        self.director.given.drop_waiting()
+
+    def _cancel(self, ids: Container[str]) -> None:
+        """Where the provider cannot be stopped, the rest goes unheard."""
+        for id, said in list(self.ledger.lifecycle.responses.items()):
+            if id not in ids or said.backend or said.given:
+                continue
             if self.connection and self.connection.adapter.profile.cancel:
                 self.connection.adapter.cancel(id)
             else:
                 self.ledger.give_up_on(id, "interrupted")
-        self._cut_playback(played_ms, played_chars)
+
+    def _silence(self, blocked_id: str) -> None:
+        """The listener can only drop all that it has, so that is done only if it has some of this."""
+        if self.speaker.playback.is_playing(blocked_id) or self.setup.call_id or self.setup.output == "text":
+            self._cancel(self.ledger.lifecycle.responses)
+            self._cut_playback()
+        else:
+            self._cancel([blocked_id])
+            self.speaker.leave_out(blocked_id)
+            if self.connection:
+                self.connection.adapter.truncate(blocked_id, 0)
 
     def record(self, event: ev.Event) -> None:
         """Log a fact from the shell, and do what follows from it."""
@@ -289,15 +312,18 @@ class Engine:
                 self._withhold_retelling(id)
                 response = self.ledger.lifecycle.responses.get(id)
                 if (response and not response.backend) or self.speaker.has_audio_of(id):
-                    self.interrupt()
+                    self._silence(id)
                 connection = self.connection
                 if connection and connection.phase is HANDSHAKING and self.ledger.conversation.has_blocked_content():
                     connection.leave(Ending("rollover", None))  # the seed that it is about to get has this
             case ev.Compacted() if self.connection:
                 self.connection.rollover.at_next_pause(self.clock.now)
-            case ev.ApprovalDecided() if self.connection and self.ledger.rounds.calls[event.call_id].hosted:
-                self.connection.adapter.decide(event.call_id, event.approved, event.reason)
-                self._intake.take(self.connection)
+
+    def answer_approval(self, decision: ev.ApprovalDecided) -> None:
+        """Of a call that the provider runs."""
+        if self.connection:
+            self.connection.adapter.decide(decision.call_id, decision.approved, decision.reason)
+            self._intake.take(self.connection)
 
     def _withhold_retelling(self, blocked_id: str) -> None:
         """Speech that a new connection did not hear is told as text, which may not have gone yet."""
@@ -339,5 +365,5 @@ class Engine:
         if self.connection:
             self.connection.adapter.close()
             self._intake.take(self.connection)
-        self._keypad.flush()
+        self.keypad.flush()
         self.connection = self._sender = None

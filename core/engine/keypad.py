@@ -21,6 +21,10 @@ class Keypad:
         self._model_has_them = False
         self.deadline = math.inf
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._keys)
+
     def press(self, pressed: KeyPressed) -> None:
         if len(pressed.key) == 1 and pressed.key in KEYS:
             self._keys, self._model_has_them = self._keys + pressed.key, pressed.model_has_it

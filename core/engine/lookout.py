@@ -40,7 +40,9 @@ class Lookout:
             self.watchdog.progress_at = now
             connection.leave(Ending("read_failed", error))  # the provider would refuse or queue another request
         elif now >= connection.rollover.earliest:
-            step = connection.rollover.next_step(now, self.ledger, adapter, self.resending.is_quiet)
+            step = connection.rollover.next_step(
+                now, self.ledger, adapter, self.resending.is_quiet, self.speaker.heard_at
+            )
         if step == "switch":
             self.resending.forget()
         if step in ("switch", "leave"):

@@ -16,6 +16,7 @@ HANDOFF_SECONDS = 15  # how long a tool's result may wait for a pause in which t
 LEAD_SECONDS = 3  # before a move with no pause, to open the socket
 NOISE_SECONDS = 2  # sound that lasts this long and starts no turn is no speech
 RETRY_SECONDS = 5
+UNHEARD_SECONDS = 2  # of a reply may be left to play: only its own connection can be told of a cut, but a dial is slow
 
 Step = Literal["socket", "handshake", "switch", "leave"] | None
 
@@ -24,6 +25,7 @@ class Rollover:
     __slots__ = (
         "_holds_result",
         "_no_standby_until",
+        "_pause_at",
         "_standby_ready_at",
         "earliest",
         "hands_off",
@@ -35,7 +37,7 @@ class Rollover:
         self.earliest = self.latest = self._standby_ready_at = math.inf
         self.hands_off = self._holds_result = False
         self.overlaps = overlaps
-        self._no_standby_until = -math.inf
+        self._no_standby_until = self._pause_at = -math.inf
 
     def plan(self, expiring: Expiring, now: float) -> None:
         left = max(0.0, expiring.at - now)
@@ -66,13 +68,16 @@ class Rollover:
         if now < self.earliest:
             return self.earliest
         listening = now + 0.1 if self._standby_ready_at < math.inf else math.inf
-        return min(
-            [self.latest, *(at for at in (self.latest - LEAD_SECONDS, self._no_standby_until, listening) if at > now)]
-        )
+        changes = (self.latest - LEAD_SECONDS, self._no_standby_until, self._pause_at, listening)
+        return min([self.latest, *(at for at in changes if at > now)])
 
-    def next_step(self, now: float, ledger: Ledger, adapter: Adapter[Any], is_quiet: Callable[[], bool]) -> Step:
+    def next_step(
+        self, now: float, ledger: Ledger, adapter: Adapter[Any], is_quiet: Callable[[], bool], heard_at: float
+    ) -> Step:
         """A move waits a little for a quiet microphone, since the provider may not have noticed new speech yet."""
-        at_pause = _between_turns(ledger, adapter) or (self._holds_result and _between_rounds(ledger))
+        self._pause_at = heard_at - UNHEARD_SECONDS
+        at_pause = now >= self._pause_at and _between_turns(ledger, adapter)
+        at_pause = at_pause or (self._holds_result and _between_rounds(ledger))
         if now >= self.latest or (at_pause and not self.overlaps):
             return "leave"
         if at_pause and self._standby_ready_at <= now and (now >= self._standby_ready_at + NOISE_SECONDS or is_quiet()):

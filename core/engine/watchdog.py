@@ -56,7 +56,7 @@ class Watchdog:
             return False  # a new connection would lose the one, and the provider may be waiting for the other
         if ledger.outbox.held - responses.keys() or any(response.given for response in responses.values()):
             return False
-        if any(turn.awaits_commit and not turn.chars for turn in ledger.lifecycle.turns.values()):
+        if any(turn.awaits_commit and not (turn.chars or turn.presumed) for turn in ledger.lifecycle.turns.values()):
             return False  # the caller is speaking
         taken = {cause for id, response in responses.items() for cause in (id, *response.answers)}
         taken |= ledger.rounds.calls.keys() if running else set()  # a result waits for the rest of its round

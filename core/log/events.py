@@ -301,7 +301,7 @@ class PlaybackCut(Event, frozen=True, tag="playback.cut"):
     response_id: str
     heard_ms: int
     audio_ms: int  # how much had been received; 0 if the audio does not pass through us
-    heard_chars: int | None = None  # for text that the app speaks itself; `heard_ms` is then an estimate
+    heard_chars: int | None = None  # for given audio; and for text that the app speaks, where `heard_ms` is a guess
 
 
 class UsageReported(Event, frozen=True, tag="usage.reported"):

@@ -82,7 +82,7 @@ class Asides:
         if summary is None:
             if covers <= self._covered:
                 return Reply("none")
-            reply = await self.ask(_SUMMARISE, in_context(history.entries, history.summary, covers))
+            reply = await self.ask(_SUMMARISE, in_context((*history.entries, *history.placed), history.summary, covers))
             if reply.status == "answered" and (reply.error or not reply.text):
                 return structs.replace(reply, status="failed")  # cut short, or spoken with no transcript
             if covers < self._covered:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -132,6 +133,8 @@ class _Given:
         logger = CallLogger(str(store), stored_setup, self.bound_tools, self.hide_tool_errors and not self.redaction)
         if self.redaction:
             self.redaction.report_failure(logger.redactor_failed)
+        if setup.call_id and any(guardrail.hold_audio for guardrail in self.checks):
+            logger.tell(logging.WARNING, "hold_audio has no effect: an attached call's audio does not pass through.")
         spending = Spending(runtime, self.purchases, epoch, limits.dollars, logger)
         parts = (runtime, dialer, self.bound_tools, self.checks, self.hide_tool_errors, self.redaction, logger)
         return Session(functools.partial(Parts, *parts, spending, connect))

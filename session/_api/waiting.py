@@ -9,8 +9,10 @@ import anyio
 from turnlog._runtime.runtime import Runtime
 from turnlog.core.engine.connection import OPEN
 from turnlog.core.log import events as ev
+from turnlog.core.log.values import Content, Message
+from turnlog.core.state.ledger import CALLERS_ROLES
 
-_SIGNS_OF_SPEECH = (ev.SpeechStarted, ev.SpeechStopped, ev.InputQueued, ev.ResponseStarted, ev.ResponseEnded)
+_SIGNS_OF_SPEECH = (ev.SpeechStarted, ev.SpeechStopped, ev.ResponseStarted, ev.ResponseEnded)
 
 
 async def for_playback(runtime: Runtime) -> None:
@@ -31,11 +33,12 @@ async def for_idle(runtime: Runtime, seconds: float) -> None:
     def is_busy() -> bool:
         is_open = engine.connection is not None and engine.connection.phase is OPEN
         holds_the_button = engine.setup.turn_detection is None and engine.microphone.has_news
-        is_speaking = holds_the_button or engine.ledger.lifecycle.turn_for_commit()
+        is_speaking = holds_the_button or engine.ledger.lifecycle.turn_for_commit() or engine.keypad.is_in_use
         return bool(is_speaking or runtime.projections.obligations.open_ids or not is_open)
 
     def note(event: ev.Event) -> None:
-        signs.extend([event] * isinstance(event, _SIGNS_OF_SPEECH))
+        is_input = isinstance(event, ev.InputQueued) and (event.respond or _is_the_callers(event.content))
+        signs.extend([event] * (is_input or isinstance(event, _SIGNS_OF_SPEECH)))
 
     runtime.reactors = [*runtime.reactors, note]
     try:
@@ -49,6 +52,10 @@ async def for_idle(runtime: Runtime, seconds: float) -> None:
                 return
     finally:
         runtime.reactors = [react for react in runtime.reactors if react is not note]
+
+
+def _is_the_callers(content: Content) -> bool:
+    return isinstance(content, Message) and content.role in CALLERS_ROLES
 
 
 @contextmanager

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import pybase64
 
 from turnlog._guardrails.guardrail import Check, Kind
-from turnlog.core import jsontext
+from turnlog.core import jsontext, wording
 from turnlog.core.engine.engine import Engine
-from turnlog.core.log.values import Json, Message, ToolOutput
+from turnlog.core.engine.sender import is_retold
+from turnlog.core.log.values import Json, Message, Setup, ToolOutput
 from turnlog.projections import exports
 from turnlog.projections.entries import AssistantEntry, Entry, ToolResultEntry
 from turnlog.projections.history import History
@@ -21,22 +22,22 @@ class Checks:
 
     def of_input(self, id: str, message: Message, *, partial: bool = False) -> Check:
         content = self._parts(message) if message.images else message.text
-        check = self._check("input", id, {"role": "user", "content": content}, partial)
+        check = self._check("input", id, {"role": "user", "content": content}, self._engine.setup, partial)
         check.context.extend(self._queued_before(id))
         return check
 
     def of_result(self, output: ToolOutput) -> Check:
         subject = {"role": "tool", "tool_call_id": output.call_id, "content": jsontext.as_text(output.output)}
-        return self._check("tool_result", output.call_id, subject, False)
+        return self._check("tool_result", output.call_id, subject, self._engine.setup, False)
 
-    def of_response(self, response: AssistantEntry, *, partial: bool) -> Check:
+    def of_response(self, response: AssistantEntry, setup: Setup, *, partial: bool) -> Check:
         subject: Json = {"role": "assistant", "content": response.text or None}
         if calls := response.tool_calls:
             subject["tool_calls"] = [exports.chat_call(call.call_id, call.name, call.arguments) for call in calls]
-        return self._check("response", response.id, subject, partial)
+        return self._check("response", response.id, subject, setup, partial)
 
-    def _check(self, kind: Kind, id: str, subject: Json, partial: bool) -> Check:
-        setup, entries = self._engine.setup, self._entries_before(id)
+    def _check(self, kind: Kind, id: str, subject: Json, setup: Setup, partial: bool) -> Check:
+        entries = self._entries_before(id)
         results = {entry.call_id for entry in entries if isinstance(entry, ToolResultEntry)} - {id}
         context = [
             message
@@ -58,12 +59,13 @@ class Checks:
     def _queued_before(self, id: str) -> Iterator[Json]:
         """Messages that are not in history yet. Without them, a text split over two sends is never seen whole."""
         outbox = self._engine.ledger.outbox
-        if id in outbox.waiting:
-            for other, content in (outbox.in_flight | outbox.waiting).items():
-                if other == id:
-                    return
-                if isinstance(content, Message) and content.role == "user":
-                    yield {"role": "user", "content": exports.message_text(content)}
+        for other in itertools.takewhile(id.__ne__, outbox.waiting) if id in outbox.waiting else ():
+            if isinstance(said := outbox.waiting[other], Message) and not (
+                is_retold(said) or other in outbox.resending
+            ):
+                yield from exports.chat_messages(
+                    [(other, wording.keys_pressed(said.text) if said.role == "keys" else said)]
+                )
 
     def _parts(self, message: Message) -> list[Json]:
         parts: list[Json] = [{"type": "text", "text": message.text}] if message.text else []

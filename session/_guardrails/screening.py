@@ -2,12 +2,13 @@
 
 A *subject* is what is judged, by its id: a typed input, a spoken turn, a tool's result or a response. One that is
 held is blocked by the first objection, or released when no blocking check of it is left. A response also waits for,
-and falls with, the speech that it answers.
+and falls with, the speech that it answers. Speech to which the provider gives no reply of its own is answered by
+whatever the app asks for next, though no record says so.
 """
 
 import functools
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import anyio
@@ -17,9 +18,9 @@ from turnlog._guardrails.guardrail import Check, Guardrail, Kind, held_kinds
 from turnlog._runtime.redaction import Redaction
 from turnlog._runtime.runtime import Runtime
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import Message, Problem, ToolOutput
+from turnlog.core.log.values import Message, Problem, Setup, ToolOutput
 from turnlog.core.state.ledger import CALLERS_ROLES
-from turnlog.projections.entries import UserEntry
+from turnlog.projections.entries import AssistantEntry, UserEntry
 
 # Some providers end a response, and the transcript before it, only when its calls have results. So neither end can
 # be waited for, and what there is gets judged after this long.
@@ -33,6 +34,8 @@ class _Speech:
     id: str
     has_words: bool = False
     over: bool = False
+    is_whole: bool = False
+    expects_reply: bool = True
     sampled: str = ""  # the words that were judged before it was over
     responses: set[str] = field(default_factory=set)
     objection: Problem | None = None
@@ -43,6 +46,7 @@ class _Response:
     answered: list[_Speech] = field(default_factory=list)
     pieces: int = 0
     last_call: str | None = None
+    setup: Setup | None = None  # that of its connection as it began, which a handoff may have replaced since
 
 
 class Screening:
@@ -56,6 +60,7 @@ class Screening:
         self._asking: Counter[str] = Counter()  # checks under way, by subject
         self._awaited: Counter[str] = Counter()  # those of them that can block
         self._speech: dict[str, _Speech] = {}  # by its turn's id, and by any other cause that stands for it
+        self._unanswered: list[str] = []  # turns that have joined, and that no response will name
         self._responses: dict[str, _Response] = {}
         self._cleared_calls: set[str] = set()
 
@@ -69,7 +74,9 @@ class Screening:
             case ev.ToolFinished() if (call := self._ledger.rounds.calls[event.call_id]).started and call.output:
                 self._judge_result(call.output)
             case ev.ResponseStarted():
-                self._link(event.response_id, event.answers)
+                connection = self._engine.connection
+                self._response(event.response_id).setup = connection.adapter.setup if connection else None
+                self._link(event.response_id, (*event.answers, *self._taken_up_by(event)))
                 if not self._blocks("response"):
                     self._release_later(event.response_id)  # it is held only for the speech that it answers
             case ev.TextGenerated(channel="text") if event.text:
@@ -79,6 +86,8 @@ class Screening:
                 self._spawn(self._clear_calls_early, event.response_id, event.call_id)
             case ev.ResponseEnded():
                 self._link(event.response_id, event.answers)
+                if event.final:
+                    self._count_as_answer(event.response_id)
                 self._judge_whole_response(event.response_id)
             case _ if any(guardrail.judges("input") for guardrail in self._guardrails):
                 self._follow_speech(event)
@@ -88,6 +97,7 @@ class Screening:
         ledger = self._ledger
         held, turns = sorted(ledger.outbox.held), self._spoken_turns()
         unjudged = [self._speech_of(id) for id in (*held, *ledger.lifecycle.turns) if id in turns]
+        self._unanswered = [id for id in self._turns_since_last_answer() if id in self._speech]
         for id in held:
             message, call = ledger.outbox.waiting.get(id), ledger.rounds.calls.get(id)
             if isinstance(message, Message):
@@ -105,6 +115,13 @@ class Screening:
                 self._link(id, (speech.id for speech in unjudged))  # which it answered is no longer known
                 if id not in ledger.lifecycle.responses:  # one that is open is about to end, and be judged
                     self._judge_whole_response(id)
+
+    def _turns_since_last_answer(self) -> Iterator[str]:
+        for entry in reversed((*self._history.entries, *self._history.pending)):
+            if isinstance(entry, AssistantEntry) and entry.status in ("completed", "interrupted") and not entry.given:
+                return
+            if isinstance(entry, UserEntry):
+                yield entry.id
 
     def _still_guarded(self, id: str, kind: Kind) -> bool:
         if not (guarded := kind in held_kinds(self._guardrails)):
@@ -126,7 +143,9 @@ class Screening:
     def _follow_speech(self, event: ev.Event) -> None:
         match event:
             case ev.SpeechStarted():
-                self._speech_of(event.turn_id)
+                self._speech_of(event.turn_id).expects_reply = event.expects_reply
+            case ev.SpeechJoined() if not self._speech_of(event.turn_id).expects_reply:
+                self._unanswered.append(event.turn_id)
             case ev.InputJoined(turn_id=str(turn_id)):
                 self._speech[event.id] = self._speech_of(turn_id)
             case ev.TranscriptExtended() | ev.TranscriptRevised():
@@ -136,6 +155,7 @@ class Screening:
                 if event.continued_as:
                     self._speech[event.turn_id] = self._speech_of(event.continued_as)
             case ev.TranscriptEnded():
+                self._speech_of(event.turn_id).is_whole = event.status == "final"
                 self._judge_speech(self._speech_of(event.turn_id), event.text or self._words_of(event.turn_id))
 
     def _speech_of(self, turn_id: str) -> _Speech:
@@ -174,6 +194,14 @@ class Screening:
     def _response(self, id: str) -> _Response:
         return self._responses.setdefault(id, _Response())
 
+    def _taken_up_by(self, started: ev.ResponseStarted) -> list[str]:
+        """The words of a `say` are the app's, whatever the caller has said."""
+        requests = map(self._ledger.conversation.directions.get, started.answers)
+        return [] if any(request and request.words for request in requests) else self._unanswered
+
+    def _count_as_answer(self, response_id: str) -> None:
+        self._unanswered = [id for id in self._unanswered if response_id not in self._speech[id].responses]
+
     def _link(self, response_id: str, causes: Iterable[str]) -> None:
         for cause in causes if self._blocks("input") else ():
             if (speech := self._speech.get(cause)) and response_id not in speech.responses:
@@ -197,7 +225,8 @@ class Screening:
         response = self._history.response(id)
         has_content = response and not response.given and (response.tool_calls or response.text.strip())
         if response and has_content and id not in self._ledger.rounds.blocked:
-            self._judge(id, "response", guardrails, lambda: self._checks.of_response(response, partial=partial))
+            setup = self._response(id).setup or self._engine.setup
+            self._judge(id, "response", guardrails, lambda: self._checks.of_response(response, setup, partial=partial))
 
     async def _clear_calls_early(self, response_id: str, call_id: str) -> None:
         await anyio.sleep(_SETTLE_SECONDS)
@@ -228,7 +257,7 @@ class Screening:
         verdict, error = await guardrail.ask(check)
         self._asking[id] -= 1
         self._awaited[id] -= guardrail.mode == "block"
-        if self._redaction and check.partial:
+        if self._redaction and (check.partial or self._was_cut_short(id)):
             self._redaction.withheld.update([verdict.reason or "", error.message if error else ""])
         if self._runtime.awake():
             label = guardrail.label
@@ -236,6 +265,11 @@ class Screening:
             if verdict.flagged and guardrail.mode == "block":
                 self._block(id, error or Problem(label, verdict.reason or "flagged"))
             self._runtime.pump()
+
+    def _was_cut_short(self, id: str) -> bool:
+        if response := self._history.response(id):
+            return response.status != "completed"
+        return id in self._speech and not self._speech[id].is_whole
 
     async def _await_verdicts(self, id: str) -> None:
         answered = self._responses[id].answered if id in self._responses else []
@@ -256,6 +290,7 @@ class Screening:
         if id in self._ledger.rounds.blocked:
             return
         self._engine.record(ev.Blocked(id, error))
+        self._count_as_answer(id)
         if speech := self._speech.get(id):
             speech.objection = error
             for response_id in sorted(speech.responses):

@@ -6,10 +6,11 @@ from typing import Literal
 from msgspec import Struct
 
 from turnlog._runtime.feeds import Feed
+from turnlog.core.audio.playback import heard_share
 from turnlog.core.engine.engine import Engine
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import CHARS_PER_MS, Message
-from turnlog.projections.history import History, heard_share
+from turnlog.projections.history import History
 
 TICK_SECONDS = 0.1
 _FAST_SPEECH = 1.25  # times the ordinary pace
@@ -79,7 +80,7 @@ class Captions:
         # Words can come well ahead of their audio, so the share of what has come so far says too much.
         by_pace = ev.PlaybackCut(id, round(position.heard_ms * _FAST_SPEECH), 0)
         ahead = is_open and len(text) > position.audio_ms * CHARS_PER_MS * _FAST_SPEECH
-        return heard_share(text, by_pace if ahead else position)
+        return heard_share(text, self._speaker.in_words(by_pace if ahead and id != self._speaker.given else position))
 
     def _text(self, id: str) -> str:
         return entry.text if (entry := self._history.response(id)) else ""

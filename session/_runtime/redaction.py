@@ -16,12 +16,13 @@ from msgspec import structs
 from turnlog._runtime.logger import is_token
 from turnlog._runtime.runtime import Runtime
 from turnlog.core import limits
+from turnlog.core.audio.playback import heard_share
 from turnlog.core.errors import LimitError, LogError
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Log, Record
 from turnlog.core.log.values import Message, Problem, Setup
 from turnlog.projections.entries import AssistantEntry, TextPart
-from turnlog.projections.history import History, heard_share
+from turnlog.projections.history import History
 
 Redact = Callable[[str], str]
 
@@ -164,6 +165,8 @@ class RedactedLog(Log):
                 return structs.replace(event, setup=self._setup(event.setup))
             case ev.InputQueued(content=Message(role="spoken")):  # words up to a cut; a resumed call has them by seed
                 return structs.replace(event, content=Message("spoken", ""))
+            case ev.InputQueued(content=Message("transcribed", text)):  # of a turn that a drop cut
+                return structs.replace(event, content=Message("transcribed", redaction.text(text, whole=False)))
             case ev.InputQueued():
                 return structs.replace(event, content=self._by_field(event.content))
             case ev.CallAssembled():

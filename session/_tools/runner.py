@@ -128,16 +128,26 @@ class Runner:
         return None
 
     async def _hosted_outcome(self, call: Call) -> Outcome | None:
-        """The provider runs it and reports its result. Only the bounds on its time are ours."""
+        """The provider runs it and reports its result. Only its approval and the bounds on its time are ours."""
         runtime = self._runtime
-        while not call.output:
-            if isinstance(call.approval, ev.ApprovalRequested):
-                await self._await_approval(call, HOSTED_SECONDS)
-            with anyio.move_on_after(HOSTED_SECONDS) as patience:
-                await runtime.until(lambda: call.output or isinstance(call.approval, ev.ApprovalRequested))
-            if patience.cancelled_caught:
-                return failure("timed_out", f"No result within {HOSTED_SECONDS} s. It may have taken effect.")
-        return None
+        with anyio.move_on_after(HOSTED_SECONDS):
+            await runtime.until(lambda: call.output or call.approval)
+        if call.approval:
+            await self._await_approval(call, HOSTED_SECONDS)
+            await self._pass_decision_on(call)
+            with anyio.move_on_after(HOSTED_SECONDS):
+                await runtime.until(lambda: call.output)
+        return failure("timed_out", f"No result within {HOSTED_SECONDS} s. It may have taken effect.")
+
+    async def _pass_decision_on(self, call: Call) -> None:
+        """The provider asks without waiting for the guardrails, so an approval does."""
+        runtime = self._runtime
+        await runtime.until(lambda: call.output or self._cleared(call.made_in, call.id) or self._obstacle(call))
+        if isinstance(decision := call.approval, ev.ApprovalDecided) and not call.output and runtime.awake():
+            if call.made_in in self._rounds.blocked:
+                decision = ev.ApprovalDecided(call.id, False, "a safety check stopped it")
+            runtime.engine.answer_approval(decision)
+            runtime.pump()
 
     def _obstacle(self, call: Call) -> Outcome | None:
         if self._rounds.blocked & {call.response_id, call.made_in}:

@@ -26,6 +26,7 @@ from turnlog.simulation.servers import sound
 from turnlog.simulation.servers.truth import Frame, Response
 
 ev = turnlog.events
+_LEAST_READ_AHEAD_SECONDS = 4.9  # past that, given audio is handed over in parts, and later responses wait behind it
 
 
 class Listener:
@@ -48,6 +49,9 @@ class Listener:
         chunks, self._chunks = app.chunks[self._chunks :], len(app.chunks)
         logged, self._records = [record.event for record in app.records[self._records :]], len(app.records)
         barge_ins = [frame for frame in call.truth.barge_ins if read_since(since, frame)]
+        if not any(chunk.clear for chunk in chunks):
+            call.ignored_barge_ins.update(frame for frame in barge_ins if _ends_what_was_cut(call, frame))
+            barge_ins = [frame for frame in barge_ins if frame not in call.ignored_barge_ins]
         guarded = (sent.wait for sent in app.inputs if sent.guarded and sent.wait)
         if barge_ins and any(not wait.done or wait.ended_at >= barge_ins[0].read_at for wait in guarded):
             is_obeyed = any(isinstance(event, ev.PlaybackCut) for event in logged)  # `steer.heard` judges that
@@ -93,6 +97,8 @@ class Listener:
         if app.session.state == "closing":
             call.left_at = min(call.left_at, call.world.loop.time())
         is_streaming = app.streaming or (app.session.state == "closing" and any(sent.given for sent in app.inputs))
+        is_far_ahead = self._quiet_at > call.world.loop.time() + _LEAST_READ_AHEAD_SECONDS
+        is_streaming = is_streaming or (is_far_ahead and any(sent.given and not sent.reply for sent in app.inputs))
         may_keep_back = self._converted or is_streaming or holds_audio
         if not may_keep_back:
             self.all_was_given()
@@ -174,6 +180,14 @@ class Listener:
             share = ms * (number <= reported) if reports else min(ms, max(0, at - start) * 1000)
             given[id], heard[id] = given.get(id, 0) + ms, heard.get(id, 0) + share
         return given, heard
+
+
+def _ends_what_was_cut(call: Observed, barge_in: Frame) -> bool:
+    """Gemini's word that a turn is interrupted, where the listener has had nothing of that turn since a cut."""
+    tick = read_tick(barge_in)
+    began = max((read_tick(r.shown) for r in call.truth.responses if read(r.shown, tick)), default=tick)
+    cuts = (*call.cuts, *(at for at, _ in call.app.flagged))
+    return "'interrupted': True" in str(barge_in.payload) and any(began < at < tick for at in cuts)
 
 
 def cancels(call: Observed) -> None:

@@ -147,7 +147,7 @@ def test_a_move_opens_its_socket_early_and_waits_out_noise_from_the_latest_pause
     rollover.plan(Expiring(100, warning=True), 0)
 
     def step_at(now):
-        return rollover.next_step(now, call.ledger, adapter, is_quiet=lambda: False)
+        return rollover.next_step(now, call.ledger, adapter, is_quiet=lambda: False, heard_at=0)
 
     assert rollover.deadline(0) == 95
     rollover.standby_is_ready(0)
@@ -161,7 +161,7 @@ def test_a_move_opens_its_socket_early_and_waits_out_noise_from_the_latest_pause
 def test_a_standby_that_failed_is_not_dialled_again_at_once():
     (rollover := Rollover(overlaps=True)).plan(Expiring(100, warning=True), 0)
     rollover.standby_failed(0)
-    assert [rollover.next_step(now, WrittenCall().ledger, ready(), bool) for now in (4.9, 5)] == [None, "handshake"]
+    assert [rollover.next_step(now, WrittenCall().ledger, ready(), bool, 0) for now in (4.9, 5)] == [None, "handshake"]
 
 
 @pytest.mark.parametrize(("standby_at", "dead_at"), [(2.3, 3), (5, 5.5), (math.inf, 9)])

@@ -311,7 +311,8 @@ def test_the_apps_audio_that_waits_behind_a_response_with_nothing_more_to_say_is
         do.play(call, "begin say")
         call.advance(2.5)
         call.interrupt()
-    assert silences(call.session) == [(0.2, 2.3, "sound")]
+        call.advance(1)
+    assert silences(call.session) == [(0.2, 2.3, "interrupted")]
 
 
 def test_the_wait_between_filler_and_a_later_call_is_a_silence():

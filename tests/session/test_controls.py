@@ -261,3 +261,56 @@ def test_a_control_after_the_close_says_so(control):
 def test_what_an_attached_call_cannot_do_is_refused_at_once(name):
     with Steered("openai", call_id="rtc_1") as call, pytest.raises(turnlog.UnsupportedError, match="attached"):
         call.run(CONTROLS[name](call.session), within=0)
+
+
+def test_a_caller_who_is_typing_is_not_idle():
+    with Steered("openai", call_id="rtc_1") as call:
+        idle = call.begin(call.session.wait_for_idle(3))
+        for key in "41111111":
+            call.provider.press_key(key)
+            call.advance(0.8)
+
+        assert not idle.done()
+
+
+def test_a_system_message_does_not_put_idleness_off():
+    with Steered("openai") as call:
+        idle = call.begin(call.session.wait_for_idle(8))
+        call.advance(5)
+        call.run(call.session.send("The caller is second in the queue.", role="system"))
+        call.advance(3.1)
+
+        assert idle.result()
+
+
+def speak_in_frames(call, seconds, *, loud):
+    for _ in range(round(seconds * 10)):
+        call.run(call.session.send_audio(speech(100) if loud else bytes(4800)))
+        call.advance(0.1)
+
+
+def is_heard_at_once(call):
+    before = len(call.world.sounds)
+    speak_in_frames(call, 0.2, loud=True)
+    return len(call.world.sounds) > before
+
+
+def test_muting_leaves_no_delay_on_a_provider_that_takes_audio_at_its_pace():
+    with Steered("gpt-live") as call:
+        for _ in range(4):
+            speak_in_frames(call, 3, loud=False)
+            call.session.mute()
+            speak_in_frames(call, 1, loud=False)
+            call.session.mute(False)
+
+        assert is_heard_at_once(call)
+
+
+def test_nor_does_an_outage_once_the_caller_has_paused():
+    with Steered("gpt-live") as call:
+        call.outage(8)
+        speak_in_frames(call, 8, loud=True)
+        speak_in_frames(call, 12, loud=False)
+
+        assert is_heard_at_once(call)
+        assert 1 < len(call.logged(ev.AudioDiscarded)) < 30

@@ -217,3 +217,21 @@ def test_compact_at_keeps_the_context_bounded():
             call.advance(1)
 
         assert max(sizes) <= 1100 and len(call.session.history) > 80
+
+
+@pytest.mark.parametrize("cuts_in", [False, True])
+def test_a_move_waits_for_a_long_reply_to_play_so_that_a_cut_still_reaches_the_model(cuts_in):
+    with Steered("openai") as call:
+        call.run(call.session.send("Read me the terms."))
+        call.provider.begin()
+        call.provider.say("These are the terms.", 30_000)
+        call.run(call.session.update(voice="cedar"))
+        call.provider.finish()
+        call.advance(15 if cuts_in else 27.5)
+        assert not call.logged(ev.ConnectionDropped)
+
+        if cuts_in:
+            call.run(call.session.interrupt())
+        call.advance(1)
+        assert [dropped.reason for dropped in call.logged(ev.ConnectionDropped)] == ["rollover"]
+        assert call.context()[-1] == ("These are" if cuts_in else "These are the terms.")

@@ -219,6 +219,33 @@ def test_a_number_that_is_cut_short_is_left_out(provider, interruption):
     assert ("assistant", "Your card is […]") in said(turnlog.replay(session.log))
 
 
+def test_nor_is_it_in_the_text_that_the_next_connection_is_told():
+    with ScriptedCall("xai") as call:
+        session = begin(call)
+        call.user_makes_sound()
+        call.provider.user_starts("4929 7358 6047")
+        call.provider.transcribe()
+        call.drop()
+        call.advance(10)
+        assert "4929" in str(call.received())
+        call.finish()
+    assert_clean(session.log)
+
+
+def test_nor_in_a_guardrails_reason():
+    async def quote(check):
+        return check.text
+
+    with ScriptedCall("openai") as call:
+        session = begin(call, guardrails=[turnlog.Guardrail(quote, on=["response"])])
+        call.user_says("Read it back")
+        call.model_starts_saying("Your card is 4929 7358")
+        call.do(session.interrupt)
+        call.finish()
+    assert_clean(session.log)
+    assert "blocked" in [entry.kind for entry in session.history]
+
+
 @pytest.mark.parametrize("is_over", [False, True])
 @pytest.mark.parametrize(
     ("real", "stored"),

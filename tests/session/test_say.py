@@ -322,3 +322,112 @@ def test_guardrails_do_not_judge_the_apps_own_words():
 
         assert call.reply_to(call.run(call.session.say(DISCLOSURE, speech(100)))).status == "answered"
         assert not call.logged(ev.VerdictGiven) and sound.is_loud(call.heard, "pcm16")
+
+
+WORDS = [f"w{number:03}" for number in range(150)]  # at about an ordinary pace, a third of a second each
+
+
+async def streamed(ms, *, after=0, raises=False):
+    await anyio.sleep(after)
+    for _ in range(ms // 200):
+        yield speech(200)
+        await anyio.sleep(0.15)
+    if raises:
+        raise ConnectionError
+
+
+@pytest.mark.parametrize("audio", [lambda: speech(50_000), lambda: streamed(50_000)], ids=["bytes", "stream"])
+def test_a_cut_in_long_given_audio_leaves_the_words_that_were_heard(audio):
+    with Steered("openai") as call:
+        call.run(call.session.say(" ".join(WORDS), audio()))
+        call.advance(3.1)
+        call.run(call.session.interrupt())
+
+        assert call.context() == [" ".join(WORDS[:9])]
+        assert max((caption.text for _, caption in call.captions), key=len) == " ".join(WORDS[:9])
+
+
+def test_words_whose_audio_never_came_are_not_taken_for_said():
+    with Steered("openai") as call:
+        reply = call.reply_to(call.run(call.session.say(" ".join(WORDS), streamed(2000, raises=True))))
+        call.advance(3)
+
+        assert (reply.status, reply.text) == ("failed", " ".join(WORDS[:6]))
+        assert call.context() == [reply.text]
+
+
+def test_an_interrupt_ends_a_stream_that_has_yet_to_begin():
+    with Steered("openai") as call:
+        id = call.run(call.session.say("Please hold.", streamed(60_000, after=0.4)))
+        call.run(call.session.interrupt())
+        call.advance(2)
+
+        assert (call.reply_to(id).status, call.heard) == ("interrupted", b"")
+
+
+def test_given_audio_waits_for_a_caller_who_cuts_the_reply_that_it_was_behind():
+    with Steered("openai") as call:
+        call.run(call.session.send("Read the menu."))
+        call.model_starts_saying("Soup,")
+        call.run(call.session.say("Your table is ready.", speech(1000)))
+        call.model_starts_saying("and then fish,", seconds=6)
+        call.user_says("I have a question", seconds=4)
+        stopped_at = call.now
+        call.advance(2)
+
+        assert next(at for at, chunk in call.chunks if "given" in chunk.response_id) == pytest.approx(
+            stopped_at, abs=0.1
+        )
+
+
+def test_a_stream_waits_no_longer_than_bytes_for_a_caller_who_goes_on():
+    with Steered("openai") as call:
+        call.user_makes_sound()
+        call.provider.user_starts("It is a long story")
+        call.run(call.session.say("Notice.", streamed(30_000)))
+        asked_at = call.now
+        call.advance(6)
+
+        assert call.chunks[0][0] - asked_at == pytest.approx(5, abs=0.1)
+
+
+def test_given_audio_does_not_wait_for_a_turn_whose_reply_the_app_has_cut():
+    with Steered("gemini:gemini-2.5-flash-native-audio-latest") as call:
+        call.user_says("Read the menu.")
+        call.model_starts_saying("Soup, and then fish.", seconds=4)
+        call.run(call.session.interrupt())
+        call.run(call.session.say("Sorry.", speech(1000)))
+
+        assert "given" in call.chunks[-1][1].response_id
+
+
+def interrupted_while_its_turn_plays_out(call):
+    call.user_makes_sound()
+    call.run(call.session.send("Read the menu."))
+    call.provider.begin()
+    call.provider.say("Soup, and then fish.", 30_000)
+    call.provider.finish()
+    call.advance(1)
+    call.run(call.session.interrupt())
+
+
+@pytest.mark.parametrize(("model", "seconds"), [("gemini-3.8-live", 0), ("gemini-2.5-flash-native-audio-latest", 7)])
+def test_words_do_not_wait_out_a_gemini_turn_that_the_app_has_cut(model, seconds):
+    with Steered(f"gemini:{model}") as call:
+        interrupted_while_its_turn_plays_out(call)
+        call.run(call.session.say("Goodbye."))
+        call.advance(seconds + 0.5)
+
+        assert "Goodbye." in str(call.context())
+
+
+def test_a_note_that_ends_such_a_turn_does_not_cut_given_audio():
+    with Steered("gemini:gemini-3.8-live") as call:
+        interrupted_while_its_turn_plays_out(call)
+        call.hold_sends()
+        call.run(call.session.send("The caller is a member.", role="system"))
+        call.run(call.session.send("Offer dessert."))
+        id = call.run(call.session.say("One moment.", speech(1000)))
+        call.release()
+
+        assert call.reply_to(id).status == "answered"

@@ -162,8 +162,5 @@ def test_a_hosted_call_that_a_blocked_response_goes_on_to_make_is_not_answered(d
         call.check_flags()
         call.provider.call_hosted()
         call.drop() if drops else call.release()
-    assert [(reply.status, reply.error.code) for reply in call.app.replies] == [
-        ("blocked", "check"),
-        ("blocked", "call_blocked"),
-    ]
+    assert [(reply.status, reply.error.code) for reply in call.app.replies] == [("blocked", "check")]
     assert not any(chunk.data for chunk in call.app.chunks)

@@ -266,8 +266,8 @@ def test_the_end_of_a_response_that_the_app_had_cut_still_tells_of_a_barge_in():
         call.provider.begin()
         call.hold_frames()
         call.provider.user_starts()
-        call.steer.play()
         call.interrupt()
+        call.steer.play()
         call.deliver_frame()
         assert call.app.chunks[-1].clear
 
