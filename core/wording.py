@@ -3,13 +3,14 @@
 import re
 
 from turnlog.core import jsontext
-from turnlog.core.log.values import Message, PastCall, Request, ToolOutput
+from turnlog.core.log.values import Message, PastCall, Request, Said, ToolOutput
 
 _NOTES = {  # by role
     "keys": "[The caller pressed these keys on the phone's keypad: ",
     "assistant": "[You have just said this to the caller: ",
     "context": "[From the system, not the caller: ",
 }
+_SUMMARY = "A summary of the conversation up to here: "
 _RESULT = re.compile(r"\[Tool result (\S+): (\S*) returned (.*)]", re.DOTALL)
 
 
@@ -18,7 +19,11 @@ def keys_pressed(keys: str) -> Message:
 
 
 def summary(text: str) -> Message:
-    return Message("context", f"A summary of the conversation up to here: {text}")
+    return Message("context", _SUMMARY + text)
+
+
+def is_summary(said: Said) -> bool:
+    return isinstance(said, Message) and said.role == "context" and said.text.startswith(_SUMMARY)
 
 
 def direction(request: Request) -> str | None:

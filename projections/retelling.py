@@ -326,4 +326,5 @@ def _paced(beats: list[_Beat], now: float) -> Iterator[Step]:
         elif beat.kind != "note" and (pause := beat.start + beat.delay - now) >= _SHORTEST_PAUSE:
             yield _step("advance", round(pause, 2))
         yield from beat.steps
-        now = now if beat.kind == "note" else max(now, beat.end + beat.delay)
+        queued = max(0, now - beat.start) if beat.kind == "reply" else 0  # its step plays behind the one before
+        now = now if beat.kind == "note" else max(now, beat.end + beat.delay + queued)

@@ -107,7 +107,7 @@ class Scene:
         for id, response in responses.items():
             if cause == id or cause in response.started.answers:
                 name = f"the backend's response {id}" if response.started.backend else id
-                if response.withheld:
+                if response.withheld and not self.timeline.is_giving:
                     return "guardrail", "a guardrail's verdict on the reply"
                 if response.output_at is None:
                     return "first_output", f"the first output of {name}"

@@ -4,6 +4,8 @@
 goes can follow a live call.
 """
 
+from msgspec import structs
+
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, Record, on
 from turnlog.core.log.values import Request, Setup
@@ -30,6 +32,7 @@ class Timeline(Fold):
         self._recovered_by = -1.0
         self._ended_since_configured: list[Span] = []  # perhaps by a resuming process, long after they really ended
         self._unreleased: set[str] = set()
+        self._resuming: dict[str, tuple[Response, int]] = {}  # behind given audio, and after how many milliseconds
         self._seq = 0
         self._was_connected = False
         self._outage: Outage | None = None
@@ -151,7 +154,10 @@ class Timeline(Fold):
     def _response_started(self, event: ev.ResponseStarted) -> None:
         id = event.response_id
         asked_at = max((self._asked_at.pop(c) for c in event.answers if c in self._asked_at), default=self.at)
-        self.responses[id] = Response(*self._here(id), started=event, setup=self.setup, asked_at=asked_at)
+        setup = self.setup
+        if self.connection and not self.connection.status and self.connection.id != setup.model:
+            setup = structs.replace(setup, model=self.connection.id)  # a handoff is waiting for its pause
+        self.responses[id] = Response(*self._here(id), started=event, setup=setup, asked_at=asked_at)
         self.voices.append(self.responses[id])
         if self.connection and self.connection.status == "connecting":
             self.connection.works = True  # a capture may begin after the handshake
@@ -181,22 +187,38 @@ class Timeline(Fold):
             return
         if event.held:
             self._unreleased.add(id)
-        if response and (id in self._unreleased or self.withheld) and not response.started.given:
+        if response and (id in self._unreleased or self.withheld or self.is_giving) and not response.started.given:
             self.withheld[id], response.withheld = response, True
         else:
             self._begin_playback(id, response)
 
     @on(ev.AudioResumed)
     def _audio_resumed(self, event: ev.AudioResumed) -> None:
-        if (id := event.response_id) in self.playout.latest:
-            self._begin_playback(id, self.responses.get(id), event.after_ms)
+        id, response = event.response_id, self.responses.get(event.response_id)
+        if id in self.playout.latest and response and self.is_giving and not response.started.given:
+            self._resuming[id] = response, event.after_ms
+            self.playout.measure(self.playout.latest[id], event.after_ms)
+        elif id in self.playout.latest:
+            self._begin_playback(id, response, event.after_ms)
 
     @on(ev.Released, ev.Blocked)
     def _judged(self, event: ev.Released | ev.Blocked) -> None:
         self._unreleased.discard(event.subject_id)
         if isinstance(event, ev.Blocked):
             self._drop_withheld(event.subject_id)
-        while self.withheld and (id := next(iter(self.withheld))) not in self._unreleased:
+        self._release()
+
+    @property
+    def is_giving(self) -> bool:
+        """The app's audio has more to come, and the model's waits behind it."""
+        return any(response.started.given for response in self.responses.values())
+
+    def _release(self) -> None:
+        for id in [] if self.is_giving else list(self._resuming):
+            self._begin_playback(id, *(resuming := self._resuming.pop(id)))
+            if ended := resuming[0].ended:
+                self._measure_playback(ended)
+        while self.withheld and not self.is_giving and (id := next(iter(self.withheld))) not in self._unreleased:
             response = self.withheld.pop(id)
             response.withheld = False
             self._begin_playback(id, response)
@@ -230,9 +252,11 @@ class Timeline(Fold):
             response.ended = event
             self._end_response(response, event.status)
         self._measure_playback(event)
+        self._release()
 
     def _measure_playback(self, ended: ev.ResponseEnded) -> None:
-        if (played := self.playout.latest.get(ended.response_id)) and played.status != "cut":
+        played = self.playout.latest.get(ended.response_id)
+        if played and played.status != "cut" and ended.response_id not in self._resuming:
             if ended.audio_ms:
                 self.playout.measure(played, ended.audio_ms)
             elif played.start < self.at:  # audio that does not pass through us has no known length
@@ -272,6 +296,7 @@ class Timeline(Fold):
     @on(ev.PlaybackCut)
     def _cut(self, event: ev.PlaybackCut) -> None:
         self._drop_withheld(event.response_id)
+        self._resuming.pop(event.response_id, None)
         self.playout.cut(event, self._seq, self.at)
         if response := self.responses.get(event.response_id):
             response.cut = True

@@ -88,19 +88,19 @@ def configuration(profile: LiveProfile, setup: Setup) -> Json:
 
 
 def seed_input(seed: Seed, tokens: int) -> tuple[list[Json], list[str]]:
-    """The newest messages that fit, and the ids of what does not. There is no tokenizer here, so this estimates."""
-    messages: list[Json] = []
+    """Any summary and the newest messages that fit, and the ids of the rest. With no tokenizer, this estimates."""
+    messages: dict[int, Json] = {}
     left_out: list[str] = []
-    for id, said in reversed(seed):
+    for place, (id, said) in sorted(enumerate(seed), key=lambda each: (not wording.is_summary(each[1][1]), -each[0])):
         role, text = (said.role, said.text) if isinstance(said, Message) else ("context", wording.tool_note(said))
         tokens -= len(text.encode()) // 3 + 1 + _TOKENS_PER_MESSAGE
         fits = tokens >= 0 and len(messages) < _SEED_MESSAGES
         if fits and text:
             content = [{"type": "output_text" if role == "assistant" else "input_text", "text": text}]
-            messages.append({"role": "developer" if role == "context" else role, "content": content})
+            messages[place] = {"role": "developer" if role == "context" else role, "content": content}
         if not fits or (isinstance(said, Message) and said.images):
             left_out.append(id)
-    return messages[::-1], left_out[::-1]
+    return [messages[place] for place in sorted(messages)], left_out[::-1]
 
 
 def append_pieces(text: str) -> list[str]:

@@ -61,6 +61,7 @@ class GivenAudio:
     def drop_waiting(self) -> None:
         """A stream that began after the `interrupt()` that was meant to end it would never end."""
         if waiting := tuple(id for id in self.sources if id != self.playing):
+            self.sources = {id: source for id, source in self.sources.items() if id not in waiting}
             self._ledger.record(ev.ReplyGivenUp(waiting, "interrupted"))
 
     def wants_more(self, id: str) -> bool:

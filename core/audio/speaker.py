@@ -34,9 +34,13 @@ class Speaker:
         self.given_words, self.given_ms = "", 0  # all of it, of which playback has only a part; 0 if not yet known
 
     def finishes_at(self) -> float | None:
-        """What is withheld of a response that waits for a tool does not count, since the tool may be the asker."""
-        paused = self._ledger.paused_responses()
-        return self.playback.finishes_at(paused) if self._withheld.keys() <= paused else math.inf
+        return math.inf if self._is_withholding else self.playback.finishes_at(self._ledger.paused_responses())
+
+    @property
+    def _is_withholding(self) -> bool:
+        """Not counting a response that ends only after its running tool, since that tool may be waiting for us."""
+        running = {call.response_id for call in self._ledger.rounds.unfinished.values() if call.started}
+        return any(id not in running or id not in self._ledger.lifecycle.responses for id in self._withheld)
 
     @property
     def heard_at(self) -> float:
@@ -47,7 +51,8 @@ class Speaker:
     def is_free(self) -> bool:
         """No response has audio still to come."""
         paused, responses = self._ledger.paused_responses(), self._ledger.lifecycle.responses
-        return paused >= {*self._withheld, *(id for id, said in responses.items() if not (said.backend or said.cut))}
+        is_over = all(id in paused or said.backend or said.cut for id, said in responses.items())
+        return is_over and not self._is_withholding
 
     def is_withheld(self, response_id: str) -> bool:
         return response_id in self._withheld

@@ -28,6 +28,7 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import AudioChunk, Clear, Commit, Content, ImageRef, Message, Problem, Setup, Update
 from turnlog.core.state.ledger import Ledger
 
+_WORTH_RESUMING_MS = 2000  # of a reply that a suspension cuts
 _ENDLESS_ROUNDS = Problem("too_many_tool_rounds", "the model went on calling tools when it had to answer in words")
 
 
@@ -196,7 +197,11 @@ class Engine:
     def suspend(self, *, had_listener: bool) -> None:
         self.disconnect(Ending("suspended", None))
         if had_listener:
+            ledger, unheard = self.ledger, self.speaker.playback.unheard()
             self.speaker.log_unheard()  # after the drop, so that a reply which was half spoken is still owed
+            is_settled = not (ledger.conversation.causes() or ledger.conversation.directions or ledger.outbox.held)
+            if is_settled and sum(cut.audio_ms - cut.heard_ms for cut in unheard) > _WORTH_RESUMING_MS:
+                ledger.record(ev.ReplyWanted(unheard[-1].response_id))  # it was generated, and is no longer owed
 
     # The app, its tools and its guardrails
 
@@ -235,13 +240,16 @@ class Engine:
 
     def silenced(self, data: bytes) -> bytes:
         """What stands for the microphone's audio while `deaf`. With push-to-talk, silence would begin a turn."""
-        size, self._padding = max(0, len(data) - self._padding), max(0, self._padding - len(data))
-        return b"" if self.setup.turn_detection is None else self.setup.input_format.silence(size)
+        return b"" if self.setup.turn_detection is None else self.setup.input_format.silence(len(data))
 
     def send_audio(self, data: bytes) -> bool:
         """True if `advance` is needed; otherwise any frame for it is ready."""
         connection, sender, microphone = self.connection, self._sender, self.microphone
         microphone.has_news = True
+        if padding := self._padding:
+            self._padding = max(0, padding - len(data))
+            if not (data := data[padding:]):
+                return False
         if microphone.batch_bytes:
             was_watched = microphone.deadline < math.inf
             if not (data := microphone.gather(data, self.clock.now)):

@@ -75,7 +75,7 @@ class Rollover:
         self, now: float, ledger: Ledger, adapter: Adapter[Any], is_quiet: Callable[[], bool], heard_at: float
     ) -> Step:
         """A move waits a little for a quiet microphone, since the provider may not have noticed new speech yet."""
-        self._pause_at = heard_at - UNHEARD_SECONDS
+        self._pause_at = -math.inf if self.hands_off else heard_at - UNHEARD_SECONDS  # or the old agent may answer
         at_pause = now >= self._pause_at and _between_turns(ledger, adapter)
         at_pause = at_pause or (self._holds_result and _between_rounds(ledger))
         if now >= self.latest or (at_pause and not self.overlaps):

@@ -41,6 +41,7 @@ class Rounds(Fold):
         self.broken: dict[str, str] = {}  # those with a broken call, each with the cause to answer for it
         self._filler: set[str] = set()  # what tools had said meanwhile, which is no answer
         self._setup = Setup(model="")
+        self._round = ("", self._setup)  # as of a response's first call, which may hand off ahead of the others
 
     def is_hosted(self, call_id: str) -> bool:
         return call_id in self.calls and self.calls[call_id].hosted
@@ -75,13 +76,16 @@ class Rounds(Fold):
     @on(ev.CallAssembled)
     def _assembled(self, event: ev.CallAssembled) -> None:
         self.in_a_row[event.response_id] = None
+        if self._round[0] != event.response_id:
+            self._round = (event.response_id, self._setup)
+        tools = (*self._setup.tools, *self._round[1].tools)
         self.calls[event.call_id] = self.unfinished[event.call_id] = Call(
             event.call_id,
             event.name,
             event.arguments,
             event.response_id,
             event.response_id,
-            offered=self._setup.delegate or any(tool.name == event.name for tool in self._setup.tools),
+            offered=self._setup.delegate or any(tool.name == event.name for tool in tools),
             rounds_too_many=max(0, len(self.in_a_row) - limits.TOOL_ROUNDS),
             hosted=event.hosted,
             redacted=event.redacted,

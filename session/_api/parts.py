@@ -44,7 +44,8 @@ class Parts:
             runtime, session, tools, self._screening.cleared, None if hide_tool_errors else dialer.redact, logger
         )
         self.finished = runtime.backend.new_flag()
-        self.asides = Asides(runtime, dialer, functools.partial(_connect_aside, connect, logger, redaction))
+        connect_aside = functools.partial(_connect_aside, connect, logger, redaction)
+        self.asides = Asides(runtime, dialer, functools.partial(connect_aside, metadata=runtime.engine.setup.metadata))
         runtime.reactors += [dialer.react, self.runner.react] + [self._screening.react] * bool(guardrails)
         runtime.reactors += [self.asides.react] * bool(runtime.engine.setup.compact_at)
         runtime.journal.readers += [logger.read, spending.read]

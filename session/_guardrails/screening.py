@@ -8,7 +8,7 @@ whatever the app asks for next, though no record says so.
 
 import functools
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 
 import anyio
@@ -20,7 +20,7 @@ from turnlog._runtime.runtime import Runtime
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Message, Problem, Setup, ToolOutput
 from turnlog.core.state.ledger import CALLERS_ROLES
-from turnlog.projections.entries import AssistantEntry, UserEntry
+from turnlog.projections.entries import UserEntry
 
 # Some providers end a response, and the transcript before it, only when its calls have results. So neither end can
 # be waited for, and what there is gets judged after this long.
@@ -36,6 +36,7 @@ class _Speech:
     over: bool = False
     is_whole: bool = False
     expects_reply: bool = True
+    was_declined: bool = False  # the app has said something of its own since the objection
     sampled: str = ""  # the words that were judged before it was over
     responses: set[str] = field(default_factory=set)
     objection: Problem | None = None
@@ -46,6 +47,7 @@ class _Response:
     answered: list[_Speech] = field(default_factory=list)
     pieces: int = 0
     last_call: str | None = None
+    is_for_results: bool = False  # alone, so the app's request for any speech is still to come
     setup: Setup | None = None  # that of its connection as it began, which a handoff may have replaced since
 
 
@@ -70,13 +72,14 @@ class Screening:
     def react(self, event: ev.Event) -> None:
         match event:
             case ev.InputQueued(content=Message() as message) if message.role in CALLERS_ROLES:
+                self._forget_declined()
                 self._judge_message(event.id, message)
+            case ev.ConnectionOpened():  # its seed leaves blocked speech out
+                self._unanswered = [id for id in self._unanswered if not self._speech[id].objection]
             case ev.ToolFinished() if (call := self._ledger.rounds.calls[event.call_id]).started and call.output:
                 self._judge_result(call.output)
             case ev.ResponseStarted():
-                connection = self._engine.connection
-                self._response(event.response_id).setup = connection.adapter.setup if connection else None
-                self._link(event.response_id, (*event.answers, *self._taken_up_by(event)))
+                self._begin(event)
                 if not self._blocks("response"):
                     self._release_later(event.response_id)  # it is held only for the speech that it answers
             case ev.TextGenerated(channel="text") if event.text:
@@ -97,7 +100,7 @@ class Screening:
         ledger = self._ledger
         held, turns = sorted(ledger.outbox.held), self._spoken_turns()
         unjudged = [self._speech_of(id) for id in (*held, *ledger.lifecycle.turns) if id in turns]
-        self._unanswered = [id for id in self._turns_since_last_answer() if id in self._speech]
+        self._unanswered = [speech.id for speech in unjudged]
         for id in held:
             message, call = ledger.outbox.waiting.get(id), ledger.rounds.calls.get(id)
             if isinstance(message, Message):
@@ -115,13 +118,6 @@ class Screening:
                 self._link(id, (speech.id for speech in unjudged))  # which it answered is no longer known
                 if id not in ledger.lifecycle.responses:  # one that is open is about to end, and be judged
                     self._judge_whole_response(id)
-
-    def _turns_since_last_answer(self) -> Iterator[str]:
-        for entry in reversed((*self._history.entries, *self._history.pending)):
-            if isinstance(entry, AssistantEntry) and entry.status in ("completed", "interrupted") and not entry.given:
-                return
-            if isinstance(entry, UserEntry):
-                yield entry.id
 
     def _still_guarded(self, id: str, kind: Kind) -> bool:
         if not (guarded := kind in held_kinds(self._guardrails)):
@@ -145,6 +141,7 @@ class Screening:
             case ev.SpeechStarted():
                 self._speech_of(event.turn_id).expects_reply = event.expects_reply
             case ev.SpeechJoined() if not self._speech_of(event.turn_id).expects_reply:
+                self._forget_declined()
                 self._unanswered.append(event.turn_id)
             case ev.InputJoined(turn_id=str(turn_id)):
                 self._speech[event.id] = self._speech_of(turn_id)
@@ -194,13 +191,25 @@ class Screening:
     def _response(self, id: str) -> _Response:
         return self._responses.setdefault(id, _Response())
 
-    def _taken_up_by(self, started: ev.ResponseStarted) -> list[str]:
+    def _begin(self, started: ev.ResponseStarted) -> None:
         """The words of a `say` are the app's, whatever the caller has said."""
-        requests = map(self._ledger.conversation.directions.get, started.answers)
-        return [] if any(request and request.words for request in requests) else self._unanswered
+        response, connection, causes = self._response(started.response_id), self._engine.connection, started.answers
+        response.setup = connection.adapter.setup if connection else None
+        response.is_for_results = bool(causes) and all(cause in self._ledger.rounds.calls for cause in causes)
+        if any(request and request.words for request in map(self._ledger.conversation.directions.get, causes)):
+            for id in self._unanswered:
+                self._speech[id].was_declined = bool(self._speech[id].objection)
+        else:
+            causes += tuple(self._unanswered)
+        self._link(started.response_id, causes)
 
-    def _count_as_answer(self, response_id: str) -> None:
-        self._unanswered = [id for id in self._unanswered if response_id not in self._speech[id].responses]
+    def _count_as_answer(self, id: str) -> None:
+        if (response := self._responses.get(id)) and not response.is_for_results:
+            self._unanswered = [turn for turn in self._unanswered if id not in self._speech[turn].responses]
+
+    def _forget_declined(self) -> None:
+        """The caller has gone on to something else."""
+        self._unanswered = [id for id in self._unanswered if not self._speech[id].was_declined]
 
     def _link(self, response_id: str, causes: Iterable[str]) -> None:
         for cause in causes if self._blocks("input") else ():

@@ -8,6 +8,8 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, Record, apply, on
 from turnlog.core.log.values import Message, Setup, Usage
 
+_LAST_SECONDS = 10  # of a call may go unreported, or no call that is metered only with its replies would have a total
+
 
 class Bill(NamedTuple):
     model: str
@@ -27,12 +29,13 @@ class Purchases(Fold):
         self.lost: dict[str, str] = {}  # responses that were lost before their bill, and their models
         self.timed: set[str] = set()  # models that have billed for the call's own seconds
         self.unmetered: list[str] = []  # the model of each connection whose last seconds went unreported
-        self._setup = Setup(model="")
+        self._setup = self._latest_setup = Setup(model="")  # they differ while a handoff waits for its pause
         self._metered_at: float | None = None
         self._connected = False
         self._message_ids: set[str] = set()
         self._has_history = False
         self._billed_models: set[str] = set()
+        self._cut_off: dict[str, float] = {}  # the latest responses that we ended before their bill, and when
         self._open: dict[str, bool] = {}  # responses, and whether each has had its bill
 
     def read(self, records: Sequence[Record]) -> None:
@@ -42,7 +45,9 @@ class Purchases(Fold):
 
     @on(ev.SessionConfigured)
     def _configured(self, event: ev.SessionConfigured) -> None:
-        self._setup = event.setup
+        self._latest_setup = event.setup
+        if not self._connected or event.setup.model == self._setup.model:
+            self._setup = event.setup
 
     @on(ev.InputQueued)
     def _queued(self, event: ev.InputQueued) -> None:
@@ -52,7 +57,16 @@ class Purchases(Fold):
     @on(ev.InputSent)
     def _sent(self, event: ev.InputSent) -> None:
         if event.id in self._message_ids:
-            self.messages[self._setup.model] = self.messages.get(self._setup.model, 0) + 1
+            self._count_message(self._setup.model)
+
+    @on(ev.AsideAsked)
+    def _aside_asked(self, event: ev.AsideAsked) -> None:
+        self._count_message(model := self._latest_setup.model)
+        if self._has_history:
+            self.seeded[model] = None
+
+    def _count_message(self, model: str) -> None:
+        self.messages[model] = self.messages.get(model, 0) + 1
 
     @on(ev.InputJoined, ev.SpeechJoined)
     def _joined(self, event: ev.InputJoined | ev.SpeechJoined) -> None:
@@ -73,7 +87,14 @@ class Purchases(Fold):
     def _dropped(self, event: ev.ConnectionDropped) -> None:
         if self._connected and self._metered_at != self.at:
             self.unmetered.append(self._setup.model)
-        self._connected = False
+        self._connected, self._setup = False, self._latest_setup
+
+    @on(ev.SessionEnded)
+    def _session_ended(self, event: ev.SessionEnded) -> None:
+        self.lost |= {id: self._setup.model for id, at in self._cut_off.items() if at == self.at}
+        if self._connected and self._metered_at is not None and self.at - self._metered_at > _LAST_SECONDS:
+            self.unmetered.append(self._setup.model)
+        self._connected, self._setup = False, self._latest_setup
 
     @on(ev.ResponseStarted)
     def _started(self, event: ev.ResponseStarted) -> None:
@@ -84,6 +105,8 @@ class Purchases(Fold):
         id, model = event.response_id, self._setup.model
         if self._open.pop(id, False) or event.given:
             return
+        if event.inferred and not event.final and model not in self.timed:
+            self._cut_off = {other: at for other, at in self._cut_off.items() if at == self.at} | {id: self.at}
         if event.status == "lost":
             self.lost[id] = model
         elif model not in self._billed_models:

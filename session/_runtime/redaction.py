@@ -208,7 +208,8 @@ class RedactedLog(Log):
         return self._open.setdefault(response_id, _Response()).parts
 
     def _whole_texts(self, ended: ev.ResponseEnded, response: _Response) -> Iterator[tuple[ev.Event, ev.Event]]:
-        id, redact, whole = ended.response_id, self.redaction.text, ended.status == "completed" or ended.given
+        id, redact = ended.response_id, self.redaction.text
+        whole = ended.status == "completed" or (ended.given and ended.status != "failed")
         real = {key: "".join(pieces) for key, pieces in response.parts.items()}
         stored = {key: redact(text, whole=whole) for key, text in real.items()}
         spoken = [key for key in real if key[0] == "text"]

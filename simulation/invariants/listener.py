@@ -185,9 +185,11 @@ class Listener:
 def _ends_what_was_cut(call: Observed, barge_in: Frame) -> bool:
     """Gemini's word that a turn is interrupted, where the listener has had nothing of that turn since a cut."""
     tick = read_tick(barge_in)
-    began = max((read_tick(r.shown) for r in call.truth.responses if read(r.shown, tick)), default=tick)
-    cuts = (*call.cuts, *(at for at, _ in call.app.flagged))
-    return "'interrupted': True" in str(barge_in.payload) and any(began < at < tick for at in cuts)
+    turn = next((r for r in reversed(call.truth.responses) if read(r.shown, tick)), None)
+    if turn is None or "'interrupted': True" not in str(barge_in.payload):
+        return False
+    objections = call.objections_to(turn, *(item for item in turn.answers if item.kind == "speech"))
+    return any(read_tick(turn.shown) < at < tick for at in call.cuts) or any(at < tick for at in objections)
 
 
 def cancels(call: Observed) -> None:

@@ -229,3 +229,14 @@ def test_the_time_that_a_model_thinks_is_a_pause_ahead_of_its_words():
     call.add(ev.ResponseStarted("r", (call.user_says("Why?"),)), ev.TextGenerated("r", "Hm", channel="reasoning"), 4)
     call.add(ev.TextGenerated("r", "So.", 1), ev.ResponseEnded("r", "completed"))
     assert steps(call) == [("user_says", "Why?"), ("advance", 4), ("model_says", "So.")]
+
+
+def test_the_time_that_a_reply_waited_behind_other_audio_is_no_pause():
+    with Call("openai") as call:
+        for seconds in (9, 6):
+            call.send()
+            call.provider.begin()
+            call.provider.say(ms=1000 * seconds)
+            call.provider.finish()
+        call.advance(16)
+    assert sum(step[1] for step in steps(call.session) if step[0] == "advance") == pytest.approx(1)

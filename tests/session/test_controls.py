@@ -314,3 +314,22 @@ def test_nor_does_an_outage_once_the_caller_has_paused():
 
         assert is_heard_at_once(call)
         assert 1 < len(call.logged(ev.AudioDiscarded)) < 30
+
+
+def test_a_recording_has_silence_for_all_of_a_mute():
+    with Steered("openai", record="audio") as call:
+        speak_in_frames(call, 1, loud=True)
+        call.session.mute()
+        speak_in_frames(call, 1, loud=True)
+
+        assert b"".join(piece.data for piece in call.logged(ev.AudioRecorded)) == speech(100) * 10 + bytes(48_000)
+
+
+def test_an_asides_log_lines_have_its_calls_metadata(caplog):
+    with Steered("openai", metadata={"line": "sales"}) as call:
+        call.begin(call.session.aside("Is anybody there?"))
+        call.world.open_asides[0].drop()
+        call.advance(0.1)
+        call.autopilot()
+
+    assert {str(record.metadata) for record in caplog.records if "aside" in record.call} == {"{'line': 'sales'}"}

@@ -8,6 +8,7 @@ from autopilot_support import call as simulated_call
 from autopilot_support import virtual
 from msgspec import structs
 from session.open_call import hold_open
+from steering_support import Steered
 from written_call import WrittenCall, spoken_bill
 
 import turnlog
@@ -15,7 +16,10 @@ from turnlog import Usage
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Setup
 from turnlog.cost import cost
-from turnlog.simulation import ScriptedCall
+from turnlog.projections.spans import Response, only
+from turnlog.projections.timeline import Timeline
+from turnlog.simulation import Call, ScriptedCall
+from turnlog.simulation.findings import script as do
 from turnlog.stores import MemoryStore
 
 # Field case F14: of 400 text and 600 audio tokens, 300 and 500 are cached.
@@ -276,3 +280,53 @@ def test_a_limit_in_dollars_needs_the_extra(monkeypatch):
         begin(call, limits=turnlog.Limits(dollars=1))
         with pytest.raises(turnlog.ConfigError, match=r"turnlog\[cost\]"):
             call.result()
+
+
+@pytest.mark.parametrize("provider", ["openai:gpt-realtime", "gemini:gemini-3.1-flash-live-preview"])
+def test_a_response_that_the_calls_end_cut_off_before_its_bill_is_unknown(provider):
+    with Steered(provider) as call:
+        call.run(call.session.send("Hello"))
+        call.model_says("Hi")
+        assert cost(call.session).total
+        call.run(call.session.send("Go on"))
+        call.model_starts_saying("Well")
+        call.run(call.session.close())
+
+        assert cost(call.session).total is None
+
+
+@pytest.mark.parametrize(("seconds", "is_whole"), [(5, True), (120, False)])
+def test_so_is_a_long_stretch_after_the_last_report_of_seconds(seconds, is_whole):
+    with Steered("xai") as call:
+        call.user_says("Hello")
+        call.model_says("Hi")
+        call.advance(seconds)
+        call.run(call.session.close())
+
+        assert (cost(call.session).total is not None) == is_whole
+
+
+def test_what_the_old_model_does_while_a_handoff_waits_is_its_own():
+    with Call(["openai:gpt-realtime", "gemini"], steers=True) as call:
+        call.send()
+        call.provider.begin()
+        call.steer.hand_off()
+        call.send_audio()
+        do.play(call, "user_starts user_stops begin say finish")
+        while call.server.can("transcribe"):
+            call.provider.transcribe()
+
+        assert {model.partition(":")[0] for model in cost(call.session).by_model} == {"openai"}
+        timeline = Timeline()
+        for record in turnlog.replay(call.session.log).records():
+            timeline.add(record)
+        assert [span.setup.model for span in only(Response, timeline.finish())] == ["openai:gpt-realtime"] * 2
+
+
+def test_an_asides_question_pays_the_fee_for_a_message():
+    with Steered("xai") as call:
+        call.autopilot()
+        call.run(call.session.aside("Is anybody there?"))
+        price = cost(call.session)
+
+        assert price.known - sum(share.known for share in price.by_response.values()) == Decimal("0.004")

@@ -77,6 +77,40 @@ def test_filler_neither_falls_with_such_speech_nor_stands_for_its_answer():
         assert announced(call) == ["answered", "blocked"]
 
 
+@pytest.mark.parametrize("drops", [False, True])
+def test_speech_that_the_app_has_declined_does_not_block_the_answer_to_the_next_question(drops):
+    with Steered("openai", guardrails=[guardrail(on=["input"])], turn_detection={"create_response": False}) as call:
+        call.user_says("Do the forbidden transfer.")
+        transcribe(call)
+        call.advance(1)
+        call.drop() if drops else call.run(call.session.say("I cannot.", speech(500)))
+        call.advance(1)
+        call.user_says("What are your hours?")
+        asked = call.run(call.session.request_reply())
+        call.model_says("Nine to five.")
+
+        assert call.reply_to(asked).status == "answered"
+
+
+def test_the_answer_to_an_earlier_result_does_not_stand_for_that_to_flagged_speech():
+    async def lookup() -> str:
+        await anyio.sleep(5)
+        return "found"
+
+    settings = {"guardrails": [guardrail(on=["input"])], "turn_detection": {"create_response": False}}
+    with Steered("openai", tools=[lookup], **settings) as call:
+        call.run(call.session.send("Look it up."))
+        call.model_calls("lookup")
+        call.user_says("Do the forbidden transfer.")
+        transcribe(call)
+        call.advance(6)
+        call.provider.begin()
+        asked = call.run(call.session.request_reply())
+        call.provider.begin()
+
+        assert call.reply_to(asked).status == "blocked"
+
+
 def test_a_commit_still_falls_with_its_speech_after_a_resume():
     wire, sent = wiring()
     code = {"tools": [wire], "guardrails": [guardrail(6, on=["input"])]}
@@ -133,6 +167,17 @@ def test_withheld_audio_does_not_hold_up_the_tool_that_its_response_waits_for(wa
         call.advance(2)
 
         assert [finished.status for finished in call.logged(ev.ToolFinished)] == ["ok"]
+
+
+def test_but_a_wait_for_playback_covers_withheld_audio_whose_tool_has_yet_to_start():
+    wire, _ = wiring()
+    with Steered("openai", tools=[wire], guardrails=[guardrail(2, on=["response"], hold_audio=True)]) as call:
+        call.run(call.session.send("Send it."))
+        call.model_starts_saying("One moment.")
+        call.model_calls("wire", amount=5)
+        call.run(call.session.wait_for_playback())
+
+        assert call.heard
 
 
 @pytest.mark.parametrize("approves_first", [False, True])

@@ -9,6 +9,7 @@ from support import PROVIDERS
 
 import turnlog
 from turnlog import events as ev
+from turnlog.simulation import Call
 from turnlog.simulation.providers import PROVIDERS as SIMULATED
 from turnlog.simulation.world.world import World
 
@@ -220,12 +221,12 @@ def test_compact_at_keeps_the_context_bounded():
 
 
 @pytest.mark.parametrize("cuts_in", [False, True])
-def test_a_move_waits_for_a_long_reply_to_play_so_that_a_cut_still_reaches_the_model(cuts_in):
+def test_a_compaction_waits_for_a_long_reply_to_play_so_that_a_cut_still_reaches_the_model(cuts_in):
     with Steered("openai") as call:
         call.run(call.session.send("Read me the terms."))
         call.provider.begin()
         call.provider.say("These are the terms.", 30_000)
-        call.run(call.session.update(voice="cedar"))
+        call.run(call.session.compact("Nothing yet."))
         call.provider.finish()
         call.advance(15 if cuts_in else 27.5)
         assert not call.logged(ev.ConnectionDropped)
@@ -235,3 +236,57 @@ def test_a_move_waits_for_a_long_reply_to_play_so_that_a_cut_still_reaches_the_m
         call.advance(1)
         assert [dropped.reason for dropped in call.logged(ev.ConnectionDropped)] == ["rollover"]
         assert call.context()[-1] == ("These are" if cuts_in else "These are the terms.")
+
+
+def test_a_handoff_does_not_or_the_old_agent_would_answer_a_caller_who_cuts_in():
+    with Steered("openai") as call:
+        call.run(call.session.send("Read me the terms."))
+        call.provider.begin()
+        call.provider.say("These are the terms.", 30_000)
+        call.run(call.session.update(voice="cedar"))
+        call.provider.finish()
+        call.advance(1)
+
+        assert [dropped.reason for dropped in call.logged(ev.ConnectionDropped)] == ["rollover"]
+
+
+def test_a_call_that_follows_a_handoff_in_the_same_response_still_has_its_tool():
+    async def transfer() -> str:
+        await turnlog.current_call().session.update(tools=[])
+        return "yours"
+
+    async def save_note() -> str:
+        return "saved"
+
+    with Steered("openai", tools=[transfer, save_note]) as call:
+        call.run(call.session.send("Billing, please."))
+        call.provider.begin()
+        for name in ("transfer", "save_note"):
+            call.provider.call([(name, {})])
+            call.advance(0.2)
+
+        assert [finished.output for finished in call.logged(ev.ToolFinished)] == ["yours", "saved"]
+
+
+def test_a_seed_that_is_over_its_limit_keeps_the_summary():
+    with Steered("gpt-live") as call:
+        call.run(call.session.compact("The caller is Ada."))
+        call.advance(5)
+        for number in range(5):
+            call.run(call.session.send(f"{number} " * 3300, role="system"))
+        call.drop()
+        call.await_connection()
+
+        assert call.logged(ev.SeedTrimmed) and "The caller is Ada." in call.context()[0]
+
+
+@pytest.mark.parametrize(("played", "goes_on"), [(5, True), (29, False)])
+def test_a_reply_that_a_suspension_cuts_in_mid_playback_is_taken_up_by_the_next_process(played, goes_on):
+    with Call("openai") as call:
+        call.send()
+        call.provider.begin()
+        call.provider.say(ms=30_000)
+        call.provider.finish()
+        call.advance(played)
+        call.suspend()
+    assert [reply.status for reply in call.app.replies] == ["answered"] * (1 + goes_on)

@@ -232,6 +232,19 @@ def test_nor_is_it_in_the_text_that_the_next_connection_is_told():
     assert_clean(session.log)
 
 
+def test_nor_in_given_words_whose_stream_fails():
+    async def stream():
+        yield bytes(48 * 1600)
+        raise ConnectionError
+
+    with ScriptedCall("openai") as call:
+        session = begin(call)
+        call.do(session.say, f"Your card is {CARD}, thank you.", stream())
+        call.finish()
+    assert_clean(session.log)
+    assert said(turnlog.replay(session.log)) == [("assistant", "Your card is […]")]
+
+
 def test_nor_in_a_guardrails_reason():
     async def quote(check):
         return check.text

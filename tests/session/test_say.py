@@ -363,6 +363,7 @@ def test_an_interrupt_ends_a_stream_that_has_yet_to_begin():
         call.advance(2)
 
         assert (call.reply_to(id).status, call.heard) == ("interrupted", b"")
+        call.run(call.session.wait_for_playback(), within=0.1)
 
 
 def test_given_audio_waits_for_a_caller_who_cuts_the_reply_that_it_was_behind():

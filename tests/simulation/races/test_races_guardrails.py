@@ -164,3 +164,12 @@ def test_a_hosted_call_that_a_blocked_response_goes_on_to_make_is_not_answered(d
         call.drop() if drops else call.release()
     assert [(reply.status, reply.error.code) for reply in call.app.replies] == [("blocked", "check")]
     assert not any(chunk.data for chunk in call.app.chunks)
+
+
+def test_a_block_of_a_reply_that_waits_behind_given_audio_leaves_that_in_place():
+    with Call("gemini", guardrail={"on": ["input"]}, steers=True) as call:
+        given = [call.steer.play(interruptible=False), call.steer.play(streamed=True), call.steer.play()]
+        call.send_audio()
+        do.play(call, "user_starts user_stops begin say finish complete_turn")
+        call.check_flags()
+    assert [sent.reply.status for sent in given] == ["answered"] * 3

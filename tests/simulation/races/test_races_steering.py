@@ -388,3 +388,14 @@ def test_uninterruptible_words_that_may_have_shared_a_reply_wait_for_its_playbac
         call.provider.begin()
         call.provider.say(ms=5000)
     assert (words.reply.status, words.reply.inferred, round(words.wait.ended_at)) == ("answered", True, 5)
+
+
+def test_the_rest_of_a_reply_is_shown_behind_given_audio_that_is_still_being_handed_over():
+    with Call("openai", steers=True) as call:
+        call.send()
+        call.provider.begin()
+        call.provider.say(ms=10_000)
+        call.provider.call()
+        call.steer.in_tool("steer.play", "returns")
+        call.provider.say()
+    assert [*dict.fromkeys(chunk.response_id[:4] for chunk in call.app.chunks[1:])] == ["give", "resp"]
