@@ -126,7 +126,9 @@ class Reports:
         ends = [record.event for record in records if isinstance(record.event, ev.ResponseEnded)]
         broken = [end.response_id for end in ends if end.status in ("lost", "failed")]
         began = {r.event.response_id: r.at for r in records if isinstance(r.event, ev.AudioBegan)}
-        broken += [id for _, wait, reply in self._waits if wait.to and wait.to.during for id in reply.response_ids]
+        filler = {sent.id for sent in self._app.inputs if sent.during}
+        broken += [id for asked, _, reply in self._waits if asked in filler for id in reply.response_ids]
+        broken += [end.response_id for end in ends if filler.intersection(end.answers)]  # its wait may have raised
         for id, wait, reply in self._waits:
             span, given_at = shown.get(id), self._first_given(reply.response_ids)
             demand(not span or is_near(span.start, wait.at), "report.latency", f"{span} was sent at {wait.at:g}")
