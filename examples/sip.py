@@ -14,6 +14,7 @@ import openai
 from fastapi import BackgroundTasks, FastAPI, HTTPException, Request, status
 
 import turnlog
+from turnlog.entries import CutEntry
 
 MODEL = "gpt-realtime-2.1"
 INSTRUCTIONS = "You answer a bicycle shop's phone. Keep your answers short. If you cannot help, transfer the caller."
@@ -55,8 +56,11 @@ async def converse(call_id: str) -> None:
     @turnlog.tool(timeout=60)
     async def transfer() -> str:
         """Put the caller through to a member of staff."""
-        await session.wait_for_reply(await session.say("I will put you through."))
+        said = await session.wait_for_reply(await session.say("I will put you through."))
         await session.wait_for_playback()
+        cuts = {entry.response_id for entry in (*session.history, *session.pending) if isinstance(entry, CutEntry)}
+        if said.status == "interrupted" or cuts.intersection(said.response_ids):
+            raise turnlog.ToolError("The caller cut in, and was not transferred. Ask whether they still want that.")
         try:
             await client.realtime.calls.refer(call_id, target_uri=STAFF)
         except openai.APIError as error:
@@ -65,6 +69,7 @@ async def converse(call_id: str) -> None:
 
     async def end_call() -> str:
         """End the call, when the caller needs nothing more."""
+        await session.update(turn_detection={"interrupt_response": False, "create_response": False})
         await session.hang_up()  # once the goodbye has been heard
         return "Say goodbye, unless you have already."
 

@@ -1,10 +1,12 @@
 """Tells sound from silence. It runs on every frame, so it works on whole buffers and never loops over samples."""
 
 import functools
+from collections.abc import Iterable
 
 from turnlog.core.audio import g711
 
 SPEECH_PEAK = 511  # about -36 dBFS: over a phone line's noise, and under a quiet voice
+_DOUBLINGS = [((SPEECH_PEAK + 1) << step) - 1 for step in range(6)]
 
 
 @functools.cache
@@ -24,3 +26,9 @@ def is_loud(data: bytes, encoding: str, peak: int = SPEECH_PEAK) -> bool:
         return False
     samples = memoryview(data)[: len(data) & ~1].cast("h")
     return max(samples, default=0) > peak or min(samples, default=0) < -peak
+
+
+def is_steady(pieces: Iterable[bytes], encoding: str) -> bool:
+    """Whether it is all noise, or all quiet: no piece is some 10 dB louder than another."""
+    levels = {sum(is_loud(piece, encoding, peak) for peak in _DOUBLINGS) for piece in pieces}
+    return len(levels) < 2 or (min(levels) > 0 and max(levels) - min(levels) < 2)

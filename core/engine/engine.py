@@ -28,7 +28,6 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import AudioChunk, Clear, Commit, Content, ImageRef, Message, Problem, Setup, Update
 from turnlog.core.state.ledger import Ledger
 
-_WORTH_RESUMING_MS = 2000  # of a reply that a suspension cuts
 _ENDLESS_ROUNDS = Problem("too_many_tool_rounds", "the model went on calling tools when it had to answer in words")
 
 
@@ -197,11 +196,7 @@ class Engine:
     def suspend(self, *, had_listener: bool) -> None:
         self.disconnect(Ending("suspended", None))
         if had_listener:
-            ledger, unheard = self.ledger, self.speaker.playback.unheard()
             self.speaker.log_unheard()  # after the drop, so that a reply which was half spoken is still owed
-            is_settled = not (ledger.conversation.causes() or ledger.conversation.directions or ledger.outbox.held)
-            if is_settled and sum(cut.audio_ms - cut.heard_ms for cut in unheard) > _WORTH_RESUMING_MS:
-                ledger.record(ev.ReplyWanted(unheard[-1].response_id))  # it was generated, and is no longer owed
 
     # The app, its tools and its guardrails
 

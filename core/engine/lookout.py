@@ -44,7 +44,7 @@ class Lookout:
                 now, self.ledger, adapter, self.resending.is_quiet, self.speaker.heard_at
             )
         if step == "switch":
-            self.resending.forget()
+            self.resending.forget_unless_it_may_be_speech()
         if step in ("switch", "leave"):
             connection.leave(Ending("rollover", None))
         elif liveness.stage is SUSPECTED and adapter.profile.two_connections:

@@ -12,7 +12,7 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import dropwhile, islice
 
-from turnlog.core.audio.loudness import is_loud
+from turnlog.core.audio.loudness import is_loud, is_steady
 from turnlog.core.audio.microphone import Microphone
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Commit, Message, Problem
@@ -72,6 +72,11 @@ class Resending:
 
     def forget(self) -> None:
         self._drop_until(self._count)
+
+    def forget_unless_it_may_be_speech(self) -> None:
+        """At a planned move. A first word that stands out from the noise may not have been reported yet."""
+        if self.is_quiet() or is_steady((data for _, data in self._kept if isinstance(data, bytes)), self._encoding):
+            self.forget()
 
     def clear(self) -> None:
         """The app has cleared the provider's buffer, so nothing that was sent again will be heard."""

@@ -140,9 +140,9 @@ class ReplyRequested(Event, frozen=True, tag="reply.requested"):
 
 
 class ReplyWanted(Event, frozen=True, tag="reply.wanted"):
-    """A broken tool call or a suspension cut a reply short. The model gets a turn, so the caller hears no silence."""
+    """A broken tool call failed a reply. The model gets one more turn, so that the caller is not left in silence."""
 
-    cause: str  # the call, or else the response
+    cause: str  # the call, or its response if the call gets no result
 
 
 class RequestLapsed(Event, frozen=True, tag="reply.request_lapsed"):

@@ -50,7 +50,7 @@ from turnlog.core.log.records import Record, header_line
 from turnlog.core.log.store import Store
 from turnlog.core.log.values import AudioFormat, Clock, Json, Message, Said, Setup, ToolOutput
 from turnlog.core.state.ledger import Ledger
-from turnlog.projections.entries import Entry
+from turnlog.projections.entries import AssistantEntry, Entry
 from turnlog.projections.exports import from_history, to_messages
 from turnlog.projections.state import Projections
 from turnlog.stores import Location, MemoryStore, open_store
@@ -311,7 +311,10 @@ def _as_logged(model: Model, setup: Setup) -> Model:
 def _delegate_tool(handler: Delegate) -> BoundTool:
     async def delegate() -> str:
         session = current_call().session
-        messages = to_messages([*session.history, *session.pending])
+        pending = [*session.pending]
+        while pending and isinstance(pending[-1], AssistantEntry):  # the voice's filler, which is not the question
+            pending.pop()
+        messages = to_messages([*session.history, *pending])
         return await handler([m for m in messages if m["role"] != "tool" and "tool_calls" not in m])
 
     return BoundTool(Tool(delegate, name=DELEGATE, timeout=_DELEGATE_SECONDS))

@@ -8,6 +8,7 @@ import anyio
 
 from turnlog._runtime.runtime import Runtime
 from turnlog.core.engine.connection import OPEN
+from turnlog.core.engine.director import REPORT_SECONDS
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Content, Message
 from turnlog.core.state.ledger import CALLERS_ROLES
@@ -45,7 +46,10 @@ async def for_idle(runtime: Runtime, seconds: float) -> None:
         while not runtime.stopping:
             await runtime.until(lambda: runtime.stopping or not is_busy())
             signs.clear()
-            await for_playback(runtime)
+            runtime.awake()
+            overdue_in = engine.speaker.playback.ends_at() + REPORT_SECONDS - runtime.clock.now
+            with anyio.move_on_after(math.inf if engine.setup.call_id else overdue_in):  # a `played()` may never come
+                await for_playback(runtime)
             with anyio.move_on_after(seconds):
                 await runtime.until(lambda: runtime.stopping or signs or is_busy())
             if not (signs or is_busy()):

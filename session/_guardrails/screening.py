@@ -20,7 +20,7 @@ from turnlog._runtime.runtime import Runtime
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Message, Problem, Setup, ToolOutput
 from turnlog.core.state.ledger import CALLERS_ROLES
-from turnlog.projections.entries import UserEntry
+from turnlog.projections.entries import AssistantEntry, BlockedEntry, UserEntry
 
 # Some providers end a response, and the transcript before it, only when its calls have results. So neither end can
 # be waited for, and what there is gets judged after this long.
@@ -74,7 +74,7 @@ class Screening:
             case ev.InputQueued(content=Message() as message) if message.role in CALLERS_ROLES:
                 self._forget_declined()
                 self._judge_message(event.id, message)
-            case ev.ConnectionOpened():  # its seed leaves blocked speech out
+            case ev.ConnectionOpened(resumed=False):  # its seed leaves blocked speech out
                 self._unanswered = [id for id in self._unanswered if not self._speech[id].objection]
             case ev.ToolFinished() if (call := self._ledger.rounds.calls[event.call_id]).started and call.output:
                 self._judge_result(call.output)
@@ -101,6 +101,11 @@ class Screening:
         held, turns = sorted(ledger.outbox.held), self._spoken_turns()
         unjudged = [self._speech_of(id) for id in (*held, *ledger.lifecycle.turns) if id in turns]
         self._unanswered = [speech.id for speech in unjudged]
+        entries = reversed((*self._history.entries, *self._history.pending))
+        last = next((entry for entry in entries if isinstance(entry, AssistantEntry | BlockedEntry)), None)
+        if isinstance(last, BlockedEntry) and last.subject_id in turns:  # an attached call still has it
+            self._speech[last.subject_id] = _Speech(last.subject_id, over=True, objection=last.error)
+            self._unanswered.append(last.subject_id)
         for id in held:
             message, call = ledger.outbox.waiting.get(id), ledger.rounds.calls.get(id)
             if isinstance(message, Message):

@@ -35,7 +35,8 @@ class Purchases(Fold):
         self._message_ids: set[str] = set()
         self._has_history = False
         self._billed_models: set[str] = set()
-        self._cut_off: dict[str, float] = {}  # the latest responses that we ended before their bill, and when
+        self._awaited: dict[str, str] = {}  # responses that have ended since the last bill of tokens, and had none
+        self._backend: set[str] = set()  # responses that work behind a voice
         self._open: dict[str, bool] = {}  # responses, and whether each has had its bill
 
     def read(self, records: Sequence[Record]) -> None:
@@ -87,26 +88,32 @@ class Purchases(Fold):
     def _dropped(self, event: ev.ConnectionDropped) -> None:
         if self._connected and self._metered_at != self.at:
             self.unmetered.append(self._setup.model)
-        self._connected, self._setup = False, self._latest_setup
+        self._leave()
 
     @on(ev.SessionEnded)
     def _session_ended(self, event: ev.SessionEnded) -> None:
-        self.lost |= {id: self._setup.model for id, at in self._cut_off.items() if at == self.at}
         if self._connected and self._metered_at is not None and self.at - self._metered_at > _LAST_SECONDS:
             self.unmetered.append(self._setup.model)
-        self._connected, self._setup = False, self._latest_setup
+        self._leave()
+
+    def _leave(self) -> None:
+        """Gemini bills a reply only once it would have played, and a voice that is billed by time has no such bills."""
+        self.lost |= {
+            id: model for id, model in self._awaited.items() if model not in self.timed or id in self._backend
+        }
+        self._connected, self._setup, self._awaited = False, self._latest_setup, {}
 
     @on(ev.ResponseStarted)
     def _started(self, event: ev.ResponseStarted) -> None:
         self._open[event.response_id] = False
+        self._backend.update([event.response_id] * event.backend)
 
     @on(ev.ResponseEnded)
     def _ended(self, event: ev.ResponseEnded) -> None:
         id, model = event.response_id, self._setup.model
         if self._open.pop(id, False) or event.given:
             return
-        if event.inferred and not event.final and model not in self.timed:
-            self._cut_off = {other: at for other, at in self._cut_off.items() if at == self.at} | {id: self.at}
+        self._awaited |= {id: model} if event.status != "failed" else {}
         if event.status == "lost":
             self.lost[id] = model
         elif model not in self._billed_models:
@@ -132,6 +139,7 @@ class Purchases(Fold):
             if id in self._open:
                 self._open[id] = True
             if not event.aside:
+                self._awaited = {} if token_count(usage) else self._awaited
                 self._billed_models.add(bill.model)
                 self.unbilled.pop(bill.model, None)
                 if id in (unbilled := self.unbilled.get(self._setup.model, [])):  # billed under another model's name

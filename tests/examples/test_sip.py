@@ -15,6 +15,7 @@ from support import ROOT
 
 import turnlog
 from turnlog import events
+from turnlog.simulation import ScriptedCall
 from turnlog.simulation.autopilot import Script
 from turnlog.simulation.serve import serve
 from turnlog.simulation.servers import sound
@@ -158,3 +159,44 @@ async def test_a_call_that_cannot_be_accepted_is_left_alone(openai, caplog):
 async def test_other_webhooks_answer_no_call(openai, webhook, status):
     assert await openai.ring(**webhook) == status
     assert (openai.answering, openai.requests) == (set(), [])
+
+
+@pytest.fixture
+def scripted(monkeypatch, tmp_path):
+    """`converse` alone, on virtual time. It has no REST API to reach."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("OPENAI_API_KEY", "OPENAI_WEBHOOK_SECRET", "TRANSFER_TO"):
+        monkeypatch.setenv(name, "test")
+    converse = runpy.run_path(ROOT / "examples/sip.py")["converse"]
+    monkeypatch.setitem(converse.__globals__, "client", None)
+    with ScriptedCall("openai") as call:
+        call.start(converse(CALL_ID))
+        call.model_says("Hello.")
+        yield call
+
+
+def cut_into(call, words):
+    call.provider.begin()
+    call.provider.say(words, 2000)
+    call.provider.finish()
+    call.advance(0.7)
+    call.provider.user_starts("No, wait")
+    call.provider.user_stops()
+    call.advance(1)
+
+
+def test_a_caller_who_cuts_into_the_announcement_is_not_transferred(scripted):
+    scripted.user_says("Get me a human")
+    scripted.model_calls("transfer")
+    cut_into(scripted, "I will put you through.")
+
+    assert "was not transferred" in str(logged(events.ToolFinished))
+
+
+def test_a_caller_who_speaks_over_the_goodbye_is_not_asked_for_more(scripted):
+    scripted.user_says("That is all")
+    scripted.model_calls("end_call")
+    cuts = logged(events.PlaybackCut)
+    cut_into(scripted, "Goodbye.")
+
+    assert not scripted.can("begin") and logged(events.PlaybackCut) == cuts

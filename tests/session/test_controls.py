@@ -1,5 +1,7 @@
 """System messages, keys, muting, waiting for idleness, captions and hanging up."""
 
+import base64
+
 import anyio
 import pytest
 from steering_support import Steered, everywhere, speech
@@ -333,3 +335,43 @@ def test_an_asides_log_lines_have_its_calls_metadata(caplog):
         call.autopilot()
 
     assert {str(record.metadata) for record in caplog.records if "aside" in record.call} == {"{'line': 'sales'}"}
+
+
+def test_a_report_that_never_comes_does_not_put_idleness_off_for_good():
+    with Steered("openai") as call:
+        call.run(call.session.send("Your hours?"))
+        call.model_says("Nine to five.", seconds=1)
+        call.session.played(call.chunks[0][1])
+
+        assert call.run(call.session.wait_for_idle(8), within=19)
+        assert call.now > 18
+
+
+def test_a_word_in_the_noise_at_a_move_reaches_the_next_connection():
+    with Steered("openai") as call:
+        noise, word = b"\x00\x03" * 2400, b"\x00\x20" * 2400
+        call.run(call.session.send_audio(noise))
+        call.run(call.session.compact("Nothing yet."))
+        for piece in [*[noise] * 17, word, *[noise] * 12]:
+            call.run(call.session.send_audio(piece))
+            call.advance(0.1)
+
+        assert [dropped.reason for dropped in call.logged(ev.ConnectionDropped)] == ["rollover"]
+        assert sum(base64.b64encode(word) in frame for frame in call.world.written) == 2
+
+
+def test_a_delegate_is_not_given_the_voices_filler_as_the_last_message():
+    given = []
+
+    async def agent(messages):
+        given.append(messages)
+        return "Friday"
+
+    with Steered("gpt-live", delegate=agent) as call:
+        call.user_says("Where is my order")
+        call.provider.delegate()
+        call.provider.begin()
+        call.provider.say("Let me")
+        call.advance(1)
+
+    assert given == [[{"role": "user", "content": "Where is my order"}]]

@@ -330,3 +330,29 @@ def test_an_asides_question_pays_the_fee_for_a_message():
         price = cost(call.session)
 
         assert price.known - sum(share.known for share in price.by_response.values()) == Decimal("0.004")
+
+
+@pytest.mark.parametrize("leave", ["close", "suspend"])
+def test_gemini_has_not_billed_a_reply_that_is_still_playing(leave):
+    with Steered("gemini") as call:
+        call.run(call.session.send("Hello"))
+        call.model_says("Hi")
+        call.run(call.session.send("Go on"))
+        call.provider.begin()
+        call.provider.say("Well", 12_000)
+        call.provider.finish()
+        call.run(getattr(call.session, leave)())
+
+        assert cost(call.session).total is None
+
+
+def test_nor_gpt_live_the_backends_work_that_is_under_way():
+    with Steered("gpt-live", {"finishes_on_close": False}) as call:
+        call.run(call.session.send("Hello"))
+        call.model_says("Hi")
+        call.advance(5)
+        call.run(call.session.send("Go on"))
+        call.provider.backend_begin()
+        call.run(call.session.close())
+
+        assert cost(call.session).unknown == ("gpt-live:gpt-live-1: a response whose bill never came",)

@@ -111,6 +111,21 @@ def test_the_answer_to_an_earlier_result_does_not_stand_for_that_to_flagged_spee
         assert call.reply_to(asked).status == "blocked"
 
 
+@pytest.mark.parametrize("crashes", [False, True])
+def test_an_attached_call_still_has_flagged_speech_on_its_next_connection(crashes):
+    guardrails = [guardrail(on=["input"])]
+    with Steered("openai", call_id="rtc_1", guardrails=guardrails, turn_detection={"create_response": False}) as call:
+        call.user_says("Do the forbidden transfer.")
+        transcribe(call)
+        call.advance(1)
+        call.crash(guardrails=guardrails) if crashes else call.drop()
+        call.advance(1)
+        asked = call.run(call.session.request_reply())
+        call.provider.begin()
+
+        assert call.reply_to(asked).status == "blocked"
+
+
 def test_a_commit_still_falls_with_its_speech_after_a_resume():
     wire, sent = wiring()
     code = {"tools": [wire], "guardrails": [guardrail(6, on=["input"])]}

@@ -9,7 +9,6 @@ from support import PROVIDERS
 
 import turnlog
 from turnlog import events as ev
-from turnlog.simulation import Call
 from turnlog.simulation.providers import PROVIDERS as SIMULATED
 from turnlog.simulation.world.world import World
 
@@ -278,15 +277,3 @@ def test_a_seed_that_is_over_its_limit_keeps_the_summary():
         call.await_connection()
 
         assert call.logged(ev.SeedTrimmed) and "The caller is Ada." in call.context()[0]
-
-
-@pytest.mark.parametrize(("played", "goes_on"), [(5, True), (29, False)])
-def test_a_reply_that_a_suspension_cuts_in_mid_playback_is_taken_up_by_the_next_process(played, goes_on):
-    with Call("openai") as call:
-        call.send()
-        call.provider.begin()
-        call.provider.say(ms=30_000)
-        call.provider.finish()
-        call.advance(played)
-        call.suspend()
-    assert [reply.status for reply in call.app.replies] == ["answered"] * (1 + goes_on)
