@@ -90,7 +90,7 @@ class Speech:
 
     def holds_requests(self) -> bool:
         """A request now would talk over the user, or collide with the reply to them."""
-        if self._expected is not None or (self.commits and self.detecting):
+        if self._expected is not None or (self.commits and (self.detecting or self.commit_starts_reply)):
             return True
         if not (self.open and self.detecting) and not (self.commit_starts_reply and self.buffered_ms):
             return False

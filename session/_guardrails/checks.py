@@ -60,12 +60,10 @@ class Checks:
         """Messages that are not in history yet. Without them, a text split over two sends is never seen whole."""
         outbox = self._engine.ledger.outbox
         for other in itertools.takewhile(id.__ne__, outbox.waiting) if id in outbox.waiting else ():
-            if isinstance(said := outbox.waiting[other], Message) and not (
-                is_retold(said) or other in outbox.resending
-            ):
-                yield from exports.chat_messages(
-                    [(other, wording.keys_pressed(said.text) if said.role == "keys" else said)]
-                )
+            said = outbox.waiting[other]
+            if isinstance(said, Message) and not is_retold(said) and other not in outbox.resending:
+                worded = wording.keys_pressed(said.text) if said.role == "keys" else said
+                yield from exports.chat_messages([(other, worded)])
 
     def _parts(self, message: Message) -> list[Json]:
         parts: list[Json] = [{"type": "text", "text": message.text}] if message.text else []

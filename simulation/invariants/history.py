@@ -88,7 +88,8 @@ def _could_keep_a_place(call: Observed, speech: Item | Response, reply: Response
     """For a transcript that trails: until the reply's turn ends, and beyond if nothing else explains the reply."""
     overtaken = any(read(bill.frame, read_tick(speech.shown)) for bill in reply.bills)
     is_overdue = speech.shown and reply.shown and speech.shown.read_at - reply.shown.read_at >= _PLACE_SECONDS
-    return reply.answers == [speech] and not is_overdue and not (overtaken and call.app.inputs)
+    is_speech = isinstance(speech, Item) and speech.kind == "speech"  # a send has only its receipt to show its place
+    return is_speech and reply.answers == [speech] and not is_overdue and not (overtaken and call.app.inputs)
 
 
 def _transcript_may_have_shifted(call: Observed, conversation: list[Item | Response], fact: Item | Response) -> bool:

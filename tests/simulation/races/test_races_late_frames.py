@@ -362,3 +362,36 @@ def test_a_hosted_result_keeps_its_place_among_the_frames_of_one_read():
         call.send("Hello")
         call.release(one_read=True)
     assert [line.partition(":")[0] for line in call.transcript()[:4]] == ["user", "call", "result", "user"]
+
+
+def test_a_request_waits_for_a_commit_whose_reply_an_overdue_one_was_taken_for():
+    with Call("xai", turn_detection=None, steers=True) as call:
+        call.send_audio()
+        first = call.commit_audio()
+        call.steer.play()
+        call.send_audio()
+        call.advance(4)
+        call.provider.notice_speech()
+        call.hold_sends()
+        call.commit_audio()
+        do.play(call, "begin say")
+        call.interrupt()
+        call.provider.finish()
+    assert (first.reply.status, call.truth.refusals[1:]) == ("answered", [])
+
+
+def test_a_voice_that_speaks_between_a_result_and_its_receipt_seems_to_come_first():
+    with Call("gpt-live") as call:
+        call.advance(0.7)
+        call.provider.user_starts()
+        call.suspend()
+        call.provider.backend_begin()
+        call.hold_sends()
+        call.provider.call()
+        call.tool_returns()
+        do.play(call, "finish begin")
+        call.deliver_send()
+        call.provider.say()
+        call.release()
+        do.play(call, "backend_begin backend_finish say")
+    assert call.judge.exemptions["unseen_start"]
