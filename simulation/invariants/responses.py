@@ -104,7 +104,9 @@ def _paused(call: Observed, response: Response) -> bool:
     first, last = read_tick(frames[0]), read_tick(frames[-1])
     user_spoke = any(i.kind == "speech" and read(i.shown, last) and not read(i.shown, first) for i in call.truth.items)
     silenced = any(tick < last for tick in (*call.app.interruptions, *(tick for tick, _ in call.app.flagged)))
-    work = [r for r in call.truth.responses if r.id and read(r.shown, last) and not read(r.shown, first)]
+    earlier = [r for r in call.truth.responses if call.is_live_speech(r) and r.words and read(r.words[-1][0], first)]
+    began = read_tick(earlier[-1].shown) if earlier and _runs_on(call, earlier[-1], response) else first
+    work = [r for r in call.truth.responses if r.id and read(r.shown, last) and not read(r.shown, began)]
     if work and not long_pause:
         return call.excuse("unmarked_speech")
     return (long_pause or user_spoke or silenced) and call.excuse("long_silence")
