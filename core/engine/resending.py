@@ -17,6 +17,7 @@ from turnlog.core.audio.microphone import Microphone
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Commit, Message, Problem
 from turnlog.core.state.ledger import Ledger
+from turnlog.core.state.lifecycle import OpenResponse
 
 UNSEEN_SECONDS = 1.5  # from the start of speech to its first sign, where that is a transcript
 ONSET_SECONDS = 0.3  # of quiet ahead of it, for a soft first sound
@@ -32,6 +33,7 @@ class _Turn:
     end: int  # the number of the first piece that is known to come after it
     was_owed: bool  # a reply, at any time; if not, the app may be waiting for its words
     stopped: bool = False
+    outlasted_reply: bool = False  # one that began early and was stopped, so the provider would have begun another
     commit: str = ""
 
 
@@ -102,6 +104,7 @@ class Resending:
             case ev.SpeechStopped() | ev.TranscriptExtended() | ev.TranscriptRevised():
                 if (turn := self._turns.get(event.turn_id)) and not turn.stopped:
                     turn.end, turn.stopped = self._count, isinstance(event, ev.SpeechStopped)
+                    turn.outlasted_reply = turn.stopped and turn.was_owed and not self._is_owed(event.turn_id)
             case ev.InputJoined(turn_id=str(id)) if id in self._turns:
                 self._turns[id].commit = event.id
                 self._turns[id].was_owed |= event.id in self._ledger.conversation.causes()
@@ -121,6 +124,14 @@ class Resending:
 
     def _cause_of(self, turn_id: str) -> str:
         return self._turns[turn_id].commit or turn_id
+
+    def _replies_to(self, turn_id: str) -> dict[str, OpenResponse]:
+        cause = self._cause_of(turn_id)
+        return {id: reply for id, reply in self._ledger.lifecycle.responses.items() if cause in reply.answers}
+
+    def _is_owed(self, turn_id: str) -> bool:
+        is_cut = any(reply.cut for reply in self._replies_to(turn_id).values())
+        return self._cause_of(turn_id) in self._ledger.conversation.causes() and not is_cut
 
     def _make_safe(self, turn_id: str) -> None:
         """And all before it, or the conversation would change its order."""
@@ -196,15 +207,14 @@ class Resending:
         is_kept = not self._turns[id].commit or any(piece == cause for _, piece in self._kept)
         if (turn := ledger.lifecycle.turns.get(id)) is None or not is_kept:
             return False
-        replies = {name: reply for name, reply in ledger.lifecycle.responses.items() if cause in reply.answers}
-        is_being_spoken = not (ledger.connections.setup.turn_detection or turn.commit_id or self._turns[id].stopped)
-        is_owed = cause in ledger.conversation.causes() and not any(reply.cut for reply in replies.values())
+        is_being_spoken = not (turn.commit_id or self._turns[id].stopped)
         behind = dropwhile(id.__ne__, (entry for entry, _ in ledger.conversation.seed()[0]))
-        is_answered = any(reply.chars or name in ledger.audio_ms for name, reply in replies.items())
+        is_answered = any(reply.chars or name in ledger.audio_ms for name, reply in self._replies_to(id).items())
         is_overtaken = is_answered or any(entry not in self._turns for entry in behind)
         has_enough_words = turn.chars and (is_overtaken or self._turns[id].began_at < self._whole_since)
         is_for_the_app = not (self._turns[id].was_owed or is_overtaken)
-        return (is_owed or is_being_spoken or is_for_the_app) and not has_enough_words
+        is_due = self._is_owed(id) or self._turns[id].outlasted_reply
+        return (is_due or is_being_spoken or is_for_the_app) and not has_enough_words
 
     @property
     def has_words(self) -> bool:

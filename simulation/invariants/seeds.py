@@ -50,8 +50,9 @@ def complete(call: Observed) -> None:
     opened = openings[0 if "call_id" in call.settings else -1]
     left_out |= {event.turn_id for event in events[opened:] if isinstance(event, ev.SpeechStarted)}
     dialled = max((n for n, event in enumerate(events[:opened]) if isinstance(event, ev.ConnectionDropped)), default=0)
-    cuts = [(number > dialled, e.response_id) for number, e in enumerate(events) if isinstance(e, ev.PlaybackCut)]
-    left_out |= {id for is_later, id in cuts if is_later and (False, id) in cuts}  # the app has moved a seeded cut
+    cuts = [(number, e.response_id) for number, e in enumerate(events) if isinstance(e, ev.PlaybackCut)]
+    first_cut = {id: number for number, id in reversed(cuts)}
+    left_out |= {id for n, id in cuts if dialled < n and first_cut[id] < min(n, opened)}  # the app moved a seeded cut
     conversation = call.truth.conversations[-1]
     has = {word for fact in conversation for word in contents(fact)}
     refused = {event.id for event in events if isinstance(event, ev.InputRejected)}

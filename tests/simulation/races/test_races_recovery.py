@@ -1,5 +1,6 @@
 """Drops, freezes, outages and crashes, as exploration shrank them. `Call` checks every invariant at each step."""
 
+import pytest
 from field_support import logged
 
 import turnlog
@@ -376,5 +377,31 @@ def test_a_cut_that_the_app_moves_during_a_handshake_is_too_late_for_its_seed():
         call.provider.say()
         call.interrupt(130)
         call.drop(1001, after_frames=True)
+        call.interrupt(played_chars=5)
+    assert [cut.heard_chars for cut in logged(call, ev.PlaybackCut)] == [2, 5]
+
+
+@pytest.mark.parametrize("moves", ["", "user_stops"])
+def test_speech_that_went_on_after_its_early_reply_was_interrupted_is_sent_again(moves):
+    with Call("xai") as call:
+        call.send_audio()
+        do.play(call, "user_starts begin_early")
+        call.interrupt()
+        call.send(respond=False)
+        call.send_audio()
+        do.play(call, moves)
+        call.drop()
+    assert [event.turn_ids for event in logged(call, ev.SpeechResent)] == [("turn_1_1",)]
+
+
+def test_a_cut_that_the_app_moves_after_it_was_seeded_stays_where_it_was_on_that_connection():
+    with Call("openai", output="text") as call:
+        call.send()
+        call.fail_next_send()
+        do.play(call, "begin call say say")
+        call.drop()
+        call.advance(0.2)
+        call.interrupt(played_chars=2)
+        call.advance(0.1)
         call.interrupt(played_chars=5)
     assert [cut.heard_chars for cut in logged(call, ev.PlaybackCut)] == [2, 5]
