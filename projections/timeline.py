@@ -326,7 +326,8 @@ class Timeline(Fold):
     def _tool_finished(self, event: ev.ToolFinished) -> None:
         call = self._call(event.call_id)
         call.name, call.result = event.name, event
-        call.steps = call.steps or [Span(*self._here("result"))]
+        if not call.steps or call.steps[-1].status == "crash":
+            call.steps.append(Span(*self._here("result")))
         self._end_call(call, event.status)
 
     def _end_call(self, call: Call, status: str) -> None:

@@ -27,6 +27,8 @@ from turnlog.core.state.rounds import Call
 HOSTED_SECONDS = 120  # for a hosted call's approval, and again for its result
 CLEANUP_SECONDS = 3  # for a tool that was cancelled
 
+_UNKNOWN = failure("unknown", "The process stopped while this ran. It may or may not have taken effect.")
+
 
 @dataclass
 class Run:
@@ -63,6 +65,7 @@ class Runner:
         """
         self.tools = tools  # all that the session was given; the log says which are on
         self._running: dict[str, anyio.CancelScope] = {}
+        self._to_repeat: set[str] = set()  # an earlier process began them, so it is never true that they did not run
         self._runtime = runtime
         self._session = session
         self._cleared = cleared
@@ -85,10 +88,12 @@ class Runner:
             if not call.runnable:
                 finish(*failure("not_run", "The call was cut off."))
             elif call.started and (call.voided or call.redacted or not (tool and tool.tool.idempotent)):
-                finish(*failure("unknown", "The process stopped while this ran. It may or may not have taken effect."))
+                finish(*_UNKNOWN)
             elif call.redacted:
                 finish(*failure("not_run", "The process stopped, and the arguments were not kept. Ask for them again."))
             else:
+                if call.started:
+                    self._to_repeat.add(call.id)
                 self._start(call)
 
     def _start(self, call: Call) -> None:
@@ -96,7 +101,7 @@ class Runner:
 
     def _finish(self, call: Call, outcome: Outcome | None) -> None:
         if outcome and not call.output and self._runtime.awake():
-            self._runtime.engine.finish_call(call.id, *outcome)
+            self._runtime.engine.finish_call(call.id, *(_UNKNOWN if call.id in self._to_repeat else outcome))
             self._runtime.pump()
 
     async def _run(self, call: Call, tool: BoundTool | None) -> None:
@@ -191,7 +196,10 @@ class Runner:
 
     async def _invoke(self, run: Run, bound: Callable[[], Any]) -> None:
         def begin() -> Any:
-            return bound() if run.claim("begun") else None
+            if not run.claim("begun"):
+                return None
+            self._to_repeat.discard(run.call.id)
+            return bound()
 
         CURRENT.set(run)
         try:

@@ -131,8 +131,9 @@ def hang_up(call: Observed) -> None:
         has_cause = call.cuts or call.ignored_barge_ins or app.flagged or call.doubts or app.process
         unheard = [event for event in at_end if isinstance(event, ev.PlaybackCut) and not has_cause]
         if call.provider == "gpt-live":  # it can begin to speak unasked while we wait for its last bill
-            unasked = {e.response_id for e in at_end if isinstance(e, ev.ResponseStarted) and not e.answers}
-            unheard = [cut for cut in unheard if cut.response_id not in unasked]
+            since = (record.event for record in app.records[asked:])
+            unasked = {e.response_id for e in since if isinstance(e, ev.ResponseStarted) and not e.answers}
+            unheard = [cut for cut in unheard if cut.response_id not in unasked or cut.heard_ms]
         waited = call.world.loop.time() - app.hung_up_at >= _HANG_UP_PATIENCE_SECONDS
         demand(waited or not (cut_off or unheard), "steer.hang_up", f"it cut off {unheard or cut_off[:1]}")
 

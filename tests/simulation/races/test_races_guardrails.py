@@ -173,3 +173,15 @@ def test_a_block_of_a_reply_that_waits_behind_given_audio_leaves_that_in_place()
         do.play(call, "user_starts user_stops begin say finish complete_turn")
         call.check_flags()
     assert [sent.reply.status for sent in given] == ["answered"] * 3
+
+
+def test_a_call_that_is_blocked_after_a_crash_cut_its_run_short_may_have_taken_effect():
+    with Call("gemini", tool={"idempotent": True}, guardrail={"on": ["response"], "timeout": 600}) as call:
+        call.send()
+        do.play(call, "begin call")
+        call.advance(1)
+        call.check_passes()
+        call.crash()
+        call.check_flags()
+    assert len(call.app.runs) == 1
+    assert [result.status for result in logged(call, ev.ToolFinished)] == ["unknown"]
