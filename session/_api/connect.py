@@ -61,6 +61,7 @@ Delegate = Callable[[list[Json]], Awaitable[str]]
 Recording = Literal["audio", "frames"]
 
 _DELEGATE_SECONDS = 120
+_NO_REPORT = "That is over, with nothing to report."  # the voice would read out "null"
 
 
 @dataclass
@@ -315,7 +316,8 @@ def _delegate_tool(handler: Delegate) -> BoundTool:
         while pending and isinstance(pending[-1], AssistantEntry):  # the voice's filler, which is not the question
             pending.pop()
         messages = to_messages([*session.history, *pending])
-        return await handler([m for m in messages if m["role"] != "tool" and "tool_calls" not in m])
+        result = await handler([m for m in messages if m["role"] != "tool" and "tool_calls" not in m])
+        return _NO_REPORT if result is None or not str(result).strip() else result
 
     return BoundTool(Tool(delegate, name=DELEGATE, timeout=_DELEGATE_SECONDS))
 

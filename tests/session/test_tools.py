@@ -317,6 +317,16 @@ def test_a_delegate_that_raises_does_not_leave_the_caller_in_silence():
         assert "the agent is down" not in str(call.truth.items)  # the voice would read it out
 
 
+@pytest.mark.parametrize("result", [None, "", " "])
+def test_a_delegate_that_returns_no_text_is_told_to_the_voice_in_words(result):
+    async def handler(messages):
+        return result
+
+    with Call("gpt-live", tools=[], delegate=handler) as call:
+        assert (delegating(call, "Cancel my order.").status, statuses(call)) == ("answered", ["ok"])
+        assert "nothing to report" in str(call.truth.items) and "null" not in str(call.truth.items)
+
+
 @pytest.mark.parametrize("drops_first", [False, True])
 def test_nor_does_a_later_connection_get_the_error(drops_first):
     with Call("gpt-live", delegate=True) as call:
