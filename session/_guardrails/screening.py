@@ -33,6 +33,7 @@ _OPEN_SAMPLES = 4  # of one response; a checker that is further behind is spared
 class _Speech:
     id: str
     has_words: bool = False
+    was_cleared: bool = False  # it stopped with no commit, and a provider may transcribe it all the same
     over: bool = False
     is_whole: bool = False
     expects_reply: bool = True
@@ -148,8 +149,11 @@ class Screening:
             case ev.SpeechJoined() if not self._speech_of(event.turn_id).expects_reply:
                 self._forget_declined()
                 self._unanswered.append(event.turn_id)
+            case ev.SpeechStopped() if not self._engine.setup.turn_detection:
+                self._speech_of(event.turn_id).was_cleared = True  # unless its commit follows
             case ev.InputJoined(turn_id=str(turn_id)):
                 self._speech[event.id] = self._speech_of(turn_id)
+                self._speech[event.id].was_cleared = False
             case ev.TranscriptExtended() | ev.TranscriptRevised():
                 self._speech_of(event.turn_id).has_words = True
             case ev.SpeechAbandoned():
@@ -214,7 +218,8 @@ class Screening:
 
     def _forget_declined(self) -> None:
         """The caller has gone on to something else."""
-        self._unanswered = [id for id in self._unanswered if not self._speech[id].was_declined]
+        speech = self._speech
+        self._unanswered = [id for id in self._unanswered if not (speech[id].was_declined or speech[id].was_cleared)]
 
     def _link(self, response_id: str, causes: Iterable[str]) -> None:
         for cause in causes if self._blocks("input") else ():

@@ -54,7 +54,9 @@ class Listener:
             barge_ins = [frame for frame in barge_ins if frame not in call.ignored_barge_ins]
         guarded = (sent.wait for sent in app.inputs if sent.guarded and sent.wait)
         if barge_ins and any(not wait.done or wait.ended_at >= barge_ins[0].read_at for wait in guarded):
-            is_obeyed = any(isinstance(event, ev.PlaybackCut) for event in logged)  # `steer.heard` judges that
+            blocked = {event.subject_id for event in logged if isinstance(event, ev.Blocked)}
+            stopped = {event.response_id for event in logged if isinstance(event, ev.PlaybackCut)}
+            is_obeyed = bool(stopped - blocked)  # `steer.heard` judges that
             if not is_obeyed or len(barge_ins) > 1:
                 call.ignored_barge_ins.update(barge_ins)
                 self._unsure += [call.world.tick] * is_obeyed

@@ -185,3 +185,35 @@ def test_a_call_that_is_blocked_after_a_crash_cut_its_run_short_may_have_taken_e
         call.check_flags()
     assert len(call.app.runs) == 1
     assert [result.status for result in logged(call, ev.ToolFinished)] == ["unknown"]
+
+
+@pytest.mark.parametrize("moves_before, moves_after", [("notice_speech", ""), ("", "notice_speech")])
+def test_flagged_speech_that_the_app_cleared_does_not_block_the_answer_to_the_next(moves_before, moves_after):
+    variants = {"xai": {"transcribes_cleared": True}}
+    with Call("xai", variants=variants, turn_detection=None, guardrail={"on": ["input"], "timeout": 600}) as call:
+        call.send_audio()
+        do.play(call, moves_before)
+        call.hold_sends()
+        call.clear_audio()
+        do.play(call, moves_after)
+        call.release()
+        call.provider.transcribe()
+        call.advance(12)
+        call.check_flags()
+        call.send_audio()
+        question = call.commit_audio()
+    assert question.reply.status == "answered"
+
+
+def test_a_block_in_the_step_of_a_barge_in_leaves_uninterruptible_audio_playing():
+    with Call("openai", guardrail={"timeout": 600}, steers=True) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops begin hit_rate_limit")
+        call.send()
+        call.send_audio(40, loud=False)
+        given = call.steer.play(interruptible=False)
+        do.play(call, "transcribe user_starts user_stops begin say expire")
+        call.check_flags(2)
+        call.send_audio()
+        call.provider.user_starts()
+    assert given.reply.status == "answered"
