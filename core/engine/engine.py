@@ -111,8 +111,9 @@ class Engine:
             self.hangs_up = director.hangs_up()
 
     def take_audio(self) -> list[AudioChunk]:
+        """What comes while a hang-up waits for the last bill would be a word cut short."""
         chunks, self.speaker.chunks = self.speaker.chunks, []
-        return chunks
+        return [chunk for chunk in chunks if chunk.clear] if self.hangs_up else chunks
 
     # Connections
 

@@ -139,6 +139,8 @@ class Listener:
             return
         doubtful = call.app.speech_was_blocked or any(began < tick < now for tick, _ in call.app.flagged)
         doubtful |= any(began <= tick for tick in self._unsure)
+        if call.app.hung_up_at is not None and call.app.session.state in ("closing", "closed"):
+            doubtful |= frame.read_at >= min(call.left_at, call.world.loop.time())  # too late to be played
         self._most += ms
         self._least += 0 if doubtful or exemptions.runs_on_from_interrupted_speech(call, response) else ms
 

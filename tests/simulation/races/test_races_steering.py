@@ -401,10 +401,11 @@ def test_the_rest_of_a_reply_is_shown_behind_given_audio_that_is_still_being_han
     assert [*dict.fromkeys(chunk.response_id[:4] for chunk in call.app.chunks[1:])] == ["give", "resp"]
 
 
-def test_speech_that_begins_while_a_hang_up_waits_for_the_last_bill_counts_as_unheard():
+def test_speech_that_begins_while_a_hang_up_waits_for_the_last_bill_is_not_played():
     with Call("gpt-live", steers=True) as call:
         call.hold_sends()
         call.steer.hang_up()
         call.provider.speak_unprompted()
         call.advance(0.1)
     assert [entry.heard_text for entry in call.session.history if entry.kind == "cut"] == [""]
+    assert not call.app.chunks
