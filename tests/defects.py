@@ -523,8 +523,8 @@ def audio_counts_as_heard_once_it_has_come(real, speaker, response_id):
 
 
 @defect("steer.filler", "openai", Director, "_drop_filler")
-def filler_is_left_out_while_its_tool_runs(real, director, is_too_late):
-    return real(director, lambda call_id: True)
+def filler_is_left_out_while_its_tool_runs(real, director, call_ids, awaited):
+    return real(director, director._ledger.rounds.calls, awaited)
 
 
 @defect("steer.context", "openai", History, "_queued")

@@ -6,7 +6,7 @@ it is asked for again.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from msgspec import structs
@@ -66,7 +66,7 @@ class Director:
         """`adapter` is that of the connection, if it is open."""
         is_blocked = adapter is not None and adapter.waits_for_result()
         self.deadline = min(
-            self._drop_filler(lambda call_id: is_blocked and call_id in self._ledger.rounds.unfinished),
+            self._drop_filler(self._ledger.rounds.unfinished if is_blocked else (), self.awaited_by_tools),
             self.given.advance(in_order=adapter is not None and not is_blocked),
             self._follow_playback(),
         )
@@ -74,15 +74,15 @@ class Director:
 
     def tool_finished(self, call_id: str) -> None:
         self._busy_at = self._clock.now
-        self._drop_filler(call_id.__eq__)
+        self._drop_filler([call_id], awaited=())
 
-    def _drop_filler(self, is_too_late: Callable[[str], bool]) -> float:
+    def _drop_filler(self, call_ids: Container[str], awaited: Container[str]) -> float:
         """After the answer, "One moment" would make no sense. And a tool that waits for it would hold itself up."""
         ledger, causes, deadline = self._ledger, self._conversation.causes(), math.inf
         for id, request in list(self._conversation.directions.items()):
-            can_wait = request.given or not (request.interruptible or id in self.awaited_by_tools)
+            can_wait = request.given or not (request.interruptible or id in awaited)
             is_unspoken = id in causes and id not in ledger.outbox.asked and not can_wait
-            if is_unspoken and request.during and is_too_late(request.during):
+            if is_unspoken and request.during and request.during in call_ids:
                 if self._clock.now >= causes[id] + FILLER_SECONDS:
                     ledger.record(ev.ReplyGivenUp((id,), "silent", _TOO_LATE))
                 else:

@@ -409,3 +409,18 @@ def test_speech_that_begins_while_a_hang_up_waits_for_the_last_bill_is_not_playe
         call.advance(0.1)
     assert [entry.heard_text for entry in call.session.history if entry.kind == "cut"] == [""]
     assert not call.app.chunks
+
+
+def test_uninterruptible_words_are_said_though_the_tool_ends_while_one_of_its_tasks_waits_for_them():
+    with Call("gpt-live", steers=True) as call:
+        call.send()
+        call.advance(0.1)
+        call.provider.backend_begin()
+        call.provider.call()
+        call.provider.speak_unprompted()
+        call.provider.user_starts()
+        said = call.steer.in_tool("steer.say", "waits", interruptible=False)
+        call.advance(1.1)
+        call.played()
+        call.tool_returns()
+    assert said.reply.text
