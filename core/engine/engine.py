@@ -300,8 +300,9 @@ class Engine:
         if self.speaker.playback.is_playing(blocked_id) or self.setup.call_id or self.setup.output == "text":
             self._cancel(self.ledger.lifecycle.responses)
             self._cut_playback()
-        else:
-            self._cancel([blocked_id])
+            return
+        self._cancel([blocked_id])
+        if not ((response := self.ledger.lifecycle.responses.get(blocked_id)) and response.cut):
             self.speaker.leave_out(blocked_id)
             if self.connection:
                 self.connection.adapter.truncate(blocked_id, 0)

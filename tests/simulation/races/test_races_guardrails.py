@@ -217,3 +217,18 @@ def test_a_block_in_the_step_of_a_barge_in_leaves_uninterruptible_audio_playing(
         call.send_audio()
         call.provider.user_starts()
     assert given.reply.status == "answered"
+
+
+def test_a_block_does_not_undo_what_was_heard_of_a_response_before_a_barge_in():
+    with Call("openai", variants={"openai": {"slow_cancel": True}}, guardrail={"timeout": 10}) as call:
+        call.send_audio()
+        call.commit_audio()
+        call.provider.begin()
+        call.provider.call()
+        call.provider.say()
+        call.advance(0.1)
+        call.send_audio()
+        call.provider.user_starts()
+        call.advance(0.7)
+        call.check_flags()
+    assert next(entry.heard_ms for entry in call.session.history if entry.kind == "cut") == 100
