@@ -100,9 +100,9 @@ class Responses:
         else:
             response.guessed = self._requests.claim_by_order(metadata)
             response.answers = response.guessed.answered if response.guessed else response.otherwise
-            response.inferred = bool(
-                response.guessed and (response.otherwise or may_owe_more or self._speech.may_start_a_reply())
-            )
+            may_replace = self.active and self._port.profile.eager_turns  # an early reply, whose end is late
+            may_be_unasked = response.otherwise or may_owe_more or may_replace or self._speech.may_start_a_reply()
+            response.inferred = bool(response.guessed and may_be_unasked)
 
     def _find(self, wire_id: str | None) -> _Response | None:
         if response := self._open.get(wire_id):

@@ -395,3 +395,22 @@ def test_a_voice_that_speaks_between_a_result_and_its_receipt_seems_to_come_firs
         call.release()
         do.play(call, "backend_begin backend_finish say")
     assert call.judge.exemptions["unseen_start"]
+
+
+def test_a_nameless_response_that_begins_beside_an_early_reply_is_only_guessed_to_be_ours():
+    variant = {"cancels_by_id": False, "early_cancel_misses": True, "barge_in_completes": True, "answers_overlap": True}
+    with Call("xai", variants={"xai": variant}, call_id="rtc_1", guardrail={"timeout": 10}) as call:
+        call.provider.user_starts()
+        call.hold_sends()
+        call.provider.begin_early()
+        call.provider.delay_next_done()
+        question = call.send()
+        call.provider.user_stops()
+        call.interrupt()
+        call.check_passes()
+        call.provider.user_starts()
+        call.provider.begin_early()
+        call.deliver_send()
+        call.provider.user_stops()
+        call.provider.begin()
+    assert question.reply.inferred
