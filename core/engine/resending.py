@@ -98,9 +98,7 @@ class Resending:
         match event:
             case ev.SpeechStarted(turn_id=id):
                 self._turns[id] = _Turn(self._clock.now, self._count, event.expects_reply)
-                awaited, self.awaited = self.awaited, []
-                for earlier in awaited:
-                    self._ledger.record(ev.SpeechAbandoned(earlier, continued_as=id))
+                self._continue_as(id)
             case ev.SpeechStopped() | ev.TranscriptExtended() | ev.TranscriptRevised():
                 if (turn := self._turns.get(event.turn_id)) and not turn.stopped:
                     turn.end, turn.stopped = self._count, isinstance(event, ev.SpeechStopped)
@@ -121,6 +119,14 @@ class Resending:
                     self._make_safe(id)
                 if not self._turns and self._ledger.connections.setup.turn_detection:
                     self.forget()
+
+    def _continue_as(self, turn_id: str) -> None:
+        """Voice detection may divide the audio anew, but with push-to-talk each commit ends a turn again."""
+        while self.awaited:
+            earlier = self._ledger.lifecycle.turns.get(id := self.awaited.pop(0))
+            self._ledger.record(ev.SpeechAbandoned(id, continued_as=turn_id))
+            if earlier and earlier.commit_id and not self._ledger.connections.setup.turn_detection:
+                return
 
     def _cause_of(self, turn_id: str) -> str:
         return self._turns[turn_id].commit or turn_id

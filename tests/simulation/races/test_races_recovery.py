@@ -405,3 +405,19 @@ def test_a_cut_that_the_app_moves_after_it_was_seeded_stays_where_it_was_on_that
         call.advance(0.1)
         call.interrupt(played_chars=5)
     assert [cut.heard_chars for cut in logged(call, ev.PlaybackCut)] == [2, 5]
+
+
+def test_two_pushed_turns_stay_two_if_the_call_ends_while_they_are_sent_again():
+    with Call("azure", turn_detection=None, limits=turnlog.Limits(responses=2), steers=True) as call:
+        call.steer.say()
+        call.send_audio()
+        call.commit_audio()
+        call.provider.begin()
+        call.provider.say()
+        call.send_audio()
+        call.provider.finish()
+        call.provider.begin()
+        call.steer.instruct()
+        call.commit_audio()
+        call.provider.expire()
+    assert [entry.kind for entry in call.session.history].count("user") == 2
