@@ -79,7 +79,8 @@ def script(call: Observed, records: list[turnlog.Record]) -> None:
     demand(is_in_order, "export.script", f"{heard} is told as {said}")
     _cuts(call, steps)
     broke_off = any(isinstance(record.event, ev.AudioResumed) for record in records)  # words are shared out
-    if len(call.world.providers) == 1 and not (call.made or call.app.runs or call.app.steers or broke_off):
+    has_calls = any(isinstance(record.event, ev.CallAssembled) for record in records)  # a delegate's may never run
+    if len(call.world.providers) == 1 and not (call.made or has_calls or call.app.steers or broke_off):
         _pace(call, steps)
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 import turnlog
+from turnlog import events as ev
 from turnlog._capture.importing import import_capture
 from turnlog.projections import entries as en
 from turnlog.simulation.invariants.evidence import Observed, contents, demand, given_up, read, words
@@ -24,6 +25,7 @@ def rebuilt(call: Observed) -> None:
     if call.app.process:  # a crash leaves no entry for a call that was not yet whole
         made = (each for response in call.truth.responses for each in response.calls if not read(each.completed))
         late.update(word for each in made for word in words(str(each.arguments)))
+    most += _said_before_it_was_resent([record.event for record in call.app.records])
     for key in most.keys() | theirs.keys():
         (word, speaker), got = key, theirs[key]
         if speaker == "user" and word[0] not in "tsh":
@@ -53,3 +55,10 @@ def _said(history: Iterable[en.Entry], *, in_doubt: bool = False) -> Counter[tup
         elif isinstance(entry, en.ToolResultEntry) and (entry.delivered or in_doubt):
             texts["result", entry.call_id] = (str(entry.output), "tool")
     return Counter((word, speaker) for text, speaker in texts.values() for word in words(text))
+
+
+def _said_before_it_was_resent(events: list[ev.Event]) -> Counter[tuple[str, str]]:
+    """No frame says that a later connection heard the same audio."""
+    turns = {event.turn_id for event in events if isinstance(event, ev.SpeechAbandoned) and event.continued_as}
+    pieces = (event.text for event in events if isinstance(event, ev.TranscriptExtended) and event.turn_id in turns)
+    return Counter((word, "user") for piece in pieces for word in words(piece))

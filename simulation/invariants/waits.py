@@ -102,7 +102,9 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
         justified = justified or exemptions.seemed_filler_of_failed_work(call, response)
         demand(justified, "wait.early", f"a wait returned before the end of {response.id or [*contents(response)]}")
     for speech, subject in _unanswered_speech(call, wait.tick):
-        justified = _need_not_be_awaited(call, read_tick(speech.shown), [*answers.true_answer(call, [subject])], None)
+        work = [*answers.true_answer(call, [subject])]
+        since = min(read_tick(fact.shown) for fact in (speech, *work) if read(fact.shown))  # a transcript can trail it
+        justified = _need_not_be_awaited(call, since, work, None)
         justified = justified or exemptions.runs_on_from_earlier_turn(call, speech)
         justified = justified or exemptions.spoken_over_a_reply(call, speech)
         justified = justified or any("turn_" in str(record.event) for record in call.timeouts)  # before its end

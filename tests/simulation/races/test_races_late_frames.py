@@ -414,3 +414,28 @@ def test_a_nameless_response_that_begins_beside_an_early_reply_is_only_guessed_t
         call.provider.user_stops()
         call.provider.begin()
     assert question.reply.inferred
+
+
+def test_a_transcript_that_trails_its_interrupted_reply_makes_nothing_owed():
+    with Call("gemini:gemini-2.5-flash-native-audio-latest") as call:
+        call.send_audio()
+        call.provider.user_starts()
+        call.provider.user_stops()
+        call.provider.begin()
+        call.provider.say()
+        call.interrupt()
+        call.provider.transcribe_rest()
+        assert call.wait().reply.status == "interrupted"
+
+
+def test_a_late_repeat_of_a_transcript_goes_with_the_turn_that_is_sent_again():
+    with Call("vertex:gemini-live-2.5-flash", turn_detection=None, record="frames") as call:
+        call.send_audio()
+        call.commit_audio()
+        call.provider.transcribe_rest()
+        call.send_audio()
+        call.advance(35)
+        call.provider.repeat_transcript()
+        call.provider.crash()
+    first, second = (entry.text for entry in call.session.history if entry.kind == "user")
+    assert first not in second
