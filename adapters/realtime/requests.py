@@ -82,12 +82,12 @@ class Requests:
             return self._claim(request)
         return None
 
-    def claim_by_order(self, metadata: Json | None) -> Request | None:
-        """For a response that nothing else explains."""
+    def claim_by_order(self, metadata: Json | None, *, in_doubt: bool) -> Request | None:
+        """One that may be the provider's own does not show that the items ahead of the request have arrived."""
         could_be_ours = self._port.following or not (self._names_return or metadata)
         if not (self.outstanding and could_be_ours):
             return None
-        self._guessed = self._claim(self.outstanding[0])
+        self._guessed = self._claim(self.outstanding[0], in_doubt)
         return self._guessed
 
     def response_began(self) -> None:
@@ -130,11 +130,11 @@ class Requests:
             request = self.outstanding[0]
             self._port.after(request, UNNAMED_ERROR_SECONDS, lambda: self.refuse(request, error))
 
-    def _claim(self, request: Request) -> Request:
+    def _claim(self, request: Request, in_doubt: bool = False) -> Request:
         self._forget(request)
         self._refusals = 0
         put_off = self._items.put_off(request.follows) if request.amid_speech else []
-        self._items.passed([sent for sent in request.follows if sent not in put_off])
+        self._items.passed([sent for sent in request.follows if not (in_doubt or sent in put_off)])
         request.unseen = tuple(sent.id for sent in put_off if sent.id in request.causes)
         if request.unseen:
             self._port.emit(ev.RequestLapsed(request.unseen, "the provider put the message off"))

@@ -98,11 +98,11 @@ class Responses:
             response.inferred = any(cause in self._hosted for cause in expected)
             self._may_owe_more = response.inferred and len(expected) > 1
         else:
-            response.guessed = self._requests.claim_by_order(metadata)
-            response.answers = response.guessed.answered if response.guessed else response.otherwise
             may_replace = self.active and self._port.profile.eager_turns  # an early reply, whose end is late
-            may_be_unasked = response.otherwise or may_owe_more or may_replace or self._speech.may_start_a_reply()
-            response.inferred = bool(response.guessed and may_be_unasked)
+            may_be_unasked = bool(response.otherwise or may_owe_more or may_replace or self._speech.may_start_a_reply())
+            response.guessed = self._requests.claim_by_order(metadata, in_doubt=may_be_unasked)
+            response.answers = response.guessed.answered if response.guessed else response.otherwise
+            response.inferred = bool(response.guessed) and may_be_unasked
 
     def _find(self, wire_id: str | None) -> _Response | None:
         if response := self._open.get(wire_id):

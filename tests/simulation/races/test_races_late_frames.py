@@ -413,6 +413,7 @@ def test_a_nameless_response_that_begins_beside_an_early_reply_is_only_guessed_t
         call.deliver_send()
         call.provider.user_stops()
         call.provider.begin()
+        assert not [joined for joined in logged(call, ev.InputJoined) if joined.id == question.id]
     assert question.reply.inferred
 
 
