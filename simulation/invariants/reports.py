@@ -142,10 +142,11 @@ class Reports:
         """Where a frame marks the end of the caller's turn, their wait counts from there."""
         call = self._call
         marks = [at for at, frame in call.world.reads if _END_OF_SPEECH.search(str(frame.payload)[:200])]
+        clears = [at for at, frame in call.world.reads if "input_audio_buffer.cleared" in str(frame.payload)[:200]]
         is_marked = len(call.world.providers) == 1 and marks and not call.push_to_talk
         for span in (span for span in latency.replies if is_marked and span.id.startswith("turn_")):
             if any(span.start < at + ROUNDING_SECONDS and at < span.start + span.seconds for at in marks):
-                is_right = any(is_near(span.start, at) for at in marks)
+                is_right = any(is_near(span.start, at) for at in (*marks, *clears))
                 demand(is_right, "report.latency", f"speech ended at {marks}: {span}")
 
     def _steering(self, steered: list[Control]) -> None:

@@ -103,7 +103,8 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
         demand(justified, "wait.early", f"a wait returned before the end of {response.id or [*contents(response)]}")
     for speech, subject in _unanswered_speech(call, wait.tick):
         work = [*answers.true_answer(call, [subject])]
-        since = min(read_tick(fact.shown) for fact in (speech, *work) if read(fact.shown))  # a transcript can trail it
+        shown = (speech.shown, *(response.shown for response in work))  # a transcript can trail its reply
+        since = min(read_tick(frame) for frame in shown if read(frame))
         justified = _need_not_be_awaited(call, since, work, None)
         justified = justified or exemptions.runs_on_from_earlier_turn(call, speech)
         justified = justified or exemptions.spoken_over_a_reply(call, speech)

@@ -440,3 +440,16 @@ def test_a_late_repeat_of_a_transcript_goes_with_the_turn_that_is_sent_again():
         call.provider.crash()
     first, second = (entry.text for entry in call.session.history if entry.kind == "user")
     assert first not in second
+
+
+def test_the_wait_of_a_turn_that_was_cleared_under_its_early_reply_counts_from_the_clear():
+    with Call("xai") as call:
+        call.send_audio()
+        do.play(call, "user_starts begin_early")
+        call.clear_audio()
+        call.provider.start_call()
+        call.advance(0.1)
+        call.send_audio(40, loud=False)
+        do.play(call, "finish user_starts user_stops")
+        call.advance(0.1)
+    assert sorted(span.start for span in turnlog.replay(call.session.log).latency.replies) == [0, 0.1]
