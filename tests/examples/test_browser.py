@@ -303,6 +303,23 @@ def test_a_long_call_keeps_its_captions_the_view_and_the_focus(page, address):
     shows(page.locator(".user").first, "Line 0")
 
 
+def test_a_reader_can_scroll_back_while_words_keep_coming(page, address):
+    page.goto(address)
+    page.evaluate("""async () => {
+        const { Captions } = await import(new URL("captions.js", document.querySelector("script[src]").src));
+        const shown = new Captions(captions);
+        const say = (id) => shown.show({ type: "caption", id, speaker: "assistant", text: "Words", final: false });
+        for (let id = 0; id < 45; id++) say(id);
+        setInterval(say, 1, 44);
+        let cuts = 0;
+        setInterval(() => shown.show({ type: "cut", id: cuts++ % 44, why: "Cut" }), 25);
+        await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
+    }""")
+    assert page.evaluate("captions.scrollTop") > 0
+    page.press("#captions", "Home")
+    page.wait_for_function("captions.scrollTop === 0", timeout=PATIENCE_MS)
+
+
 def test_the_clinic_speaks_first_and_takes_typed_keys(page, provider, tmp_path):
     with example(tmp_path, provider, "clinic") as address:
         dial(page, address)

@@ -1,4 +1,5 @@
 const NEAR_END = 24; // pixels
+const KEYS_BACK = ["Home", "PageUp", "ArrowUp"];
 
 // One line for each id, changed in place. Words go in as `textContent`, so nothing that is said can turn into markup.
 export class Captions {
@@ -12,8 +13,15 @@ export class Captions {
     new ResizeObserver(() => this.follow()).observe(view);
     let top = 0;
     view.onscroll = () => {
-      const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < NEAR_END;
-      if (atEnd || view.scrollTop < top) this.following = atEnd;
+      const below = view.scrollHeight - view.scrollTop - view.clientHeight;
+      if (view.scrollTop < top) this.following &&= below < 1; // at the very end, it is the text that shrank
+      else if (view.scrollTop > top && below < NEAR_END) this.following = true;
+      top = view.scrollTop;
+    };
+    // A key's scrolling starts slowly, and the next word would stop it.
+    view.onkeydown = ({ key }) => {
+      if (!KEYS_BACK.includes(key) || !view.scrollTop) return;
+      this.following = false;
       top = view.scrollTop;
     };
   }
