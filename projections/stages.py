@@ -37,17 +37,25 @@ class Stage(Struct, frozen=True):
 
 
 class _SignsOfLife(Fold):
-    """When the provider was last heard from, and the time before that."""
+    """When the provider was last heard from. Given audio is ours, and so are the whole texts of a redacted log."""
 
-    latest = earlier = 0.0
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline, self.latest = timeline, 0.0
 
-    @on(
-        ev.ConnectionOpened, ev.SpeechStarted, ev.TranscriptExtended, ev.TranscriptRevised, ev.ResponseStarted,
-        ev.TextGenerated, ev.AudioBegan, ev.AudioResumed, ev.ArgumentsStreamed, ev.CallAssembled,
-    )  # fmt: skip
+    @on(ev.ConnectionOpened, ev.SpeechStarted, ev.TranscriptExtended, ev.TranscriptRevised, ev.ResponseStarted)
     def _heard(self, event: ev.Event) -> None:
-        if self.at > self.latest:
-            self.earlier, self.latest = self.latest, self.at
+        if not (isinstance(event, ev.ResponseStarted) and event.given):
+            self.latest = self.at
+
+    @on(ev.AudioBegan, ev.AudioResumed, ev.ArgumentsStreamed, ev.CallAssembled)
+    def _output(self, event: Any) -> None:
+        if (response := self._timeline.responses.get(event.response_id)) and not response.started.given:
+            self.latest = self.at
+
+    @on(ev.TextGenerated)
+    def _text(self, event: ev.TextGenerated) -> None:
+        if not (event.text and self._timeline.setup.redacts):
+            self._output(event)
 
 
 class Scene:
@@ -58,7 +66,7 @@ class Scene:
         self.timeline = Timeline()
         self.rounds = Rounds()
         self.outbox = Outbox(self.rounds, self.projections.causes)
-        self._life = _SignsOfLife()
+        self._life = _SignsOfLife(self.timeline)
         self._handlers: dict[type[ev.Event], list[tuple[Fold, Callable[[Any, Any], None]]]] = {}
         for fold in (*self.projections.folds, self.rounds, self.outbox, self._life):
             for kind, handler in fold._handlers.items():
@@ -78,8 +86,7 @@ class Scene:
             case ev.ConnectionDropped(reason="crash") if changes and changes[0][0] <= self.timeline.stopped_at:
                 changes.append((self.timeline.stopped_at, drop.seq, _CRASHED))
             case ev.ConnectionDropped(error=Problem(code="link_frozen")):
-                # With `redact=`, the drop itself writes out the text of a reply that it cuts off.
-                since = self._life.latest if self._life.latest < drop.at else self._life.earlier
+                since = self._life.latest
                 first = bisect.bisect(changes, since, key=lambda change: change[0])
                 changes[first:] = [
                     (max(at, since), seq, _FROZEN if wait[0] in _NEED_THE_LINK else wait)

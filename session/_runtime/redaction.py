@@ -219,7 +219,9 @@ class RedactedLog(Log):
         if (text := _joined([stored[key] for key in spoken])) != said:
             self._changed[id] = text
         for (channel, part), whole_part in stored.items():
-            yield (blank := ev.TextGenerated(id, "", part, channel)), structs.replace(blank, text=whole_part)
+            blank = ev.TextGenerated(id, "", part, channel)
+            if whole_part:
+                yield blank, structs.replace(blank, text=whole_part)
         for cut, heard in response.cuts:
             is_as_it_was = text == said and heard_share(text, cut) == heard
             yield blank, cut if is_as_it_was else structs.replace(cut, heard_chars=_place(len(heard), said, text))
@@ -229,8 +231,7 @@ class RedactedLog(Log):
         said = entry.text if (entry := self._history.response(id)) else ""
         if response := self._open.get(id):
             response.cuts.append((cut, heard_share(said, cut)))
-            channel, part = next(iter(response.parts))
-            return ev.TextGenerated(id, "", part, channel)
+            return ev.TextGenerated("", "")  # of no response, or it would pass for a fragment that came now
         if id in self._changed:
             return structs.replace(cut, heard_chars=_place(len(heard_share(said, cut)), said, self._changed[id]))
         return cut

@@ -154,6 +154,41 @@ def test_a_link_froze_no_sooner_than_it_was_last_heard_from(redact):
     assert stages(explain(call.records())[0])[:3] == [("provider", 2), ("generation", 0.6), ("connection", 3)]
 
 
+@pytest.mark.parametrize("redact", [None, str.upper])
+@pytest.mark.parametrize(
+    ("settings", "interrupts", "expected"),
+    [({"reply_timeout": 2}, False, (1.8, 2)), ({}, True, (1.8, 2.8)), ({"output": "text"}, True, (1.6, 3))],
+)
+def test_what_a_redacted_log_stores_for_an_end_or_a_cut_is_no_sign_of_life(settings, interrupts, expected, redact):
+    def script(call):
+        call.user_says("Hello")
+        call.advance(1)
+        call.model_starts_saying("Good morning to you")
+        call.freeze()
+        call.advance(1.5)
+        if interrupts:
+            call.do(call.session.interrupt)
+        call.advance(4)
+
+    _, silence = turnlog.replay(scripted(script, redact=redact, **settings)).silences
+    assert (silence.start, stages(silence)) == (expected[0], [("connection", expected[1])])
+
+
+def test_given_audio_is_no_sign_of_life():
+    def script(call):
+        call.user_says("Hello")
+        call.freeze()
+        call.advance(1)
+        audio = call.session.output_format.silence(4800)
+        call.do(lambda: call.session.say("Hold on", audio=audio))
+        call.advance(4)
+
+    call = turnlog.replay(scripted(script))
+    (drop,) = [record.at for record in call.records() if record.event.type == "connection.dropped"]
+    assert [record.at < drop for record in call.records() if getattr(record.event, "given", False)] == [True, True]
+    assert stages(call.silences[0]) == [("connection", 1)]
+
+
 def test_a_tool_keeps_its_share_of_a_frozen_link_s_silence():
     def script(call):
         call.user_says("Hello")
