@@ -54,6 +54,7 @@ class _Owing(NamedTuple):
     owed: list[tuple[float, list[str]]]
     end: float
     ended: str
+    last_reply: tuple[float, str]  # when the last that was no cough was settled, and how
 
 
 class Silences:
@@ -73,6 +74,7 @@ class Silences:
         self._owed: list[tuple[float, list[str]]] = []
         self._over: list[_Owing] = []
         self._still_owed: dict[str, float] = {}  # by response, since when something has been owed that outlasts it
+        self._last_reply = (0.0, "")
         self._awaits_output = False
         self._unnoted: Record | None = None  # the records of one step share a time, so only the last needs a look
 
@@ -91,11 +93,15 @@ class Silences:
         elif isinstance(event, ev.ResponseStarted | ev.InputQueued) and self._owes_given_audio():
             self._still_owed |= dict.fromkeys(self.timeline.responses, self._owed_since())
         self._unnoted = record if self._obligations.open_ids else None
-        if self._changes and not self._unnoted:
-            self._stop_owing(self._outcome())
+        outcome = ""  # it stays empty for a cough, to which no answer turned out to be owed
         if settlements := self._obligations.settlements:
             self.replies += [reply for _, reply, is_announced in settlements if is_announced]
+            for _, reply, is_announced in settlements:
+                if outcome := reply.status if is_announced or reply.status != "silent" else "":
+                    self._last_reply = record.at, outcome
             settlements.clear()
+        if self._changes and not self._unnoted:
+            self._stop_owing(outcome)
         if isinstance(event, ev.SessionEnded):
             if self._over and self._over[-1].end == record.at:  # it settles what is open just before it ends
                 self._over[-1] = self._over[-1]._replace(ended="error" if event.error else "hangup")
@@ -124,7 +130,7 @@ class Silences:
     def _note(self, record: Record) -> None:
         ids, self._unnoted = self._obligations.open_ids, None
         if not self._changes and self._over and self._over[-1].end == record.at:  # one took another's place
-            self._changes, self._owed, _, _ = self._over.pop()
+            self._changes, self._owed, *_ = self._over.pop()
         causes, speaking = self._obligations.causes(), self.timeline.speaking
         wait = self._scene.wait_of([cause for cause in causes if cause not in speaking] or causes)
         wait = _UNENDED_TURN if wait[0] == "speech" else wait  # the speech itself is taken out later
@@ -134,13 +140,8 @@ class Silences:
         if not self._owed or self._owed[-1][1] != ids:
             self._owed.append((record.at, ids))
 
-    def _outcome(self) -> str:
-        """Empty for a cough, to which no answer turned out to be owed."""
-        _, reply, is_announced = (self._obligations.settlements or [])[-1]
-        return "" if reply.status == "silent" and not is_announced else reply.status
-
     def _stop_owing(self, ended: str) -> None:
-        self._over.append(_Owing(self._changes, self._owed, self.timeline.at, ended))
+        self._over.append(_Owing(self._changes, self._owed, self.timeline.at, ended, self._last_reply))
         self._changes, self._owed, self._awaits_output = [], [], False
 
     def _is_certain(self, last: _Owing) -> bool:
@@ -155,6 +156,8 @@ class Silences:
         for owing in self._over:
             for quiet in _without_sound(owing.changes[0][0], owing.end, owing.ended, sounds):
                 for start, end, ended in _without_speech(*quiet, speech):
+                    if not ended and start < owing.last_reply[0]:  # only a cough was left to answer after that
+                        end, ended = owing.last_reply
                     stages, seconds = staged(owing.changes, start, end), round(end - start, 4)
                     if (
                         ended

@@ -250,6 +250,16 @@ def test_nothing_is_owed_for_a_cough(words, expected):
     assert silences(call.end()) == expected
 
 
+def test_a_cough_does_not_hide_the_silence_in_which_a_question_timed_out():
+    call = WrittenCall()
+    asked = call.user_says("Where is my order?")
+    call.add(20)
+    cough = call.user_says("")
+    call.add(2, ev.ReplyGivenUp((asked,), "timed_out"))
+    call.add(8, ev.ReplyGivenUp((cough,), "silent"), 1)
+    assert silences(call.end()) == [(1.5, 22, "timed_out")]
+
+
 @pytest.mark.parametrize(
     "ending, ended",
     [
