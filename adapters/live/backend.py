@@ -68,15 +68,15 @@ class Backend:
         self.open_calls = set(awaited)  # with `delegate=`, the delegations that the app has
         for id, response in port.link.lifecycle.responses.items():
             if response.backend and port.setup.call_id:
-                self._adopt(id, response.answers)
+                self._adopt(id, response.answers, response.guessed)
         awaited = [call for call in awaited if not any(call in work.calls for work in self._working)]
         # The calls of each delegation that awaits a continuation.
         self._paused: dict[str | None, list[str]] = {None: awaited} if awaited and not port.setup.delegate else {}
 
-    def _adopt(self, id: str, answers: ev.Causes) -> None:
+    def _adopt(self, id: str, answers: ev.Causes, guessed: bool) -> None:
         """It was under way when we last left this attached call. Its end may be too long ago to be sent again."""
         calls = [call.id for call in self._port.link.rounds.calls.values() if call.response_id == id]
-        self._working.append(work := _Work(id, id, None, [*answers], CallAssembler(id), calls))
+        self._working.append(work := _Work(id, id, None, [*answers], CallAssembler(id), calls, guessed))
         if id.startswith(_FOR_THE_APP):
             self._call_app_soon(work, id.removeprefix(_FOR_THE_APP))
         else:

@@ -24,6 +24,7 @@ class OpenResponse:
     answers: ev.Causes
     backend: bool
     given: bool
+    guessed: bool = False  # no frame said what it answers
     chars: int = 0
     cut: bool = False  # the listener gets no more of it, and it is not asked for again
 
@@ -85,7 +86,7 @@ class Lifecycle(Fold):
 
     @on(ev.ResponseStarted)
     def _started(self, event: ev.ResponseStarted) -> None:
-        self.responses[event.response_id] = OpenResponse(event.answers, event.backend, event.given)
+        self.responses[event.response_id] = OpenResponse(event.answers, event.backend, event.given, bool(event.guessed))
         self.generations += not event.given
         self.response_ids.add(event.response_id)
 

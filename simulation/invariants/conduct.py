@@ -3,7 +3,15 @@
 import re
 
 import turnlog
-from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, ROUNDING_SECONDS, Observed, demand, read, words
+from turnlog.simulation.invariants.evidence import (
+    ACKNOWLEDGING,
+    ROUNDING_SECONDS,
+    Observed,
+    demand,
+    read,
+    stalls,
+    words,
+)
 from turnlog.simulation.servers.truth import Close
 
 ev = turnlog.events
@@ -20,9 +28,10 @@ def _frames_between(call: Observed, since: float, until: float) -> list[object]:
 
 
 def _silence_until(call: Observed, end: float) -> float:
-    """Of the model. Frames that come as a socket closes are too late to count."""
-    sent = (each for response in call.truth.responses for each in (*response.words, *response.audio))
-    frames = (frame for frame, said in sent if said != ".")
+    """Of the model. Frames that come as a socket closes, or after their response was given up, are too late."""
+    given_up_at = {r.event.response_id: r.at for r in stalls(call) if isinstance(r.event, ev.ResponseEnded)}
+    sent = ((response.id, *each) for response in call.truth.responses for each in (*response.words, *response.audio))
+    frames = (frame for id, frame, said in sent if said != "." and frame.read_at < given_up_at.get(id or "", end))
     return end - max((frame.read_at for frame in frames if frame.read_at < end - 0.11), default=0)
 
 

@@ -114,7 +114,16 @@ def prompt_followed_hosted_call(call: Observed, tick: int) -> bool:
 
 def may_seem_a_barge_in(call: Observed, since: int) -> bool:
     """A frame that was read since this tick would be the same if the caller had cut in."""
-    return _transcript_trailed(call, since) or cut_was_unnamed(call, since)
+    return _transcript_trailed(call, since) or _speech_went_on(call, since) or cut_was_unnamed(call, since)
+
+
+def _speech_went_on(call: Observed, since: int) -> bool:
+    """A piece came so long after the one before that it may as well have begun a new turn."""
+    for speech in (item for item in call.truth.items if item.kind == "speech" and call.provider_of(item) == "gemini"):
+        for (earlier, _), (piece, _) in itertools.pairwise(speech.transcripts):
+            if read_since(since, piece) and piece.read_at - earlier.read_at >= _SILENCE_SECONDS["gemini"]:
+                return call.excuse("long_silence")
+    return False
 
 
 def _transcript_trailed(call: Observed, since: int) -> bool:

@@ -72,6 +72,22 @@ def long_silence(call, begins_anew):
     return pause(call, 5, begins_anew)
 
 
+@twins(GEMINI_2_5, options={"proactivity": {"proactiveAudio": True}})
+def long_silence_in_the_callers_speech(call, two_turns):
+    call.send_audio()
+    call.provider.user_starts("One" if two_turns else "One two")
+    call.provider.transcribe()
+    if two_turns:
+        call.provider.user_stops()
+        call.provider.begin()
+        call.provider.ignore()
+    call.advance(12)
+    if two_turns:
+        call.provider.user_starts("two")
+    call.provider.transcribe()
+    return [item.text for item in call.truth.items]
+
+
 @twins("gpt-live")
 def short_pause(call, begins_anew):
     return pause(call, 0.4, begins_anew)

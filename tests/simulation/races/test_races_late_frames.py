@@ -453,3 +453,49 @@ def test_the_wait_of_a_turn_that_was_cleared_under_its_early_reply_counts_from_t
         do.play(call, "finish user_starts user_stops")
         call.advance(0.1)
     assert sorted(span.start for span in turnlog.replay(call.session.log).latency.replies) == [0, 0.1]
+
+
+def test_work_that_was_guessed_to_be_a_reply_is_still_a_guess_after_a_crash():
+    with Call("azure-gpt-live:gpt-live-1", variants={"gpt-live": {"azure": True}}, call_id="rtc_1") as call:
+        call.hold_sends()
+        call.send()
+        do.play(call, "user_starts user_stops delegate")
+        call.hold_frames()
+        call.provider.backend_stop_short()
+        call.crash()
+    [failed] = [reply for reply in turnlog.replay(call.session.log).replies if reply.status == "failed"]
+    assert failed.inferred
+
+
+def test_words_of_a_response_that_was_given_up_put_off_no_later_timeout():
+    with Call("voice-live:gpt-realtime", variants={"voice-live": {"slow_cancel": True}}, reply_timeout=11) as call:
+        call.send()
+        do.play(call, "begin call_ambiguously")
+        call.advance(12)
+        do.play(call, "say finish")
+        call.advance(12)
+    assert [round(record.at) for record in call.app.records if isinstance(record.event, ev.ReplyGivenUp)] == [11, 22]
+
+
+def test_a_caller_who_goes_on_after_a_long_pause_cuts_given_audio():
+    with Call("vertex:gemini-live-2.5-flash", steers=True) as call:
+        call.send_audio()
+        do.play(call, "user_starts transcribe")
+        call.advance(12)
+        call.steer.play()
+    [given] = [started.response_id for started in logged(call, ev.ResponseStarted) if started.given]
+    assert logged(call, ev.PlaybackCut)[0] == ev.PlaybackCut(given, 0, 400)
+
+
+def test_a_silence_stays_though_the_last_thing_owed_turns_out_to_need_no_answer():
+    with Call("gemini:gemini-3.1-flash-live-preview") as call:
+        call.send()
+        do.play(call, "begin say")
+        call.drop(1001, after_frames=True)
+        call.advance(2.5)
+        do.play(call, "begin say call")
+        call.interrupt()
+        call.tool_returns(0)
+        call.advance(12)
+    [silence] = turnlog.replay(call.session.log).silences
+    assert (silence.start, silence.seconds, silence.ended) == (0.2, 2.3, "interrupted")
