@@ -95,9 +95,11 @@ class Silences:
         self._unnoted = record if self._obligations.open_ids else None
         outcome = ""  # it stays empty for a cough, to which no answer turned out to be owed
         if settlements := self._obligations.settlements:
-            self.replies += [reply for _, reply, is_announced in settlements if is_announced]
             for _, reply, is_announced in settlements:
-                if outcome := reply.status if is_announced or reply.status != "silent" else "":
+                if is_announced:
+                    self.replies.append(reply)
+                outcome = reply.status if is_announced or reply.status != "silent" else ""
+                if outcome:
                     self._last_reply = record.at, outcome
             settlements.clear()
         if self._changes and not self._unnoted:

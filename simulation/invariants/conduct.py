@@ -8,8 +8,8 @@ from turnlog.simulation.invariants.evidence import (
     ROUNDING_SECONDS,
     Observed,
     demand,
+    given_up,
     read,
-    stalls,
     words,
 )
 from turnlog.simulation.servers.truth import Close
@@ -29,7 +29,7 @@ def _frames_between(call: Observed, since: float, until: float) -> list[object]:
 
 def _silence_until(call: Observed, end: float) -> float:
     """Of the model. Frames that come as a socket closes, or after their response was given up, are too late."""
-    given_up_at = {r.event.response_id: r.at for r in stalls(call) if isinstance(r.event, ev.ResponseEnded)}
+    given_up_at = given_up(call)
     sent = ((response.id, *each) for response in call.truth.responses for each in (*response.words, *response.audio))
     frames = (frame for id, frame, said in sent if said != "." and frame.read_at < given_up_at.get(id or "", end))
     return end - max((frame.read_at for frame in frames if frame.read_at < end - 0.11), default=0)

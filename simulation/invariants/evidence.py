@@ -225,9 +225,9 @@ def stalls(call: Observed) -> Iterator[turnlog.Record]:
     return (record for record, code in codes if code in ("stalled", "reply_timeout"))
 
 
-def given_up(call: Observed) -> set[str]:
-    """The ids of the responses that a stall or a timeout ended."""
-    return {r.event.response_id for r in stalls(call) if isinstance(r.event, turnlog.events.ResponseEnded)}
+def given_up(call: Observed) -> dict[str, float]:
+    """The ids of the responses that a stall or a timeout ended, and when."""
+    return {r.event.response_id: r.at for r in stalls(call) if isinstance(r.event, turnlog.events.ResponseEnded)}
 
 
 def heard_transcript(item: Item) -> list[str]:
