@@ -253,6 +253,9 @@ class Adapter(ABC, Generic[P]):
     def truncate(self, response_id: str, heard_ms: int) -> None:
         """Forget what was not heard, if the protocol can."""
 
+    def reseed(self, response_id: str, heard: str) -> None:
+        """Likewise for an earlier connection's reply, which was still playing when the seed gave all its words."""
+
     @abstractmethod
     def abandon(self, error: Problem) -> None:
         """The provider has stalled. Stop waiting for anything from it, so that the next request can go."""

@@ -49,6 +49,9 @@ class Projections:
     def transcript(self, turn_id: str) -> str:
         return self.history.transcript(turn_id)
 
+    def text_of(self, response_id: str) -> str:
+        return entry.text if (entry := self.history.response(response_id)) else ""
+
     def latest_texts(self) -> dict[str, str]:
         return self.obligations.latest_texts()
 

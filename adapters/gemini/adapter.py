@@ -162,6 +162,8 @@ class GeminiAdapter(Port):
             self._content(content, parts, audio)
         if frame.tool_call:
             replies.calls(frame.tool_call.function_calls or [])
+        if frame.tool_call_cancellation and not (replies.current or self.receipts.awaited):
+            self.speech.cut_in()
         for id in frame.tool_call_cancellation.ids if frame.tool_call_cancellation else ():
             self.receipts.discard(id, "the provider voided the call")
             self.prompts.carried += self.calls.cancel(id)

@@ -140,6 +140,10 @@ class Speech:
             else:
                 self._linger(turn, port.profile.merged_seconds)
 
+    def cut_in(self) -> None:
+        """The caller has begun to speak, so text that follows is not that of a reply which is over."""
+        self._end([turn for turn in self._transcribing if turn.presumed and turn.lingering])
+
     def close(self) -> None:
         self._end([turn for turn in self._transcribing if turn.presumed or turn.lingering])
 
@@ -166,7 +170,8 @@ class Speech:
             proven = [] if may_be_anothers else [ev.SpeechJoined(turn.id)]
             self._receipts.release_in_doubt(*proven)
             if turn.cause == turn.id:  # a commit has awaited a receipt itself
-                self._port.emit(ev.SpeechJoined(turn.id))
+                is_guess = turn.presumed and self._prompts.guessing and not self._port.setup.transcription
+                self._port.emit(ev.SpeechJoined(turn.id, confirmed=not is_guess))  # no text will bear it out
 
     def _linger(self, turn: _Turn, seconds: float) -> None:
         """Its reply is over, so no frame will show the end of its text."""

@@ -56,6 +56,7 @@ class RealtimeAdapter(Port):
         self.responses = Responses(self, self.requests, self.hosted, hooks)
         self.speech: Speech = Speech(self, self.items, self.requests, self.responses)
         self._seed: Seed = []
+        self._seed_cuts: dict[str, str] = {}  # what was heard of the replies that were cut during the handshake
         self._restored = link.resumption is not None
         turns = link.lifecycle.turns if setup.turn_detection is not None else {}
         self._unheard = tuple(id for id, turn in turns.items() if turn.chars)  # this connection gets their audio again
@@ -110,6 +111,8 @@ class RealtimeAdapter(Port):
         for id, said in self._seed:
             self.send_seed(id, said)
         self._seed = []
+        for id, heard in self._seed_cuts.items():
+            self.items.shorten(id, heard)
 
     def diagnose(self, code: int, reason: str) -> Ending:
         if self._last_error:
@@ -274,6 +277,12 @@ class RealtimeAdapter(Port):
         if self.setup.call_id:
             self.write({"type": "output_audio_buffer.clear"})
         self.responses.truncate(response_id, heard_ms)
+
+    def reseed(self, response_id: str, heard: str) -> None:
+        if self.ready:
+            self.items.shorten(response_id, heard)
+        else:
+            self._seed_cuts[response_id] = heard
 
     def abandon(self, error: Problem) -> None:
         self.requests.outstanding.clear()

@@ -9,7 +9,9 @@ from turnlog.core.log.values import Problem
 _SESSION_OVER = {"session_expired", "max_duration", "timeout", "session_output_overflow"}
 _BUSY = ("conversation_already_has_active_response", "function_call_output_pending")
 _BAD_SETUP_CLOSES = (3000, 4000, 4004)
-_TOO_LATE = re.compile("response_cancel|no active response|truncat|audio_end_ms|unsupported_content_type|shorter")
+_TOO_LATE = re.compile(
+    "response_cancel|no active response|truncat|audio_end_ms|unsupported_content_type|shorter|item_delete"
+)
 _HINT = re.compile(r"(?:try again|retry) (?:in|after) ((?:\d+(?:\.\d+)? ?[a-z]+ ?)+)")
 _SECONDS_IN = {"ms": 0.001, "mil": 0.001, "m": 60, "min": 60, "h": 3600, "hou": 3600, "d": 86400, "day": 86400}
 
@@ -39,7 +41,7 @@ def is_busy(error: Problem) -> bool:
 
 
 def is_too_late(error: common.WireError) -> bool:
-    """A cancel or a truncate found nothing left to stop, which does no harm."""
+    """A cancel, a truncate or a delete found nothing left to stop, which does no harm."""
     return bool(_TOO_LATE.search(f"{error.code} {error.param} {error.message}".lower()))
 
 

@@ -22,6 +22,7 @@ from turnlog.core.log.values import Json, Message, PastCall, Problem, Said, Tool
 
 UNNAMED_ERROR_SECONDS = 3  # how long a later frame has to show what an error that names nothing was not about
 _UPDATE = ("update", "")
+_SHORTENED = "item_cut"  # begins the id of an item that stands in for another, and so is no news in a capture
 
 
 @dataclass(slots=True, eq=False)
@@ -42,21 +43,39 @@ class Items:
         self._unnamed_errors: list[Problem] = []
         self._seen: set[str] = set()
         self._sends: Counter[str] = Counter()
+        self._seeded_replies: dict[str, tuple[str, int]] = {}  # by response, its item's id and the length of its text
 
     def send(self, id: str, said: Said, *, seed: bool = False) -> None:
         if isinstance(said, Message) and said.role == "context" and self._port.profile.context_role == "user":
             said = Message("user", wording.as_note(said))
         item = self._item(said)
         key = (item["role"], said.text) if isinstance(said, Message) else (item["type"], item["call_id"])
-        self.create(id, item, key, seed=seed)
+        name = self.create(id, item, key, seed=seed)
+        if seed and key[0] == "assistant" and self._port.profile.truncate:
+            self._seeded_replies[id] = (name, len(key[1]))
 
-    def create(self, id: str, item: Json, content_key: tuple[str, str], *, seed: bool = False) -> None:
+    def shorten(self, id: str, heard: str) -> None:
+        """Only audio can be truncated, so a reply that was seeded as text is replaced."""
+        old, length = self._seeded_replies.get(id, ("", 0))
+        if len(heard) >= length:
+            return
+        self._seeded_replies[id] = (name := _digest(_SHORTENED, old), len(heard))
+        if heard:
+            item = {"id": name, **self._item(Message("assistant", heard))}
+            self.unacknowledged.append(Sent(id, (name,), ("assistant", heard), seed=True))
+            self._port.write(
+                {"type": "conversation.item.create", "event_id": name, "previous_item_id": old, "item": item}
+            )
+        self._port.write({"type": "conversation.item.delete", "item_id": old})
+
+    def create(self, id: str, item: Json, content_key: tuple[str, str], *, seed: bool = False) -> str:
         self._sends[id] += 1
         # The same input gets the same item id on every connection, so that an attached call can spot a repeat.
         link = self._port.link
         name = _digest("item_", f"{link.tag}{link.past.crash_before.get(id, '')} {id} {seed} {self._sends[id]}")
         self.unacknowledged.append(Sent(id, self._port.followed_names or (name,), content_key, seed))
         self._port.write({"type": "conversation.item.create", "event_id": name, "item": {"id": name, **item}})
+        return name
 
     def update(self, id: str, session: Json) -> None:
         self.unacknowledged.append(Sent(id, (id,), _UPDATE))
@@ -124,7 +143,7 @@ class Items:
             return PastCall(item.call_id, item.name or "", parse_arguments(item.arguments or "") or {})
         if item.type == "function_call_output" and item.call_id:
             return ToolOutput(item.call_id, "", "ok", item.output)
-        if not item.role or item.is_speech or not item.content:
+        if not item.role or item.is_speech or not item.content or (item.id or "").startswith(_SHORTENED):
             return None
         images = common.stored_images([part.image_url for part in item.content], self._port.link)
         return Message(item.role if item.role in ("user", "assistant") else "context", item.text, images)

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from turnlog.core import jsontext
 from turnlog.core.adapter import AudioReceived, BargedIn, Expiring, Failed, KeyPressed, RemotePlayback, Signal
+from turnlog.core.audio.playback import heard_share
 from turnlog.core.audio.speaker import Speaker
 from turnlog.core.engine.connection import HANDSHAKING, Connection
 from turnlog.core.engine.director import Director
@@ -97,6 +98,8 @@ class Intake:
         for cut in self.speaker.cut(played_ms):
             if connection:
                 connection.adapter.truncate(cut.response_id, cut.heard_ms)
+                heard = heard_share(self.ledger.conversation.text_of(cut.response_id), cut)
+                connection.adapter.reseed(cut.response_id, heard.strip())
 
     def _ask_again(self, just_ended: list[str]) -> None:
         """After a broken call: once in a row, and only if the model is not about to speak anyway."""

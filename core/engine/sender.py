@@ -42,6 +42,8 @@ class Sender:
                 blocked = True
             elif isinstance(content, ToolOutput) and handing_off and self._can_be_handed_on(id):
                 rollover.hurry(self._clock.now)
+            elif queue and queue[0] == id and self._goes_with_audio(content) and adapter.takes(content):
+                self._send(id, content, marked=True)
             elif keeps_order and id in self._outbox.resending:
                 continue
             elif isinstance(content, ToolOutput) or is_retold(content):
@@ -49,8 +51,6 @@ class Sender:
                     self._send(id, content)
                 else:
                     behind_resent |= id in self._outbox.resending
-            elif queue and queue[0] == id and self._goes_with_audio(content) and adapter.takes(content):
-                self._send(id, content, marked=True)
             elif blocked or (isinstance(content, Request) and content.given and id in directions):
                 continue  # given audio is played, not sent
             elif isinstance(content, Message) and behind_resent and not self._commit_is_due():

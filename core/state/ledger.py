@@ -45,6 +45,9 @@ class Conversation(Protocol):
     def transcript(self, turn_id: str) -> str:
         """Of a turn that is open."""
 
+    def text_of(self, response_id: str) -> str:
+        """All that was generated."""
+
     def latest_texts(self) -> dict[str, str]:
         """The text of each response of the reply that the app is playing, by id."""
 

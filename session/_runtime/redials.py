@@ -70,9 +70,8 @@ class Redials:
                 if self._turns % len(self.targets):
                     return 0
             self._rounds += 1
-            wait = self._backoff(
-                rounds, min(policy.max_delay, OUTAGE_DELAY_SECONDS) if is_patient else policy.max_delay
-            )
+            is_awaited = self._took and policy.patience  # also past it: slow failures leave attempts over
+            wait = self._backoff(rounds, min(policy.max_delay, OUTAGE_DELAY_SECONDS if is_awaited else math.inf))
             wait = wait - (tried_for or 0) * is_patient if rounds else self._network.spread() * is_patient
             return max(0, wait, min(ending.retry_after, LONGEST_RETRY_AFTER))
         if len(self.targets) == 1 or (policy.patience and ending.next == "redial"):

@@ -38,9 +38,11 @@ def without(settings: dict[str, Any], name: str) -> dict[str, Any]:
     return {other: value for other, value in settings.items() if other != name}
 
 
-def choose_scene(provider: str, choose: Chooser) -> Scene:
+def choose_scene(provider: str, choose: Chooser, boost: float = 1) -> Scene:
+    """`boost` multiplies the odds of the rare settings."""
+
     def sometimes(chance: float) -> bool:
-        return choose([False, True], [1 - chance, chance])
+        return choose([False, True], [1 - chance, chance * (boost if chance < 0.2 else 1)])
 
     def model_of(name: str) -> str:
         choices = {"gemini": _GEMINI_MODELS, "azure": [PROVIDERS["azure"].model, PROVIDERS["voice-live"].model]}
@@ -321,6 +323,7 @@ _GIVEN_AUDIO_STEPS = [
 _MICROPHONE_STEPS = [
     (Step("send_audio"), 3),
     (Step("send_audio", (40,), {"loud": False}), 0.3),
+    (Step("send_audio", (7000,)), 0.05),  # a recording, all at once
     (Step("commit_audio"), 0.3),
     (Step("clear_audio"), 0.4),
 ]

@@ -83,6 +83,9 @@ class BaseRun(ABC):
     def choose(self, choose: Chooser) -> Step | None:
         return choose(*zip(*options, strict=True)) if (options := self.options()) else None
 
+    def is_possible(self, step: Step) -> bool:
+        return any(option.allows(step) for option, _ in self.options())
+
     def take(self, step: Step) -> None:
         world = self.call.world
         if not (world.holding_sends or world.holding_frames):
@@ -120,7 +123,7 @@ class BaseRun(ABC):
 
     def replay(self, steps: Iterable[Step]) -> Self:
         """Steps that are not possible when their turn comes are passed over."""
-        return self.play(step for step in steps if any(option.allows(step) for option, _ in self.options()))
+        return self.play(filter(self.is_possible, steps))
 
     @property
     def failure(self) -> str | None:

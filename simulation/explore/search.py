@@ -1,17 +1,21 @@
 """Seeded exploration of turnlog itself."""
 
+import functools
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
 
 from turnlog.simulation.explore.machine import Run, TypedRun, choose_scene
-from turnlog.simulation.explore.run import Chooser, T, shrink
+from turnlog.simulation.explore.run import Chooser, Step, T, shrink
 from turnlog.simulation.findings.triggers import triggers
 from turnlog.simulation.invariants import Violation
 from turnlog.simulation.invariants.replies import accuracy
 
 STEPS = range(15, 66)
+LOPSIDED_SHARE = 0.5
+LONGEST_SECONDS = 150  # of a lopsided call, whose loops can be all waiting
 MOST_FAILURES = 3  # shrinking is slow, and more would mostly be the same fault
 
 
@@ -56,8 +60,33 @@ def seeded(seed: str) -> Chooser:
 def play_seed(provider: str, seed: str, *, typed: bool = False) -> Run:
     """One seed gives one run, byte for byte."""
     choose = seeded(f"{provider} {seed}")
-    run = (TypedRun if typed else Run)(choose_scene(provider, choose))
-    return run.play(step for _ in range(choose(STEPS)) if (step := run.choose(choose)))
+    if typed or seeded(f"{provider} {seed} kind")([True, False], [1 - LOPSIDED_SHARE, LOPSIDED_SHARE]):
+        run = (TypedRun if typed else Run)(choose_scene(provider, choose))
+        return run.play(step for _ in range(choose(STEPS)) if (step := run.choose(choose)))
+    run = Run(choose_scene(provider, choose, boost=2))
+    steps = islice(_lopsided_steps(run, choose), 2 * STEPS[-1])
+    return run.play(takewhile(lambda _: run.call.world.loop.time() < LONGEST_SECONDS, steps))
+
+
+def _lopsided_steps(run: Run, choose: Chooser) -> Iterator[Step]:
+    """With every step on offer, each undoes what another built up, and nothing happens five times in a row.
+
+    So this call favours a few kinds of step, has little of the rest, and at times goes round in a loop.
+    """
+    favoured = functools.cache(lambda _: choose([False, True], [7, 1]))
+
+    def leaning(step: Step, weight: float) -> float:
+        if weight < 0.1 or step.name in ("close", "steer.hang_up"):
+            return weight * (10 if favoured(str(step)) else 0.2)
+        return weight + 4 if favoured(str(step)) else weight if weight > 1.4 and not step.fault else weight / 4
+
+    for _ in range(choose(STEPS)):
+        if not (options := run.options()):
+            return
+        yield choose([step for step, _ in options], [leaning(*option) for option in options])
+        if choose([False, True], [29, 1]):
+            loop = run.steps[-choose(range(1, 7)) :] * choose([2, 6, 30], [3, 3, 1])
+            yield from filter(run.is_possible, loop)
 
 
 def explore(provider: str, seed: int, numbers: range, *, typed: bool = False) -> Tally:

@@ -10,6 +10,7 @@ from turnlog.simulation.invariants.evidence import (
     demand,
     given_up,
     read,
+    read_tick,
     words,
 )
 from turnlog.simulation.servers.truth import Close
@@ -20,6 +21,7 @@ _STALL_SECONDS = 7
 _OVERLOAD_TRIES = 4
 _LAST_FRAMES = 8
 _REFUSAL = re.compile(r"'error': \{|'reason': 'content'")
+_FOR_GOOD = re.compile("insufficient_quota|exceeded your current quota|'reason': 'content'")
 _NO_NEWS = ("connection.", "provider.", "usage.", "recorded.", "reply.request")
 
 
@@ -78,6 +80,25 @@ def ending(call: Observed) -> None:
         ends = [frame.payload for _, frame in world.reads[-_LAST_FRAMES:]]
         refused = any(end.code != 1006 if isinstance(end, Close) else _REFUSAL.search(str(end)) for end in ends)
         demand(refused or world.refused_dials, "call.ended", f"nothing was refused, and it ended in {call.app.error}")
+
+
+def heeds_endings(call: Observed) -> None:
+    """A caller who has hung up is gone, and a provider that has refused the call for good is not dialled again."""
+    app, world = call.app, call.world
+    for at, frame in world.reads:
+        said = frame.payload
+        if not (isinstance(said, Close) or said.get("type") in ("error", "session.closed")):
+            continue
+        connection = sum(tick < read_tick(frame) for tick in world.losses)
+        if _FOR_GOOD.search(str(said)) and not (app.process or app.steers):
+            name = world.providers[connection : connection + 1]
+            is_redialled = name and name[0] in world.providers[connection + 1 :]
+            demand(not is_redialled, "call.ended", f"{name} was dialled again after {said}")
+        has_hung_up = "call_id" in call.settings and (said == Close(1000) or "'remote_hangup'" in str(said))
+        if has_hung_up and not (app.process or app.error or call.closed_by_app or app.hung_up_at is not None):
+            last = app.records[-1]
+            is_over = last.event == ev.SessionEnded("hangup") or at >= call.left_at
+            demand(is_over, "call.ended", f"the caller hung up at {at:g}, and the log ends in {last}")
 
 
 def limits(call: Observed) -> None:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 import turnlog
-from turnlog.simulation.invariants.evidence import Observed, demand
+from turnlog.simulation.invariants.evidence import Observed, Violation, demand
 from turnlog.simulation.servers.truth import Close
 
 ev = turnlog.events
@@ -19,6 +19,15 @@ OWN_CODES = (
     *("connection_lost", "bad_certificate", "dial_failed", "key_unavailable", "link_frozen", "process_stopped"),
     *("frame_too_large", "malformed_frame"),
 )
+_DROPS = ("closed", "read_failed", "dial_failed", "provider_error", "rollover", "suspended", "crash")
+_INTRODUCES: dict[type[ev.Event], str] = {
+    **dict.fromkeys((ev.InputQueued, ev.AsideAsked, ev.Compacted), "id"),
+    **dict.fromkeys((ev.SpeechStarted, ev.SpeechJoined), "turn_id"),
+    **dict.fromkeys((ev.ArgumentsStreamed, ev.CallAssembled, ev.CallRejected), "call_id"),
+    ev.ResponseStarted: "response_id",
+}
+_REFERENCES = ("id", "turn_id", "response_id", "call_id", "cause", "continued_as")
+_LISTS = ("causes", "answers", "guessed", "turn_ids", "commit_ids")
 _SHORTENED = 200  # characters; the log has only the start of a code that is longer
 _DERIVED_CODE = re.compile(r"(close|http)_\d+|[A-Z]\w+Error")
 
@@ -59,6 +68,11 @@ def connections(call: Observed) -> None:
     closes = {frame.payload.code for _, frame in call.world.reads if isinstance(frame.payload, Close)}
     logged = {event.close_code for event in events if isinstance(event, ev.ConnectionDropped)} - {None, 1006}
     demand(logged <= closes, "log.report", f"sockets closed with {closes}, not {logged}")
+    for drop in (event for event in events if isinstance(event, ev.ConnectionDropped)):
+        is_right = drop.reason in _DROPS and bool(drop.error) == (drop.reason not in ("rollover", "suspended"))
+        if drop.error and drop.error.code.startswith("close_"):
+            is_right &= (drop.reason == "read_failed") == (drop.close_code == 1006) and bool(drop.error.message)
+        demand(is_right, "log.report", f"{drop} has the wrong reason")
     openings = [event for event in events if isinstance(event, ev.ConnectionOpened)]
     can_resume = call.settings.keys() & {"call_id", "profile"} or ev.ResumptionPointSaved() in events
     if len(openings) == len(call.truth.conversations):
@@ -66,3 +80,14 @@ def connections(call: Observed) -> None:
             is_right = not facts or opened.resumed == (facts[0].connection < number)
             resumed_nothing = opened.resumed and number and can_resume
             demand(is_right or resumed_nothing, "log.report", f"connection {number} is logged as {opened}")
+
+
+def references(call: Observed) -> None:
+    """Whatever a record names is in an earlier one, so a reader can look it up."""
+    known: set[str | None] = {None}
+    for record in call.app.records:
+        event = record.event
+        known.add(getattr(event, _INTRODUCES.get(type(event), ""), None))
+        named = {getattr(event, name, None) for name in _REFERENCES}.union(*(getattr(event, n, ()) for n in _LISTS))
+        if not named <= known:
+            raise Violation("log.reference", f"{record} names {named - known}")

@@ -118,6 +118,12 @@ class Observed:
         """The one that was last connected to."""
         return self.world.providers[-1].replace("vertex", "gemini")
 
+    @property
+    def truncates(self) -> bool:
+        """Whether that provider can forget what was not heard."""
+        variant = self.world.variants.get(self.provider, {})
+        return PROVIDERS[self.provider].truncates and bool(variant.get("truncates", True))
+
     def provider_of(self, fact: Item | Response) -> str:
         return self.world.providers[fact.connection].replace("vertex", "gemini")
 

@@ -163,9 +163,8 @@ def _another_reply_came_first(call: Observed, input: Input) -> bool:
     is_first_try = sent and not any(input.tick < loss < sent.sent_tick for loss in call.world.losses)
     tick = sent.sent_tick if sent and is_first_try else input.tick
     shown = (r for r in call.truth.responses if call.provider_of(r) == "gemini" and read_since(tick, _first_sign(r)))
-    foreign = any(
-        any(item.sent_tick < tick or item.kind == "speech" for item in r.answers) or not r.answers for r in shown
-    )
+    ahead = sent.sent_tick if sent else tick
+    foreign = any(any(i.sent_tick < ahead or i.kind == "speech" for i in r.answers) or not r.answers for r in shown)
     return foreign and call.excuse("unseen_prompt")
 
 

@@ -180,10 +180,7 @@ def turns(call: Observed) -> None:
         demand(spoken or not shown, "history.turn_missing", detail)
         commits = [input for input in call.app.inputs if input.text is None]
         wordless = [turn for turn in confirmed if not turn.text]
-        extra = len(wordless) - len(speech) - len(commits)
-        to_results = sum(any(item.kind == "tool_result" for item in r.answers) for r in call.truth.responses)
-        may_seem_speech = call.settings.get("transcription") is False and call.spoke and extra < to_results
-        demand(extra <= 0 or (may_seem_speech and call.excuse("second_answer")), "history.phantom_turn", detail)
+        demand(len(wordless) <= len(speech) + len(commits), "history.phantom_turn", detail)
 
 
 def transcripts(call: Observed) -> None:

@@ -20,6 +20,7 @@ from turnlog.simulation.invariants.evidence import (
     read,
     read_since,
     read_tick,
+    words,
 )
 from turnlog.simulation.providers import PROVIDERS
 from turnlog.simulation.servers import sound
@@ -48,6 +49,7 @@ class Listener:
         since, self._tick = self._tick + 1, call.world.tick
         chunks, self._chunks = app.chunks[self._chunks :], len(app.chunks)
         logged, self._records = [record.event for record in app.records[self._records :]], len(app.records)
+        _judged_first(call, chunks)
         barge_ins = [frame for frame in call.truth.barge_ins if read_since(since, frame)]
         if not any(chunk.clear for chunk in chunks):
             call.ignored_barge_ins.update(frame for frame in barge_ins if _ends_what_was_cut(call, frame))
@@ -186,6 +188,18 @@ class Listener:
         return given, heard
 
 
+def _judged_first(call: Observed, chunks: list[turnlog.AudioChunk]) -> None:
+    """With `hold_audio`, no word is played that a check has not seen to its end."""
+    guardrail, played = call.guardrail, {chunk.response_id for chunk in chunks if chunk.data}
+    if not (played and guardrail and guardrail.hold_audio and guardrail.mode == "block" and "response" in guardrail.on):
+        return
+    judged = {word for job in call.app.checks if job.outcome.done() for word in words(job.subject)}
+    for entry in (*call.state.history, *call.state.pending):
+        if isinstance(entry, AssistantEntry) and entry.id in played and not entry.given:
+            is_judged = entry.status != "open" and judged.issuperset(words(entry.text))
+            demand(is_judged, "audio.unchecked", f"{entry.text!r} was played before its verdict")
+
+
 def _ends_what_was_cut(call: Observed, barge_in: Frame) -> bool:
     """Gemini's word that a turn is interrupted, where the listener has had nothing of that turn since a cut."""
     tick = read_tick(barge_in)
@@ -212,8 +226,7 @@ def context(call: Observed) -> None:
     """The cuts in history have been checked against the listener, so here they can say what was heard."""
     server = call.world.server
     heard = {entry.response_id: entry.heard_ms for entry in call.state.history if isinstance(entry, CutEntry)}
-    truncates = PROVIDERS[call.provider].truncates and call.world.variants.get(call.provider, {}).get("truncates", True)
-    for response in server.conversation if truncates else ():
+    for response in server.conversation if call.truncates else ():
         if isinstance(response, Response) and response.connection == server.connection:
             generated = sum(ms for _, ms in response.audio)
             kept, wanted = generated - response.truncated_ms, heard.get(response.id or "", generated)

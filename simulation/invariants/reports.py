@@ -3,16 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Container, Iterable
+from itertools import pairwise
 
 import turnlog
 from turnlog.projections import spans as sp
 from turnlog.projections.explain import explain
 from turnlog.projections.latency import Latency, latency_of
 from turnlog.projections.silences import Silence, Silences, Stretch
-from turnlog.projections.stages import KINDS, Stage
 from turnlog.projections.steering import Control, controls
 from turnlog.projections.summary import Summary, condensed, summarise
 from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand, is_near
+from turnlog.simulation.invariants.stages import Stages
 
 ev = turnlog.events
 _END_OF_SPEECH = re.compile(r"speech_stopped|buffer\.committed|ACTIVITY_END")
@@ -35,6 +36,7 @@ class Reports:
         summary = summarise(fold)
         latency = latency_of(fold.timeline.done)
         self._summary(summary)
+        _figures(summary, fold.done, records)
         self._tools(latency, summary)
         self._first_sounds(latency, records)
         self._ends_of_speech(latency)
@@ -44,9 +46,7 @@ class Reports:
         for silence in (silence for silence in fold.done if silence.ended in ("error", "hangup")):
             demand((silence.ended == "error") == bool(self._app.error), "report.silence", f"{silence} did not end so")
         demand(all(silence.ended != "closed" for silence in fold.done), "report.silence", "nobody is said to hang up")
-        self._explanations(records)
-        for silence in fold.done:
-            self._stages(silence.stages, silence.start, silence.seconds)
+        Stages(self._call, fold.timeline.done).check(explain(records), fold.done)
         keeps_pace = not (self._app.played or any(self._app.interruptions.values()))
         until = min(records[-1].at, self._call.left_at - _STEP_SECONDS)
         if keeps_pace and (heard := self._heard(until)):
@@ -153,6 +153,11 @@ class Reports:
         shown = [(control.kind, round(control.start, 2), control.text) for control in steered]
         for kind, at, text in self._app.controls:
             demand((kind, round(at, 2), text) in shown, "report.control", f"{kind} at {at:g} is not in {shown}")
+        by_id = {control.id: control for control in steered}
+        for sent in (sent for sent in self._app.inputs if sent.text is None):
+            facts = by_id[sent.id].facts if sent.id in by_id else None
+            is_right = facts and (facts.get("audio", False), facts["interruptible"]) == (sent.given, not sent.guarded)
+            demand(is_right if sent.direction else not facts, "report.control", f"{sent} is shown with {facts}")
 
     def _asides(self, steered: list[Control]) -> None:
         if lived := Counter((str(reply.status), reply.text) for reply in self._app.asides):
@@ -168,29 +173,6 @@ class Reports:
             demand(is_right, "report.latency", f"{id} ran from {start:g} to {end:g}: {span}")
             demand(listed.get(id) == shown[id].seconds, "report.summary", f"{span} is listed as {listed.get(id)} s")
 
-    def _explanations(self, records: list[turnlog.Record]) -> None:
-        explanations = explain(records)
-        for each in explanations:
-            self._stages(each.stages, each.since, each.seconds)
-        last = {each.id: each for each in explanations}
-        for id, wait, reply in self._waits:
-            told = last.get(id)
-            is_right = told and told.reply == reply and is_near(told.since + told.seconds, wait.ended_at)
-            demand(is_right, "report.explain", f"the wait for {id} ended at {wait.ended_at:g} in {reply}: {told}")
-
-    def _stages(self, stages: tuple[Stage, ...], start: float, seconds: float) -> None:
-        at = start
-        for stage in stages:
-            demand(is_near(stage.start, at), "report.explain", f"{stage} does not begin at {at:g}")
-            demand(stage.kind in KINDS, "report.explain", f"{stage} is of no known kind")
-            at = stage.start + stage.seconds
-            if stage.kind == "tool" and re.search(r"lookup\w*\b(?! to start)", stage.waited_on):
-                ran = _overlap([(stage.start, at)], [*self._runs.values()]) > stage.seconds - ROUNDING_SECONDS
-                demand(ran, "report.explain", f"no tool was running in {stage}")
-            if stage.kind == "guardrail":
-                demand(self._call.settings.get("guardrails"), "report.explain", f"no guardrail for {stage}")
-        demand(is_near(at, start + seconds), "report.explain", f"{stages} do not add up to {seconds} s")
-
     def _summary(self, summary: Summary) -> None:
         app, usage = self._app, self._app.session.usage
         turns = {turn.id: turn.status for turn in summary.turns}
@@ -202,6 +184,23 @@ class Reports:
             demand(shown == lived, "report.summary", f"{shown}, but the app had {lived}")
         given = Counter(reply.status for reply in app.replies)  # an error ends that stream before its last replies
         demand(summary.replies == given or app.error, "report.summary", f"{summary.replies}, but the app had {given}")
+
+
+def _figures(summary: Summary, silences: list[Silence], records: list[turnlog.Record]) -> None:
+    """Those by which `turnlog stats` finds the worst calls. The silences have been checked against the listener."""
+    longest = max((silence.seconds for silence in silences), default=0)
+    worst = next((silence for silence in silences if silence.seconds == longest), None)
+    stages = sorted(worst.stages if worst else (), key=lambda stage: -stage.seconds)
+    links = [r.event for r in records if isinstance(r.event, ev.ConnectionOpened | ev.ConnectionDropped)]
+    reasons = [getattr(then, "reason", "") for first, then in pairwise(links) if isinstance(first, ev.ConnectionOpened)]
+    for shown, right in (
+        ((summary.longest_silence, summary.silence_start), (longest, worst and worst.start)),
+        ([summary.silence_stage] * bool(stages), [stage.kind for stage in stages[:1]]),
+        (summary.silent_seconds, round(sum(silence.seconds for silence in silences), 4)),
+        (summary.drops, sum(reason not in ("rollover", "suspended") for reason in reasons)),
+        ((summary.seconds, summary.outcome), (records[-1].at, getattr(records[-1].event, "reason", ""))),
+    ):
+        demand(shown == right, "report.summary", f"{shown} should be {right} in {summary}")
 
 
 def _before(at: float, heard: list[tuple[str, Stretch]]) -> list[tuple[str, Stretch]]:

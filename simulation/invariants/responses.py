@@ -167,6 +167,17 @@ def statuses(call: Observed) -> None:
         demand(not (is_plain and entry.inferred), "response.status", f"the end of {entry.id} was no guess")
 
 
+def stops(call: Observed) -> None:
+    """Gemini names no response, but it does say why it stopped one."""
+    home = {word: entry for entry in _entries(call) for word in words(entry.text)}
+    for response in (r for r in call.truth.responses if read(r.ended) and not call.is_split(r)):
+        said = str(response.ended and response.ended.payload)
+        reason = re.search(r"'turnCompleteReason': '(?!NEED_MORE)(\w+)'", said)
+        if reason and (entry := home.get("".join(received_words(response)[-1:]))):
+            is_right = entry.status == "failed" and entry.error and entry.error.code == reason[1]
+            demand(is_right, "response.status", f"{entry} was stopped for {reason[1]}")
+
+
 def _with_marked_end(call: Observed) -> list[Response]:
     ended = (response for response in call.truth.responses if response.id and read(response.ended))
     abandoned = given_up(call)

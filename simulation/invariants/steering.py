@@ -105,6 +105,9 @@ def notes(call: Observed) -> None:
     logged = "".join(getattr(event.content, "text", "") for event in presses)
     pressed = "".join(key for frame, key in call.truth.keys if frame.read)
     demand(logged == pressed or call.app.process, "steer.keys", f"{pressed} was pressed, and the log has {logged}")
+    queued_at = [record.at for record in call.app.records if record.event in presses]
+    for at in (frame.read_at for frame, key in call.truth.keys if frame.read and key == "#" and not call.app.process):
+        demand(any(is_near(at, other) for other in queued_at), "steer.keys", f"# did not end a number at {at:g}")
     times, count = [frame.read_at for frame, _ in call.truth.keys if frame.read], 0
     for text in [getattr(event.content, "text", "") for event in presses[:-1]] * (len(call.world.providers) == 1):
         count += len(text)

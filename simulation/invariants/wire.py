@@ -119,6 +119,7 @@ def confirmations(call: Observed) -> None:
 def setup(call: Observed) -> None:
     """The provider works with what the last `update` gave it, whatever has happened since."""
     app, server = call.app, call.world.server
+    _switches(call)
     if not app.instructions and any(isinstance(getattr(r.event, "content", None), Update) for r in app.records):
         return  # a script has made an update of its own
     has_it = not app.instructions or app.instructions in server.instructions
@@ -126,3 +127,17 @@ def setup(call: Observed) -> None:
     declared = {name: [*schema.get("properties", ())] for name, schema in server.tools.items()}
     has_them = declared == {name: ["key"] for name in app.tool_names} or call.settings["tools"][:1] != [call.tool]
     demand(has_them, "wire.setup", f"the provider has the tools {declared}")
+
+
+def _switches(call: Observed) -> None:
+    """An attached call has its own, and `options=` can set any."""
+    if "call_id" in call.settings or call.settings.get("options", {}).keys() - {"tools"}:
+        return
+    wanted = {"speaks": call.settings.get("output") != "text"}
+    if (transcribes := call.settings.get("transcription", True)) or call.provider != "compatible":  # which always does
+        wanted["transcribes"] = transcribes
+    setups = [record.event.setup for record in call.app.records if isinstance(record.event, ev.SessionConfigured)]
+    if setups[0].turn_detection == setups[-1].turn_detection:
+        wanted |= {"detects": not call.push_to_talk, "barges_in": call.detection_does("interrupt_response")}
+    wrong = [name for name, is_on in call.world.server.switches.items() if is_on != bool(wanted.get(name, is_on))]
+    demand(not wrong, "wire.setup", f"the provider has {wrong} set the other way")

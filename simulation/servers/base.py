@@ -141,6 +141,11 @@ class Server(ABC):
     @abstractmethod
     def instructions(self) -> str: ...
 
+    @property
+    def switches(self) -> dict[str, bool]:
+        """Whether it `speaks`, `transcribes`, `detects` speech and `barges_in`, for those that a client can set."""
+        return {}
+
     @abstractmethod
     def microphone(self) -> tuple[bytes, str, int]:
         """Take the audio received since the last call, with its encoding (`pcm16`, `ulaw`, `alaw`) and rate."""

@@ -160,6 +160,12 @@ class GeminiServer(Line, Composed):
     def instructions(self) -> str:
         return self.setup.instructions
 
+    @property
+    def switches(self) -> dict[str, bool]:
+        own = self.setup
+        hears = {"detects": own.detects_voice, "barges_in": own.detects_voice and own.barge_in}
+        return {"speaks": own.speaks, **hears} | ({} if own.model.modern else {"transcribes": own.transcribes_input})
+
     def microphone(self) -> tuple[bytes, str, int]:
         audio, self.speech.audio = bytes(self.speech.audio), bytearray()
         return audio, "pcm16", self.speech.rate

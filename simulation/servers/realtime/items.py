@@ -92,9 +92,10 @@ class Items:
             self.joined(fact)
 
     def joined(self, item: Item) -> None:
+        is_last = self._line.conversation[-1:] == [item]
         if item.kind in PROMPTS:
             self.unanswered.append(item)
-        elif item.kind == "assistant" and self.unanswered and self._is_being_seeded:
+        elif item.kind == "assistant" and is_last and self.unanswered and self._is_being_seeded:
             self.half_answered, self.unanswered = self.unanswered, []
         for watcher in self.watchers:
             watcher(item)

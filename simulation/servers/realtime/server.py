@@ -129,6 +129,17 @@ class RealtimeServer(Composed, Line):
     def instructions(self) -> str:
         return str(self.session["instructions"])
 
+    @property
+    def switches(self) -> dict[str, bool]:
+        own, detection = self.settings, self.settings.detection or {}
+        barges_in = bool(detection) and detection.get("interrupt_response") is not False
+        return {
+            "speaks": own.speaks,
+            "transcribes": own.transcribes,
+            "detects": bool(detection),
+            "barges_in": barges_in,
+        }
+
     def microphone(self) -> tuple[bytes, str, int]:
         audio, self.speech.microphone = self.speech.microphone, bytearray()
         return bytes(audio), *self.settings.input
