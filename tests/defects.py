@@ -771,3 +771,17 @@ def an_error_has_its_message_for_a_code(real, intake, event, connection):
 def the_providers_own_tool_is_taken_not_to_have_run(real, ledger):
     for call in [call for call in ledger.rounds.unfinished.values() if call.hosted]:
         ledger.finish_call(call.id, "not_run", {})
+
+
+@defect("audio.unchecked", "openai", Speaker, "release")
+def held_audio_is_played_before_its_verdict(real, speaker):
+    speaker._hold_audio, was_held = False, speaker._hold_audio
+    real(speaker)
+    speaker._hold_audio = was_held
+
+
+@defect("log.reference", "openai", Intake, "record")
+def a_bill_names_a_response_that_never_was(real, intake, event, connection):
+    if isinstance(event, ev.UsageReported) and event.response_id:
+        event = replace(event, response_id=event.response_id.upper())
+    real(intake, event, connection)

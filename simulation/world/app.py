@@ -226,7 +226,8 @@ class App:
             verdict: turnlog.Verdict = await outcome
         except asyncio.CancelledError:
             is_late = self.guardrail and self.world.loop.time() >= job.at + self.guardrail.timeout - 1e-6
-            if is_late and job.process == self.process:  # or a crash came first
+            has_left = job.process != self.process or self.session.state in ("closing", "closed")
+            if is_late and not has_left:
                 self.object_to(job, is_failure=True)
             raise
         return verdict

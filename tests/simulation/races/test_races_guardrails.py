@@ -232,3 +232,13 @@ def test_a_block_does_not_undo_what_was_heard_of_a_response_before_a_barge_in():
         call.advance(0.7)
         call.check_flags()
     assert next(entry.heard_ms for entry in call.session.history if entry.kind == "cut") == 100
+
+
+def test_a_check_that_a_suspend_cancels_as_it_times_out_is_run_again():
+    with Call("gemini:gemini-3.1-flash-live-preview", guardrail={"timeout": 10}) as call:
+        asked = call.send(image=True)
+        call.suspend()
+        for seconds in (0.1, *[0.7] * 14):
+            call.advance(seconds)
+        call.suspend()
+    assert asked.reply.status == "answered"

@@ -499,3 +499,43 @@ def test_a_silence_stays_though_the_last_thing_owed_turns_out_to_need_no_answer(
         call.advance(12)
     [silence] = turnlog.replay(call.session.log).silences
     assert (silence.start, silence.seconds, silence.ended) == (0.2, 2.3, "interrupted")
+
+
+def test_speech_that_is_only_presumed_is_unconfirmed_when_no_transcript_can_bear_it_out():
+    with Call(["openai:gpt-realtime-2.1", "vertex:gemini-live-2.5-flash"], transcription=False) as call:
+        call.send()
+        call.fail_over()
+        call.advance(12)
+        call.hold_frames()
+        call.send_audio()
+        do.play(call, "begin say_last")
+        call.send()
+    assert {entry.status for entry in call.session.history if entry.kind == "user" and not entry.text} == {
+        "unconfirmed"
+    }
+
+
+def test_words_that_void_a_call_are_a_turn_after_it_though_an_answer_that_was_given_up_came_first():
+    with Call("vertex:gemini-live-2.5-flash") as call:
+        call.send()
+        call.send_audio()
+        call.advance(12)
+        call.provider.begin()
+        call.congest()
+        call.send()
+        call.provider.call()
+        call.deliver_send()
+        do.play(call, "begin garble_call user_starts")
+        call.send()
+    history = [(entry.kind, getattr(entry, "text", "")) for entry in call.session.history]
+    assert history.index(("tool_result", "")) < history.index(("user", "s10x s11x"))
+
+
+def test_a_commit_of_too_little_audio_does_not_hold_a_request_back_as_if_the_caller_were_speaking():
+    with Call("xai", turn_detection=None) as call:
+        for _ in range(3):
+            call.send_audio(40, loud=False)
+        call.commit_audio()
+        asked = call.send()
+        call.send_audio(40, loud=False)
+    assert asked.reply.status == "answered"

@@ -421,3 +421,41 @@ def test_two_pushed_turns_stay_two_if_the_call_ends_while_they_are_sent_again():
         call.commit_audio()
         call.provider.expire()
     assert [entry.kind for entry in call.session.history].count("user") == 2
+
+
+def test_the_wait_between_dials_stays_short_when_slow_failures_outlast_the_patience():
+    with Call(["azure:gpt-realtime", "openai:gpt-realtime-2.1"], steers=True) as call:
+        call.send()
+        call.steer.instruct()
+        for seconds in (35, 12, 35):
+            call.advance(seconds)
+    assert len(call.world.providers) > 1
+
+
+def test_a_commit_behind_a_message_that_is_to_be_sent_again_does_not_hold_the_microphone_back():
+    with Call("openai") as call:
+        call.send_audio()
+        do.play(call, "user_starts transcribe_early")
+        call.freeze()
+        asked = call.send(image=True)
+        call.commit_audio()
+        call.fail_next_send()
+        call.send_audio()
+    assert asked.reply.status == "answered"
+
+
+@pytest.mark.parametrize("provider", ["openai", "xai"])
+def test_a_reply_that_is_cut_after_it_was_seeded_is_replaced_by_what_was_heard(provider):
+    with Call(provider) as call:
+        call.send()
+        call.provider.begin()
+        call.provider.say("first ", ms=1000)
+        call.provider.say("second", ms=1000)
+        call.provider.finish()
+        call.drop()
+        call.advance(1.2)
+        call.send_audio()
+        call.provider.user_starts()
+        call.settle()
+        kept = [fact.text for fact in call.world.server.conversation if getattr(fact, "kind", "") == "assistant"]
+    assert kept == ["first"]
