@@ -16,6 +16,7 @@ from turnlog.simulation.invariants.replies import accuracy
 STEPS = range(15, 66)
 LOPSIDED_SHARE = 0.5
 LONGEST_SECONDS = 150  # of a lopsided call, whose loops can be all waiting
+MOST_RECORDS = 400  # or a loop of calls would pass the limit for one response
 MOST_FAILURES = 3  # shrinking is slow, and more would mostly be the same fault
 
 
@@ -65,7 +66,10 @@ def play_seed(provider: str, seed: str, *, typed: bool = False) -> Run:
         return run.play(step for _ in range(choose(STEPS)) if (step := run.choose(choose)))
     run = Run(choose_scene(provider, choose, boost=2))
     steps = islice(_lopsided_steps(run, choose), 2 * STEPS[-1])
-    return run.play(takewhile(lambda _: run.call.world.loop.time() < LONGEST_SECONDS, steps))
+    call = run.call
+    return run.play(
+        takewhile(lambda _: call.world.loop.time() < LONGEST_SECONDS and len(call.app.records) < MOST_RECORDS, steps)
+    )
 
 
 def _lopsided_steps(run: Run, choose: Chooser) -> Iterator[Step]:

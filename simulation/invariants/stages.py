@@ -80,7 +80,8 @@ class Stages:
             return
         for at in (at for at in _moments(stage) if at < min(first, self._up[0][1]) and not call.truth.refused):
             if speech := self._speech.get(told.id):
-                is_right = (stage.kind == "speech") == (at < speech.end) or speech.stopped_at is None
+                goes_on = any(span.start <= at < span.end for span in self._speech.values())  # after a pause
+                is_right = (goes_on if stage.kind == "speech" else at >= speech.end) or speech.stopped_at is None
             else:
                 was_asked = any(is_near(asked, told.since) for asked in call.world.prompts)
                 is_only = len(call.app.inputs) == 1 and not (call.truth.refusals or call.spoke)

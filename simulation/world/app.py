@@ -84,6 +84,7 @@ class App:
     guardrail: turnlog.Guardrail | None = None
     process: int = 0  # counts crashes and handovers
     suspended: bool = False  # this process has left the call, and the next has yet to resume it
+    _opened_by: int = -1  # the process whose session `session` is
     inputs: list[Input] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)
     runs: list[Job] = field(default_factory=list)
@@ -134,7 +135,7 @@ class App:
         process = self.process
         try:
             async with opening as session:
-                self.session = session
+                self.session, self._opened_by = session, process
                 self.records = list(turnlog.replay(session.log).records())
                 self.start(self._listen(session.audio()))
                 self.start(_collect(session.replies(), self.replies))
@@ -226,8 +227,8 @@ class App:
             verdict: turnlog.Verdict = await outcome
         except asyncio.CancelledError:
             is_late = self.guardrail and self.world.loop.time() >= job.at + self.guardrail.timeout - 1e-6
-            has_left = job.process != self.process or self.session.state in ("closing", "closed")
-            if is_late and not has_left:
+            is_leaving = self._opened_by == self.process and self.session.state in ("closing", "closed")
+            if is_late and job.process == self.process and not is_leaving:  # or a crash came first
                 self.object_to(job, is_failure=True)
             raise
         return verdict
