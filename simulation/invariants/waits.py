@@ -62,7 +62,17 @@ def late(call: Observed, idle_seconds: float) -> None:
         is_plain = call.provider in ACKNOWLEDGING or any(r.words and r.status != "lost" for r in answer)
         is_over = answer and all(answers.complete(call, response) for response in answer if response.calls)
         bound = after_answer if is_over and is_plain and not runs_on else after_silence
+        bound += after_silence * _commits_of_silence_ahead(call, wait, idle_seconds)
         demand(idle_seconds < bound + 0.1, "wait.late", f"{_named(wait)} is open after {idle_seconds:g} idle seconds")
+
+
+def _commits_of_silence_ahead(call: Observed, wait: Wait, idle_seconds: float) -> int:
+    """xAI does not answer one, so each has to be waited out before the next can go."""
+    if not (call.provider == "xai" and call.push_to_talk):
+        return 0
+    since = max(wait.at, call.world.loop.time() - idle_seconds)
+    events = (record.event for record in call.app.records if record.at > since)
+    return sum(isinstance(e, turnlog.events.InputRejected) and e.error.code.endswith("commit_empty") for e in events)
 
 
 def _a_move_awaits_a_transcript(call: Observed) -> bool:

@@ -180,3 +180,11 @@ def test_a_reply_that_timed_out_is_truncated_once_xai_has_ended_it():
         do.play(call, "begin user_starts say")
         call.advance(12)
     assert (call.truth.responses[0].truncated_ms, call.truth.refusals) == (200, [])
+
+
+def test_commits_of_silence_that_xai_does_not_answer_are_given_up_one_after_another():
+    with Call("xai", turn_detection=None) as call:
+        for _ in range(2):
+            call.send_audio(120, loud=False)
+            call.commit_audio()
+    assert times_of(call, ev.InputRejected) == [5, 10]
