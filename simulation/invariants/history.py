@@ -109,7 +109,7 @@ def _transcript_may_have_shifted(call: Observed, conversation: list[Item | Respo
     marks = activity if call.speech_never_cuts else call.truth.barge_ins
     starts = call.world.turn_starts if call.push_to_talk else [*map(read_tick, marks)]
     stops = (turn.sent_tick if call.push_to_talk else read_tick(turn.shown) for turn in turns)
-    lasts = (read_tick(turn.transcripts[-1][0]) for turn in turns)
+    lasts = (read_tick(turn.repeated if read(turn.repeated) else turn.transcripts[-1][0]) for turn in turns)
     if any(stop < start < last for stop, last in zip(stops, lasts, strict=True) for start in starts):
         return True
     ends = [read_tick(bill.frame) for r in conversation if isinstance(r, Response) for bill in r.bills]

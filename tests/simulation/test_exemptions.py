@@ -173,6 +173,25 @@ def unmarked_transcript(call, two_turns):
     return [item.text for item in call.truth.items]
 
 
+@twins("gemini:gemini-3.8-live", turn_detection=None)
+def unmarked_transcript_of_a_stalled_turn(call, said_again):
+    call.server.next_speech = "Hello"
+    call.send_audio()
+    call.commit_audio()
+    call.provider.transcribe_rest()
+    call.advance(35)
+    call.server.next_speech = "Hello" if said_again else "Goodbye"
+    call.send_audio()
+    call.hold_frames()
+    if not said_again:
+        call.provider.repeat_transcript()
+    call.commit_audio()
+    if said_again:
+        call.provider.transcribe_rest()
+    call.release()
+    return [item.text for item in call.truth.items]
+
+
 @twins(GEMINI_2_5, tool={"background": True})
 def unnamed_cut(call, by_the_caller):
     call.send_audio()

@@ -43,7 +43,7 @@ class Transcripts:
         """A server that has stalled is reported to send the transcript again before it answers."""
         if utterance := self.latest:
             self.latest = None
-            self._send(utterance.transcript, first=True)
+            utterance.item.repeated = self._send(utterance.transcript, first=True)
 
     def _has_stalled(self) -> bool:
         line, said = self.line, self.latest
