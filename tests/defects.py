@@ -773,11 +773,9 @@ def the_providers_own_tool_is_taken_not_to_have_run(real, ledger):
         ledger.finish_call(call.id, "not_run", {})
 
 
-@defect("audio.unchecked", "openai", Speaker, "release")
-def held_audio_is_played_before_its_verdict(real, speaker):
-    speaker._hold_audio, was_held = False, speaker._hold_audio
-    real(speaker)
-    speaker._hold_audio = was_held
+@defect("audio.unchecked", "openai", Speaker, "__init__")
+def audio_is_never_held(real, speaker, ledger, format, *, hold_audio):
+    real(speaker, ledger, format, hold_audio=False)
 
 
 @defect("log.reference", "openai", Intake, "record")

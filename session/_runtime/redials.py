@@ -52,9 +52,11 @@ class Redials:
     def plan(self, ending: Ending, now: float, tried_for: float | None) -> float | TurnlogError:
         """Puts the next model first, and returns how long to wait. `tried_for` is `None` if the connection opened."""
         policy, rounds = self._policy, self._rounds
+        is_awaited = self._took and policy.patience  # also past it: slow failures leave attempts over
+        longest = min(policy.max_delay, OUTAGE_DELAY_SECONDS if is_awaited else math.inf)
         if ending.reason == "rollover":
             self._moves += 1
-            return self._backoff(self._moves - 1, policy.max_delay)
+            return self._backoff(self._moves - 1, longest)
         self._hung[self.targets[0].model.name] += ending.error is not None and ending.error.code == "stalled"
         self._gives_up_at = min(self._gives_up_at, now + (policy.patience or 0))
         is_patient = bool(self._took) and now < self._gives_up_at
@@ -70,8 +72,7 @@ class Redials:
                 if self._turns % len(self.targets):
                     return 0
             self._rounds += 1
-            is_awaited = self._took and policy.patience  # also past it: slow failures leave attempts over
-            wait = self._backoff(rounds, min(policy.max_delay, OUTAGE_DELAY_SECONDS if is_awaited else math.inf))
+            wait = self._backoff(rounds, longest)
             wait = wait - (tried_for or 0) * is_patient if rounds else self._network.spread() * is_patient
             return max(0, wait, min(ending.retry_after, LONGEST_RETRY_AFTER))
         if len(self.targets) == 1 or (policy.patience and ending.next == "redial"):

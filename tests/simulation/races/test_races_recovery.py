@@ -459,3 +459,14 @@ def test_a_reply_that_is_cut_after_it_was_seeded_is_replaced_by_what_was_heard(p
         call.settle()
         kept = [fact.text for fact in call.world.server.conversation if getattr(fact, "kind", "") == "assistant"]
     assert kept == ["first"]
+
+
+def test_many_moves_in_quick_succession_do_not_leave_the_caller_without_a_model_for_long():
+    with Call("vertex:gemini-live-2.5-flash") as call:
+        for _ in range(5):
+            call.update(tools=True)
+        call.fail_next_dial()
+        call.update(tools=True)
+    openings = [record.at for record in call.app.records if isinstance(record.event, ev.ConnectionOpened)]
+    assert len(openings) == 7
+    assert openings[-1] < 3
