@@ -99,7 +99,8 @@ class Intake:
             if connection:
                 connection.adapter.truncate(cut.response_id, cut.heard_ms)
                 heard = heard_share(self.ledger.conversation.text_of(cut.response_id), cut)
-                connection.adapter.reseed(cut.response_id, heard.strip())
+                is_blocked = cut.response_id in self.ledger.rounds.blocked
+                connection.adapter.reseed(cut.response_id, "" if is_blocked else heard.strip())
 
     def _ask_again(self, just_ended: list[str]) -> None:
         """After a broken call: once in a row, and only if the model is not about to speak anyway."""

@@ -155,6 +155,8 @@ def no_wait_outlasts_the_timeout(call: Observed) -> None:
     if has_own_bound or not all(job.outcome.done() for job in (*app.runs, *app.checks)):
         return
     news = [r.at for r in app.records if r.event.type == "connection.opened" or not r.event.type.startswith(_NO_NEWS)]
+    drops = ((r.at, r.event.error) for r in app.records if isinstance(r.event, ev.ConnectionDropped))
+    news += [at for at, error in drops if error and "question waited" in error.message]  # a stall starts it afresh
     playing = sum(len(chunk.data) for chunk in app.chunks) / app.session.output_format.bytes_per_ms / 1000
     quiet = min(now - max(*news, *call.sounds), _silence_until(call, now + 1) - 1) - playing
     demand(quiet < seconds + 0.6, "wait.timeout", f"a wait is open after {quiet:g} s without progress")

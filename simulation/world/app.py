@@ -227,8 +227,8 @@ class App:
             verdict: turnlog.Verdict = await outcome
         except asyncio.CancelledError:
             is_late = self.guardrail and self.world.loop.time() >= job.at + self.guardrail.timeout - 1e-6
-            is_leaving = self._opened_by == self.process and self.session.state in ("closing", "closed")
-            if is_late and job.process == self.process and not is_leaving:  # or a crash came first
+            has_left = self._opened_by == self.process and self.session.state == "closed"
+            if is_late and job.process == self.process and not has_left:  # or a crash came first
                 self.object_to(job, is_failure=True)
             raise
         return verdict

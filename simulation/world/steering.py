@@ -148,9 +148,10 @@ class Steering:
     def change_voice(self) -> None:
         async def changing() -> None:
             voices = ("Puck", "Kore") if "gemini" in self._app.session.model else ("cedar", "marin")
+            had = self._app.session._engine.setup.voice  # a failover can bring back an earlier one
             await self._move(voice=(voice := voices[self._app.voice == voices[0]]))
             self._app.voice = voice
-            if not self._app.handed_to:  # or it may have had that voice
+            if voice != had:
                 self._app.note_control("handoff")
 
         self._call.do(changing())

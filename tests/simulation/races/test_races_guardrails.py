@@ -242,3 +242,19 @@ def test_a_check_that_a_suspend_cancels_as_it_times_out_is_run_again():
             call.advance(seconds)
         call.suspend()
     assert asked.reply.status == "answered"
+
+
+def test_a_seeded_reply_that_is_then_blocked_is_taken_back_whole_though_part_of_it_was_heard():
+    with Call("openai", guardrail={"timeout": 600}) as call:
+        call.send()
+        call.check_passes(0)
+        call.provider.begin()
+        call.provider.say("first ", ms=1000)
+        call.provider.say("second", ms=1000)
+        call.provider.finish()
+        call.drop()
+        call.advance(1.2)
+        seeded = [fact.text for fact in call.world.server.conversation if getattr(fact, "kind", "") == "assistant"]
+        call.check_flags(0)
+        kept = [fact.text for fact in call.world.server.conversation if getattr(fact, "kind", "") == "assistant"]
+    assert (seeded, kept) == (["first second"], [])

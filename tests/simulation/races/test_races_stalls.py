@@ -188,3 +188,12 @@ def test_commits_of_silence_that_xai_does_not_answer_are_given_up_one_after_anot
             call.send_audio(120, loud=False)
             call.commit_audio()
     assert times_of(call, ev.InputRejected) == [5, 10]
+
+
+def test_the_reply_timeout_starts_afresh_when_a_stalled_connection_is_left():
+    with Call("xai", reply_timeout=11) as call:
+        for _ in range(6):
+            call.fail_next_dial()
+        asked = [call.send(), call.send()]
+        call.advance(12)
+    assert [each.reply.status for each in asked] == ["answered", "answered"]
