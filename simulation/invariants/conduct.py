@@ -95,7 +95,7 @@ def heeds_endings(call: Observed) -> None:
             used = sum(isinstance(record.event, ev.ConnectionOpened) for record in app.records)  # not a standby
             is_redialled = name and name[0] in world.providers[connection + 1 : used]
             demand(not is_redialled, "call.ended", f"{name} was dialled again after {said}")
-        has_hung_up = "call_id" in call.settings and (said == Close(1000) or "'remote_hangup'" in str(said))
+        has_hung_up = call.settings.get("call_id") and (said == Close(1000) or "'remote_hangup'" in str(said))
         if has_hung_up and not (app.process or app.error or call.closed_by_app or app.hung_up_at is not None):
             last = app.records[-1]
             is_over = last.event == ev.SessionEnded("hangup") or at >= call.left_at
