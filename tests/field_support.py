@@ -26,3 +26,16 @@ def is_receipt(frame):
 
 def drops(call):
     return [event.reason for event in logged(call, ev.ConnectionDropped)]
+
+
+def reconnect_while_the_second_word_plays(call):
+    call.provider.begin()
+    call.provider.say("first ", ms=1000)
+    call.provider.say("second", ms=1000)
+    call.provider.finish()
+    call.drop()
+    call.advance(1.2)
+
+
+def seeded_replies(call):
+    return [fact.text for fact in call.world.server.conversation if getattr(fact, "kind", "") == "assistant"]

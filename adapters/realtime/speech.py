@@ -109,7 +109,8 @@ class Speech:
             port.emit(ev.InputRejected(id, Problem("commit_ignored", "voice detection commits by itself")))
         elif self.buffered_ms < _LEAST_COMMIT_MS and not (port.following or port.setup.call_id or noticed):
             port.emit(ev.InputRejected(id, _EMPTY))
-            self.last_audio_at = self.last_audio_at if self.detecting else -math.inf  # nobody is speaking
+            if not self.detecting:
+                self.last_audio_at = -math.inf  # nobody is speaking
         else:
             self.buffered_ms = 0
             self.commits.append(id)

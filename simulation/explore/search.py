@@ -80,9 +80,12 @@ def _lopsided_steps(run: Run, choose: Chooser) -> Iterator[Step]:
     favoured = functools.cache(lambda _: choose([False, True], [7, 1]))
 
     def leaning(step: Step, weight: float) -> float:
-        if weight < 0.1 or step.name in ("close", "steer.hang_up"):
-            return weight * (10 if favoured(str(step)) else 0.2)
-        return weight + 4 if favoured(str(step)) else weight if weight > 1.4 and not step.fault else weight / 4
+        is_rare = weight < 0.1 or step.name in ("close", "steer.hang_up")
+        if favoured(str(step)):
+            return weight * 10 if is_rare else weight + 4
+        if is_rare:
+            return weight * 0.2
+        return weight if weight > 1.4 and not step.fault else weight / 4
 
     for _ in range(choose(STEPS)):
         if not (options := run.options()):

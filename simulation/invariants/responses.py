@@ -16,7 +16,6 @@ from turnlog.simulation.invariants.evidence import (
     read,
     read_tick,
     received_words,
-    stalls,
     words,
 )
 from turnlog.simulation.servers.truth import Json, Response
@@ -53,7 +52,7 @@ def contents(call: Observed) -> None:
     recorded = Counter(word for entry in entries for word in words(entry.text))
     home = {key: entry for entry in entries for key in (*words(entry.text), *(c.call_id for c in entry.tool_calls))}
     authors: dict[str, Response] = {}
-    given_up_at = {r.event.response_id: r.at for r in stalls(call) if isinstance(r.event, ev.ResponseEnded)}
+    given_up_at = given_up(call)
     for response in call.truth.responses:
         late = _read_after(response, given_up_at[response.id]) if response.id in given_up_at else ()
         said = [word for word in received_words(response) if word not in late]

@@ -131,7 +131,7 @@ def setup(call: Observed) -> None:
 
 def _switches(call: Observed) -> None:
     """An attached call has its own, and `options=` can set any."""
-    if "call_id" in call.settings or call.settings.get("options", {}).keys() - {"tools"}:
+    if call.settings.get("call_id") or call.settings.get("options", {}).keys() - {"tools"}:
         return
     wanted = {"speaks": call.settings.get("output") != "text"}
     if (transcribes := call.settings.get("transcription", True)) or call.provider != "compatible":  # which always does

@@ -1,7 +1,7 @@
 """Verdicts that come late or block, as exploration shrank them. `Call` checks every invariant at each step."""
 
 import pytest
-from field_support import logged
+from field_support import logged, reconnect_while_the_second_word_plays, seeded_replies
 
 from turnlog import events as ev
 from turnlog.simulation import Call
@@ -248,13 +248,8 @@ def test_a_seeded_reply_that_is_then_blocked_is_taken_back_whole_though_part_of_
     with Call("openai", guardrail={"timeout": 600}) as call:
         call.send()
         call.check_passes(0)
-        call.provider.begin()
-        call.provider.say("first ", ms=1000)
-        call.provider.say("second", ms=1000)
-        call.provider.finish()
-        call.drop()
-        call.advance(1.2)
-        seeded = [fact.text for fact in call.world.server.conversation if getattr(fact, "kind", "") == "assistant"]
+        reconnect_while_the_second_word_plays(call)
+        seeded = seeded_replies(call)
         call.check_flags(0)
-        kept = [fact.text for fact in call.world.server.conversation if getattr(fact, "kind", "") == "assistant"]
+        kept = seeded_replies(call)
     assert (seeded, kept) == (["first second"], [])

@@ -1,7 +1,7 @@
 """Drops, freezes, outages and crashes, as exploration shrank them. `Call` checks every invariant at each step."""
 
 import pytest
-from field_support import logged
+from field_support import logged, reconnect_while_the_second_word_plays, seeded_replies
 
 import turnlog
 from turnlog import events as ev
@@ -448,16 +448,11 @@ def test_a_commit_behind_a_message_that_is_to_be_sent_again_does_not_hold_the_mi
 def test_a_reply_that_is_cut_after_it_was_seeded_is_replaced_by_what_was_heard(provider):
     with Call(provider) as call:
         call.send()
-        call.provider.begin()
-        call.provider.say("first ", ms=1000)
-        call.provider.say("second", ms=1000)
-        call.provider.finish()
-        call.drop()
-        call.advance(1.2)
+        reconnect_while_the_second_word_plays(call)
         call.send_audio()
         call.provider.user_starts()
         call.settle()
-        kept = [fact.text for fact in call.world.server.conversation if getattr(fact, "kind", "") == "assistant"]
+        kept = seeded_replies(call)
     assert kept == ["first"]
 
 
