@@ -232,8 +232,6 @@ class Timeline(Fold):
         self._unreleased.discard(id)
         if response := self.withheld.pop(id, None):
             response.withheld, response.waits = False, None
-            if response.ended:
-                self._end_waits(response)
 
     def _note_waits(self, response: Response) -> None:
         if response.waits is None:
@@ -264,16 +262,16 @@ class Timeline(Fold):
 
     def _end_response(self, response: Response, status: str) -> None:
         self.done.append(self._end(self.responses.pop(response.id), status))
+        if response.waits is None or response.withheld:  # its audio may never be played
+            self._behind.update(dict.fromkeys([response.id, *response.calls], self._prompts_of(response)))
         if not response.withheld:
             self._end_waits(response)
 
     def _end_waits(self, response: Response) -> None:
         """A wait is known only now, since the end has the last word on what was answered."""
-        prompts = self._prompts_of(response)
         if response.waits is None:
-            self._behind.update(dict.fromkeys([response.id, *response.calls], prompts))
             return
-        for prompt in prompts:
+        for prompt in self._prompts_of(response):
             if prompt in self._waiting and prompt in response.waits:
                 heard = [response, *(other for other in self.responses.values() if prompt in self._prompts_of(other))]
                 waits = (each.waits[prompt] for each in heard if each.waits and prompt in each.waits)

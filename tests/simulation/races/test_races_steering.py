@@ -6,6 +6,7 @@ from field_support import logged
 import turnlog
 from turnlog import events as ev
 from turnlog.projections.explain import explain
+from turnlog.projections.latency import latency
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
 
@@ -424,3 +425,18 @@ def test_uninterruptible_words_are_said_though_the_tool_ends_while_one_of_its_ta
         call.played()
         call.tool_returns()
     assert said.reply.text
+
+
+def test_a_later_round_ends_the_wait_if_the_first_words_were_cut_while_held_behind_given_audio():
+    with Call("openai", steers=True) as call:
+        question = call.send()
+        do.play(call, "begin call")
+        call.steer.play(streamed=True)
+        do.play(call, "say finish")
+        call.tool_returns()
+        do.play(call, "begin call finish")
+        call.send_audio()
+        call.provider.user_starts()
+        call.advance(2)
+    waits = {wait.id: wait.seconds for wait in latency(call.app.records).replies}
+    assert waits[question.id] == pytest.approx(2)
