@@ -86,6 +86,7 @@ class Recovery:
         )
         if in_trouble or self._connections != (len(world.providers), len(world.losses)):
             self._connections, self._reachable_since = (len(world.providers), len(world.losses)), now
+        self._reachable_since = max(self._reachable_since, world.dial_failed_at)  # that may fall between two looks
         if call.settings.get("reconnect", True) is True and call.app.session.state in ("connected", "reconnecting"):
             self._check_silence(now)
 

@@ -154,6 +154,7 @@ class World(Network):
         self.joins_frames = False
         self.thawed = False  # a frozen link gave up its old frames as it closed
         self.failing_dials = 0
+        self.dial_failed_at = 0.0  # the latest of those
         self.refused_dials = 0  # so far, with an HTTP status
         self.unavailable: set[str] = set()  # providers that refuse the upgrade for good
         self.context = contextvars.copy_context()
@@ -255,7 +256,8 @@ class World(Network):
         if self.down.get(name):
             await asyncio.sleep(DIAL_SECONDS)
         if self.failing_dials or name in self.down:
-            self.failing_dials = max(0, self.failing_dials - 1)
+            if self.failing_dials:
+                self.failing_dials, self.dial_failed_at = self.failing_dials - 1, self.loop.time()
             raise DialFailed(Problem("dial_failed", "connection refused"))
         server, address = self.server_of(name), urlsplit(endpoint.url)
         headers = {header.lower(): value for header, value in endpoint.headers.items()}

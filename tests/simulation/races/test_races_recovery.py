@@ -465,3 +465,14 @@ def test_many_moves_in_quick_succession_do_not_leave_the_caller_without_a_model_
     openings = [record.at for record in call.app.records if isinstance(record.event, ev.ConnectionOpened)]
     assert len(openings) == 7
     assert openings[-1] < 3
+
+
+def test_the_next_dial_follows_promptly_on_failures_that_each_came_between_two_steps():
+    with Call("openai") as call:
+        call.advance(2.5)
+        call.fail_next_dial()
+        call.provider.expire()
+        for _ in range(3):
+            call.fail_next_dial()
+            call.advance(0.7)
+    assert times_of(call, ev.ConnectionOpened) == [0, 6]
