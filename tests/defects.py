@@ -783,3 +783,13 @@ def a_bill_names_a_response_that_never_was(real, intake, event, connection):
     if isinstance(event, ev.UsageReported) and event.response_id:
         event = replace(event, response_id=event.response_id.upper())
     real(intake, event, connection)
+
+
+@defect("tool.status", "openai", Engine, "finish_call")
+def a_tool_that_timed_out_is_said_not_to_have_run(real, engine, id, status, output):
+    real(engine, id, "not_run" if status == "timed_out" else status, output)
+
+
+@defect("usage.model", "gpt-live", Intake, "record")
+def the_backends_tokens_are_billed_to_the_voice(real, intake, event, connection):
+    real(intake, replace(event, model=None) if isinstance(event, ev.UsageReported) else event, connection)

@@ -64,6 +64,8 @@ class Backend:
         self._echoed = False  # this server returns our event ids, so work without one is not from our request
         self.has_message = False  # one that no request has followed
         self._begun_earlier, self._came_back = set(port.link.past.worked_on), bool(port.link.past.frames_read)
+        # How many responses had begun when a drop or a timeout left a request unaccounted for.
+        self._lost_track_at = 0 if self._came_back else None
         awaited = list(port.link.awaited_calls()) if port.setup.call_id else []
         self.open_calls = set(awaited)  # with `delegate=`, the delegations that the app has
         for id, response in port.link.lifecycle.responses.items():
@@ -129,8 +131,8 @@ class Backend:
             self.suspect(error)  # or about calls that were made while we were away, too long ago to be sent again
         if request is None or (barrier and not name and not crossed):
             return barrier  # it is about an earlier request, which a further response was taken to answer
-        if self._came_back and not (barrier or self._ids):
-            request.continues = True  # our last connection had asked already, and that work is still to begin
+        if self._lost_track_at == len(self._ids) and not barrier:
+            request.continues = True  # we had asked already, and that work is still to begin
             return True
         self._requests.remove(request)
         if crossed:
@@ -314,6 +316,8 @@ class Backend:
             self._port.after(request, _TERMINAL_SECONDS, lambda: self.refused(request.name, error))
 
     def abandon(self, error: Problem) -> None:
+        if any(request.continues for request in self._requests):
+            self._lost_track_at = len(self._ids)
         self._requests.clear()
         self._paused.clear()
         for work in self._working.copy():

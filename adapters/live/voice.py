@@ -230,6 +230,7 @@ class Voice:
         for cause in self.due:
             said = self._last_speech.get(cause)
             status = "interrupted" if said and said.silenced else "silent"
-            self._port.emit(ev.ReplyGivenUp((cause,), status, inferred=True, response_id=said.id if said else None))
+            reply = said.id if said and not said.predates_prompt else None
+            self._port.emit(ev.ReplyGivenUp((cause,), status, inferred=True, response_id=reply))
         self._undelegated = [cause for cause in self._undelegated if cause not in self.due]
         self.due = []

@@ -52,6 +52,7 @@ class RealtimeAdapter(Port):
             lambda: self.speech.take_expected_reply(),
             lambda: self.speech.response_ended(),
             lambda: self.speech.may_start_a_reply,
+            lambda: self.speech.commit_is_unheard,
         )
         self.responses = Responses(self, self.requests, self.hosted, hooks)
         self.speech: Speech = Speech(self, self.items, self.requests, self.responses)

@@ -54,6 +54,7 @@ class SpeechHooks(NamedTuple):
     take_expected_reply: Callable[[], ev.Causes | None]
     response_ended: Callable[[], None]
     may_start_a_reply: Callable[[], bool]
+    commit_is_unheard: Callable[[], bool]
 
 
 class Responses:
@@ -91,9 +92,10 @@ class Responses:
     def _attribute(self, response: _Response, metadata: Json | None) -> None:
         response.otherwise, self.overdue = () if metadata else self.overdue, ()
         may_owe_more, self._may_owe_more = self._may_owe_more, False
+        is_late = response.otherwise and self._speech.commit_is_unheard()
         if request := self._requests.claim_by_name(metadata):
             response.answers = request.answered
-        elif not metadata and (expected := self._speech.take_expected_reply()) is not None:
+        elif not (metadata or is_late) and (expected := self._speech.take_expected_reply()) is not None:
             response.answers = expected
             response.inferred = any(cause in self._hosted for cause in expected)
             self._may_owe_more = response.inferred and len(expected) > 1

@@ -69,6 +69,11 @@ class Speech:
         return self._port.profile.commit_replies and not self.detecting
 
     @property
+    def commit_is_unheard(self) -> bool:
+        """Nothing shows that the provider has the speech that we committed, so no reply to it can begin yet."""
+        return self.commit_starts_reply and bool(self.commits) and not self.open
+
+    @property
     def reply_expected(self) -> bool:
         return self._expected is not None
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 import turnlog
 from turnlog.projections.entries import Entry
 from turnlog.simulation.invariants import (
+    bills,
     conduct,
     diagnostics,
     exports,
@@ -19,6 +20,7 @@ from turnlog.simulation.invariants import (
     seeds,
     spans,
     steering,
+    tools,
     waits,
     wire,
 )
@@ -34,13 +36,13 @@ _NAMES = {
     "reply": "text status inferred lost retry blocked",
     "audio": "missing extra clear cut context uncancelled length resent microphone wait unchecked",
     "silence": "frozen outage stalled",
-    "usage": "total attribution requests",
+    "usage": "total attribution requests model",
     "wait": "early late hang timeout owed",
     "wire": "order duplicate lost refused setup unchecked",
     "call": "moved ended limit",
     "log": "report code reference",
     "import": "history usage",
-    "tool": "once approval",
+    "tool": "once approval status",
     "report": "playback silence latency explain summary control span",
     "export": "messages transcript script",
     "steer": "direction given heard filler context keys mute hang_up handoff aside summary idle caption",
@@ -80,7 +82,7 @@ class Judge(Observed):
             conduct.blocked_stays_unanswered(self)
         if len(app.runs) != self._runs:
             self._runs = len(app.runs)
-            wire.tool_runs(self)
+            tools.runs(self)
         if len(self.world.reads) != self._reads:
             self._reads = len(self.world.reads)
             counted = self.exemptions.copy()  # `after_close` counts these again
@@ -131,6 +133,7 @@ class Judge(Observed):
             self._listener.all_was_given()
             listener.context(self)
             wire.setup(self)
+            wire.settled(self)
             if self._recovery:
                 self._recovery.nothing_lost()
             steering.handoff(self)
@@ -141,14 +144,14 @@ class Judge(Observed):
 
     def after_close(self) -> None:
         for check in (
-            *(responses.lifecycle, responses.contents, responses.usage, replies.lost, listener.lengths),
+            *(responses.lifecycle, responses.contents, replies.lost, listener.lengths),
             *(history.turns, history.transcripts, history.rejections, history.tool_pairing, history.order),
             *(seeds.nothing_blocked, seeds.errors_withheld, wire.delivery, wire.confirmations),
-            *(wire.tool_runs, wire.hosted_runs),
+            *(tools.runs, tools.hosted_runs, tools.outcomes, bills.totals, bills.by_response, bills.by_model),
             *(conduct.moves, conduct.ending, conduct.retries, conduct.timeouts, conduct.checked_first),
             *(responses.calls, responses.statuses, microphone.samples, conduct.heeds_warnings),
             *(diagnostics.codes, diagnostics.reports, diagnostics.connections, replies.contents, conduct.asked_first),
-            *(conduct.heeds_endings, diagnostics.references, responses.stops),
+            *(conduct.heeds_endings, diagnostics.references, responses.stops, wire.voice_was_told),
             *(recovery.resent_once, exports.messages, exports.transcript),
             *(steering.directions, steering.notes, steering.asides, steering.idles, steering.captions),
         ):

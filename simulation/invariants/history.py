@@ -58,17 +58,17 @@ def order(call: Observed) -> None:
             second_part = isinstance(fact, Response) and call.is_split(fact) and not _key_was_read(call, fact)
             if key in position and key not in placed and fact.connection == connection and known_at < math.inf:
                 ran_on = call.world.providers[connection] not in ACKNOWLEDGING and key not in openings
-                if _transcript_may_have_shifted(call, conversation, fact):
-                    call.excuse("unmarked_transcript")
-                elif not (second_part or (ran_on and call.excuse("short_pause"))):  # then it has no place of its own
+                if not (second_part or (ran_on and call.excuse("short_pause"))):  # then it has no place of its own
                     facts.append((key, known_at, fact))
                 placed.update([key, *contents(fact)], (made.id for made in getattr(fact, "calls", ())))
         for (earlier, earlier_known, cause), (later, later_known, effect) in itertools.combinations(facts, 2):
             if position[earlier] > position[later]:
                 unseen = call.world.providers[connection] not in ACKNOWLEDGING and earlier_known > later_known
                 unseen &= not (isinstance(effect, Response) and _could_keep_a_place(call, cause, effect))
+                shifted = any(_transcript_may_have_shifted(call, conversation, each) for each in (cause, effect))
                 excused = (
-                    (unseen and call.excuse("unseen_start"))
+                    (shifted and call.excuse("unmarked_transcript"))
+                    or (unseen and call.excuse("unseen_start"))
                     or (isinstance(effect, Response) and runs_on_from_interrupted_speech(call, effect))
                     or (_were_sent_again(call, cause, effect) and call.excuse("unacknowledged_send"))
                 )

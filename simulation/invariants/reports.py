@@ -144,7 +144,10 @@ class Reports:
         marks = [at for at, frame in call.world.reads if _END_OF_SPEECH.search(str(frame.payload)[:200])]
         clears = [at for at, frame in call.world.reads if "input_audio_buffer.cleared" in str(frame.payload)[:200]]
         is_marked = len(call.world.providers) == 1 and marks and not call.push_to_talk
+        stopped = {r.event.turn_id for r in call.app.records if isinstance(r.event, ev.SpeechStopped)}
         for span in (span for span in latency.replies if is_marked and span.id.startswith("turn_")):
+            is_guess = span.inferred and span.id in stopped and call.provider in ("openai", "azure")
+            demand(not is_guess, "report.latency", f"a frame marked the start of {span}")
             if any(span.start < at + ROUNDING_SECONDS and at < span.start + span.seconds for at in marks):
                 is_right = any(is_near(span.start, at) for at in (*marks, *clears))
                 demand(is_right, "report.latency", f"speech ended at {marks}: {span}")

@@ -1,10 +1,8 @@
-"""Each response is recorded once and whole, and is billed as the provider billed it."""
+"""Each response is recorded once and whole, and ends as the provider ended it."""
 
 import itertools
 import re
 from collections import Counter
-
-from msgspec import structs
 
 import turnlog
 from turnlog.projections import entries as en
@@ -18,7 +16,7 @@ from turnlog.simulation.invariants.evidence import (
     received_words,
     words,
 )
-from turnlog.simulation.servers.truth import Json, Response
+from turnlog.simulation.servers.truth import Response
 
 ev = turnlog.events
 QUIET_SECONDS = 2
@@ -29,26 +27,21 @@ _STATUSES = {
     ev.ToolFinished: "ok error timed_out cancelled rejected blocked not_run unknown",
     ev.CallVoided: "interrupted failed blocked",
 }
+_DECISIONS = (ev.CallAssembled, ev.CallRejected, ev.CallRepeated)
 _ENDINGS = {  # by the truth's status
     "completed": ("completed",),
     "cancelled": ("interrupted",),
     "failed": ("failed",),
     "incomplete": ("incomplete", "failed"),
 }
-_COUNTS = {  # what the protocols call them
-    "cached_tokens": "cached_tokens|cachedContentTokenCount",
-    "cache_write_tokens": "cache_write_tokens",
-    "reasoning_tokens": "reasoning_tokens",
-    "thought_tokens": "thoughtsTokenCount",
-}
 
 
-def _entries(call: Observed) -> list[en.AssistantEntry]:
+def entries_of(call: Observed) -> list[en.AssistantEntry]:
     return [entry for entry in (*call.state.history, *call.state.pending) if isinstance(entry, en.AssistantEntry)]
 
 
 def contents(call: Observed) -> None:
-    entries = _entries(call)
+    entries = entries_of(call)
     recorded = Counter(word for entry in entries for word in words(entry.text))
     home = {key: entry for entry in entries for key in (*words(entry.text), *(c.call_id for c in entry.tool_calls))}
     authors: dict[str, Response] = {}
@@ -113,10 +106,14 @@ def _paused(call: Observed, response: Response) -> bool:
 
 def lifecycle(call: Observed) -> None:
     state: dict[str, str] = {}
+    given: dict[str, bool] = {}
     for record in call.app.records:
         if known := _STATUSES.get(type(record.event)):
             demand(getattr(record.event, "status", "") in known.split(), "lifecycle", f"{record} has no such status")
-        match event := record.event:
+        if isinstance(event := record.event, ev.ResponseStarted | ev.ResponseEnded):
+            is_same = given.setdefault(event.response_id, event.given) == event.given
+            demand(is_same, "lifecycle", f"{event} and its start differ on whose audio it is")
+        match event:
             case ev.ResponseStarted():
                 demand(event.response_id not in state, "lifecycle", f"{event.response_id} started twice")
                 state[event.response_id] = "open"
@@ -131,14 +128,17 @@ def lifecycle(call: Observed) -> None:
 
 def calls(call: Observed) -> None:
     """One that never became whole is in history as that, and the pieces of arguments are those of their call."""
-    entries, streamed = {entry.id: entry for entry in _entries(call)}, dict[str | None, str]()
+    entries, streamed = {entry.id: entry for entry in entries_of(call)}, dict[str | None, str]()
     for event in (record.event for record in call.app.records if isinstance(record.event, ev.ArgumentsStreamed)):
         streamed[event.call_id] = streamed.get(event.call_id, "") + event.text
+    decided = {getattr(r.event, "call_id", None) for r in call.app.records if isinstance(r.event, _DECISIONS)}
+    demand(call.app.process or streamed.keys() - {None} <= decided, "response.call", f"one of {streamed} is left open")
+    hosted = {r.event.call_id for r in call.app.records if isinstance(r.event, ev.CallAssembled) and r.event.hosted}
     for response in _with_marked_end(call):
         parts = entries[response.id].parts if response.id in entries else ()
-        recorded = sum(isinstance(part, en.ToolCall | en.RejectedCallPart) for part in parts)
+        recorded = sum(isinstance(p, en.ToolCall | en.RejectedCallPart) and p.call_id not in hosted for p in parts)
         made = [each for each in response.calls if not each.hosted]
-        demand(recorded >= len(made), "response.call", f"{response.id} made {len(made)} calls, and has {recorded}")
+        demand(recorded == len(made), "response.call", f"{response.id} made {len(made)} calls, and has {recorded}")
         for each in (each for each in made if each.completed and each.id in streamed):
             is_own = {*words(streamed[each.id])} <= {*words(str(each.arguments))}
             demand(is_own, "response.call", f"{streamed[each.id]} was streamed for {each.arguments}")
@@ -146,7 +146,7 @@ def calls(call: Observed) -> None:
 
 def statuses(call: Observed) -> None:
     """Where a frame says how a response ended, history says the same, and does not call it a guess."""
-    entries = {entry.id: entry for entry in _entries(call)}
+    entries = {entry.id: entry for entry in entries_of(call)}
     may_reply_unasked = call.spoke or "options" in call.settings or any(not r.requested for r in call.truth.responses)
     for response in (r for r in _with_marked_end(call) if r.id in entries):
         entry, allowed = entries[response.id or ""], _ENDINGS[response.status]
@@ -168,7 +168,7 @@ def statuses(call: Observed) -> None:
 
 def stops(call: Observed) -> None:
     """Gemini names no response, but it does say why it stopped one."""
-    home = {word: entry for entry in _entries(call) for word in words(entry.text)}
+    home = {word: entry for entry in entries_of(call) for word in words(entry.text)}
     for response in (r for r in call.truth.responses if read(r.ended) and not call.is_split(r)):
         said = str(response.ended and response.ended.payload)
         reason = re.search(r"'turnCompleteReason': '(?!NEED_MORE)(\w+)'", said)
@@ -181,56 +181,3 @@ def _with_marked_end(call: Observed) -> list[Response]:
     ended = (response for response in call.truth.responses if response.id and read(response.ended))
     abandoned = given_up(call)
     return [response for response in ended if response.id not in abandoned and not call.is_split(response)]
-
-
-def usage(call: Observed) -> None:
-    got, entries = call.state.usage, _entries(call)
-    for aside in (used for id, used in got.by_response.items() if id.startswith("aside")):
-        got = structs.replace(
-            got, **{name: getattr(got, name) - getattr(aside, name) for name in aside.__struct_fields__}
-        )
-    bills = [bill for response in call.truth.responses for bill in response.bills if bill.frame.read]
-    want = (sum(bill.input_tokens for bill in bills), sum(bill.output_tokens for bill in bills))
-    demand((got.input_tokens, got.output_tokens) == want, "usage.total", f"{got}, but {want} was billed")
-    demand(got.total_tokens == sum(want), "usage.total", f"{got.total_tokens} tokens in all, but {want} was billed")
-    frames = [str(bill.frame.payload) for bill in bills]
-    for name, pattern in _COUNTS.items():
-        count = sum(int(found[1]) for frame in frames if (found := re.search(rf"'(?:{pattern})': (\d+)", frame)))
-        demand(getattr(got, name) == count, "usage.total", f"{got}, but {count} {name} were billed")
-    names_images = not any("xai" in world.providers for world in (call.world, *call.world.asides))
-    for used in got.by_response.values():
-        demand(_parts_add_up(used, names_images), "usage.total", f"the parts of {used} do not add up")
-    seconds = sum(seconds for frame, seconds in call.truth.seconds if frame.read)
-    demand(abs(got.billed_seconds - seconds) < 1e-6, "usage.total", f"{got}, but {seconds} s was billed")
-    demand(got.responses == len(bills), "usage.requests", f"{got.responses} responses, but {len(bills)} bills")
-    home = {key: entry.id for entry in entries for key in (*words(entry.text), *(c.call_id for c in entry.tool_calls))}
-    for response in call.truth.responses:
-        keys = [*received_words(response), *(made.id for made in response.calls), response.id or ""]
-        if id := next((home[key] for key in keys if key in home), response.id):
-            share = got.by_response.get(id, turnlog.Usage()).input_tokens
-            billed = sum(bill.input_tokens for bill in response.bills if bill.frame.read)
-            demand(
-                share == billed or call.is_split(response) or _cut_across_result(call, response),
-                "usage.attribution",
-                f"{id} has {share} input tokens, but was billed {billed}",
-            )
-
-
-def _parts_add_up(share: turnlog.Usage, names_images: bool) -> bool:
-    """The simulated providers split these counts in full, or not at all."""
-    cached = share.cached_text_tokens + share.cached_audio_tokens + share.cached_image_tokens
-    output = share.output_text_tokens + share.output_audio_tokens
-    input = share.input_text_tokens + share.input_audio_tokens + share.input_image_tokens
-    is_split = input in (0, share.input_tokens) or not (names_images or share.input_image_tokens)
-    return is_split and cached in (0, share.cached_tokens) and output in (0, share.output_tokens)
-
-
-def _cut_across_result(call: Observed, response: Response) -> bool:
-    """Gemini's one bill for a cut blocking round is the call's if the cut came before the result, else the answer's."""
-    ids = {made.id for made in response.calls}
-    answered = any(id.encode() in frame for frame in call.world.results for id in ids)
-    began = read_tick(response.shown)
-    frames = (frame.payload for _, frame in call.world.reads if not read(frame, began))
-    marks = (content for frame in frames if isinstance(frame, dict) and (content := frame.get("serverContent")))
-    first_boundary: Json = next((mark for mark in marks if mark.get("interrupted") or mark.get("turnComplete")), {})
-    return answered and "interrupted" in first_boundary and call.excuse("unseen_start")

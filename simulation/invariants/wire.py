@@ -1,10 +1,9 @@
-"""What the app sent arrives once and in order, nothing is sent that was known to be wrong, and tools run once."""
+"""What the app sent arrives once and in order, and nothing is sent that was known to be wrong."""
 
 import re
-from collections import Counter
 
 import turnlog
-from turnlog.core.log.values import Update
+from turnlog.core.log.values import Request, Said, Update
 from turnlog.projections.entries import ToolResultEntry, UserEntry
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, read, words
 from turnlog.simulation.servers.truth import Item
@@ -59,35 +58,6 @@ def refusals(call: Observed, start: int) -> None:
         demand(exemption and call.excuse(exemption), "wire.refused", refusal.reason)
 
 
-def tool_runs(call: Observed) -> None:
-    made = call.made
-    # An idempotent tool may run again, but only in a later process.
-    counts = Counter((job.subject, job.process if call.tool.idempotent else 0) for job in call.app.runs)
-    for job in call.app.runs:
-        id = job.subject
-        demand(counts[id, job.process if call.tool.idempotent else 0] == 1, "tool.once", f"{id} ran twice")
-        if "delegate" in call.settings:
-            demand(any(r.id == id and read(r.shown) for r in call.truth.responses), "tool.once", f"{id} is no task")
-        else:
-            demand(id in made and read(made[id].completed, job.tick), "tool.once", f"{id} ran though it was not whole")
-            demand(made[id].arguments == {"key": job.key}, "tool.once", f"{id} ran with another call's arguments")
-            demand(not read(made[id].voided, job.tick), "tool.once", f"{id} started after it was cancelled")
-        approved = not call.tool.approval or call.app.approved.get(id, job.tick) < job.tick
-        demand(approved, "tool.approval", f"{id} ran before it was approved")
-        vetoes = [at for at, what in call.app.flagged if what == id or f"'id': '{id}'" in what]
-        demand(all(at > job.tick for at in vetoes), "tool.once", f"{id} ran though it was blocked")
-        if call.guardrail and call.guardrail.mode == "block" and "response" in call.guardrail.on:
-            judged = any(f"'id': '{id}'" in check.subject and check.outcome.done() for check in call.app.checks)
-            demand(judged, "tool.once", f"{id} ran before its verdict")
-
-
-def hosted_runs(call: Observed) -> None:
-    """History does not say of the provider's own tool that it never ran, if it may have."""
-    for entry in (entry for entry in call.state.history if isinstance(entry, ToolResultEntry)):
-        if (made := call.made.get(entry.call_id)) and made.hosted and entry.status == "not_run":
-            demand(call.tool.approval and made.id not in call.app.approved, "tool.once", f"{made.id} may have run")
-
-
 def confirmations(call: Observed) -> None:
     """History says that the provider got something only if it did, and has no doubt of what was acknowledged."""
     items = [item for item in (*call.truth.items, *call.truth.refused) if item.kind != "image"]
@@ -114,6 +84,23 @@ def confirmations(call: Observed) -> None:
             keys = {*call.ids_of(entry.call_id), *words(str(entry.output))}
             there = bool(keys & arrived) or any(entry.call_id in item.text for item in items)
             demand(there, "history.unconfirmed", f"the result of {entry.call_id} is delivered, and never arrived")
+
+
+def settled(call: Observed) -> None:
+    """At rest, the log says what became of each send. On Gemini only a later reply shows that words arrived."""
+    events, may_be_open = [r.event for r in call.app.records], Request | Said if call.provider == "gemini" else Request
+    sent = {e.id for e in events if isinstance(e, ev.InputQueued) and not isinstance(e.content, may_be_open)}
+    sent -= {e.id for e in events if isinstance(e, ev.InputJoined | ev.InputRejected | ev.InputDiscarded)}
+    sent -= {e.subject_id for e in events if isinstance(e, ev.Blocked)}
+    demand(not sent, "wire.lost", f"the log does not say what became of {sent}")
+
+
+def voice_was_told(call: Observed) -> None:
+    """GPT-Live's voice has a context of its own, and cannot speak to what only its backend was sent."""
+    told = {word for item in call.truth.items if item.kind == "context" for word in words(item.text)}
+    for sent in _typed(call) if call.world.providers == ["gpt-live"] else ():
+        is_answered = sent.reply and sent.reply.status == "answered"
+        demand(not is_answered or words(sent.text or "")[0] in told, "wire.lost", f"the voice never got {sent.text}")
 
 
 def setup(call: Observed) -> None:

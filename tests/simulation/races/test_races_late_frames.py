@@ -321,7 +321,9 @@ def test_a_reply_that_crossing_speech_cut_is_ended_by_the_next():
         call.provider.release_refusal()
         commit = call.commit_audio()
         call.provider.begin()
-    assert commit.reply.inferred
+    cut, answer, _ = call.truth.responses
+    assert commit.reply.response_ids == (answer.id,)
+    assert [end.status for end in logged(call, ev.ResponseEnded) if end.response_id == cut.id] == ["interrupted"]
 
 
 def test_a_response_amid_a_turn_that_may_get_several_is_only_guessed_to_be_ours():
@@ -539,3 +541,27 @@ def test_a_commit_of_too_little_audio_does_not_hold_a_request_back_as_if_the_cal
         asked = call.send()
         call.send_audio(40, loud=False)
     assert asked.reply.status == "answered"
+
+
+def test_xais_late_reply_to_one_commit_is_not_taken_for_that_to_a_commit_of_silence():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        first = call.commit_audio()
+        call.provider.take_commit()
+        call.send_audio(120, loud=False)
+        silence = call.commit_audio()
+        call.send_audio()
+        last = call.commit_audio()
+        call.advance(4)
+    said = [response.words[0][1] for response in call.truth.responses]
+    assert [first.reply.text, last.reply.text] == said
+    assert silence.reply.status == "refused"
+
+
+def test_words_that_were_said_before_a_question_are_not_its_reply_on_gpt_live():
+    with Call("gpt-live", call_id="any", variants={"gpt-live": {"idle_frames": False, "sentences": True}}) as call:
+        call.provider.speak_unprompted()
+        question = call.send()
+        do.play(call, "user_starts backend_begin backend_finish finish")
+        call.advance(12)
+    assert (question.reply.status, question.reply.text) == ("silent", "")

@@ -197,3 +197,14 @@ def test_the_reply_timeout_starts_afresh_when_a_stalled_connection_is_left():
         asked = [call.send(), call.send()]
         call.advance(12)
     assert [each.reply.status for each in asked] == ["answered", "answered"]
+
+
+def test_a_request_that_gpt_live_refuses_behind_one_that_timed_out_is_answered_by_that_work():
+    with Call("gpt-live", reply_timeout=11) as call:
+        first = call.send()
+        do.play(call, "backend_begin call backend_finish")
+        call.tool_returns()
+        call.advance(12)
+        second = call.request_reply()
+    assert [refusal.reason.partition(":")[0] for refusal in call.truth.refusals] == ["response_already_requested"]
+    assert (first.reply.status, second.reply.status) == ("timed_out", "answered")

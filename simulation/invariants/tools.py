@@ -1,0 +1,76 @@
+"""A tool runs once, only when it may, and history says truly what came of it."""
+
+from collections import Counter
+
+import turnlog
+from turnlog.projections.entries import ToolResultEntry
+from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand, read
+from turnlog.simulation.world.app import Job
+
+
+def runs(call: Observed) -> None:
+    made = call.made
+    # An idempotent tool may run again, but only in a later process.
+    counts = Counter((job.subject, job.process if call.tool.idempotent else 0) for job in call.app.runs)
+    for job in call.app.runs:
+        id = job.subject
+        demand(counts[id, job.process if call.tool.idempotent else 0] == 1, "tool.once", f"{id} ran twice")
+        if "delegate" in call.settings:
+            demand(any(r.id == id and read(r.shown) for r in call.truth.responses), "tool.once", f"{id} is no task")
+        else:
+            demand(id in made and read(made[id].completed, job.tick), "tool.once", f"{id} ran though it was not whole")
+            demand(made[id].arguments == {"key": job.key}, "tool.once", f"{id} ran with another call's arguments")
+            demand(not read(made[id].voided, job.tick), "tool.once", f"{id} started after it was cancelled")
+        approved = not call.tool.approval or call.app.approved.get(id, job.tick) < job.tick
+        demand(approved, "tool.approval", f"{id} ran before it was approved")
+        vetoes = [at for at, what in call.app.flagged if what == id or f"'id': '{id}'" in what]
+        demand(all(at > job.tick for at in vetoes), "tool.once", f"{id} ran though it was blocked")
+        if call.guardrail and call.guardrail.mode == "block" and "response" in call.guardrail.on:
+            judged = any(f"'id': '{id}'" in check.subject and check.outcome.done() for check in call.app.checks)
+            demand(judged, "tool.once", f"{id} ran before its verdict")
+
+
+def hosted_runs(call: Observed) -> None:
+    """History does not say of the provider's own tool that it never ran, if it may have."""
+    for entry in (entry for entry in call.state.history if isinstance(entry, ToolResultEntry)):
+        if (made := call.made.get(entry.call_id)) and made.hosted and entry.status == "not_run":
+            demand(call.tool.approval and made.id not in call.app.approved, "tool.once", f"{made.id} may have run")
+
+
+def outcomes(call: Observed) -> None:
+    """The model acts on these: it repeats what is `not_run`, and tells the caller of what is `ok`."""
+    latest = {job.subject: job for job in call.app.runs}
+    for at, end in ((r.at, r.event) for r in call.app.records if isinstance(r.event, turnlog.events.ToolFinished)):
+        made, job = call.made.get(end.call_id), latest.get(end.call_id)
+        if job or (made and not made.hosted and call.settings["tools"][:1] == [call.tool]):  # not a script's own tool
+            allowed = _statuses_of(call, job, at) if job else _reasons_not_to_run(call, end.call_id)
+            demand(end.status in allowed, "tool.status", f"{end} should be one of {allowed}")
+        if job and end.status == "ok" and isinstance(job.outcome.result(), str):
+            demand(end.output == job.outcome.result(), "tool.status", f"{end} is not what the tool returned")
+
+
+def _statuses_of(call: Observed, job: Job, logged_at: float) -> set[str]:
+    allowed = {"unknown"} if job.process < call.app.process else set[str]()
+    if job.outcome.done() and not job.outcome.cancelled():
+        is_text = not job.outcome.exception() and isinstance(job.outcome.result(), str)
+        allowed |= {"error"} if job.outcome.exception() else {"ok"} if is_text else {"ok", "error"}
+        if job.ended_at < logged_at or not call.app.steers:  # or it was waiting for the session, and ended with that
+            return allowed
+    if logged_at - job.at > call.tool.timeout - ROUNDING_SECONDS:
+        allowed.add("timed_out")
+    made = call.made.get(job.subject)
+    if logged_at >= call.app.records[-1].at or (made and read(made.voided)):
+        allowed.add("cancelled")
+    return allowed
+
+
+def _reasons_not_to_run(call: Observed, id: str) -> set[str]:
+    made, app = call.made[id], call.app
+    reasons = {
+        "not_run": True,
+        "rejected": call.tool.approval and id not in app.approved,
+        "blocked": call.guardrail and app.flagged,
+        "cancelled": read(made.voided),
+        "error": [made.name] != app.tool_names or not str(made.arguments).startswith("{'key': '"),
+    }
+    return {status for status, holds in reasons.items() if holds}
