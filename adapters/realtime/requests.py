@@ -90,6 +90,11 @@ class Requests:
         self._guessed = self._claim(self.outstanding[0], in_doubt)
         return self._guessed
 
+    def speech_began(self) -> None:
+        """Word of it may have crossed a request on the wire."""
+        for request in self.outstanding:
+            request.amid_speech = True
+
     def response_began(self) -> None:
         for request in self.outstanding:
             request.raced = True

@@ -156,6 +156,7 @@ class Speech:
         if known and known is not self.open and not self._reopens(known):
             return
         port.stop_timer("speech")
+        self._requests.speech_began()
         if known:
             known.stopped = False
             known.causes += self._responses.drop_premature(known.id)

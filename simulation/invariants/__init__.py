@@ -6,6 +6,7 @@ import turnlog
 from turnlog.projections.entries import Entry
 from turnlog.simulation.invariants import (
     bills,
+    calls,
     conduct,
     diagnostics,
     exports,
@@ -134,6 +135,7 @@ class Judge(Observed):
             listener.context(self)
             wire.setup(self)
             wire.settled(self)
+            calls.second_chance(self)
             if self._recovery:
                 self._recovery.nothing_lost()
             steering.handoff(self)
@@ -149,9 +151,11 @@ class Judge(Observed):
             *(seeds.nothing_blocked, seeds.errors_withheld, wire.delivery, wire.confirmations),
             *(tools.runs, tools.hosted_runs, tools.outcomes, bills.totals, bills.by_response, bills.by_model),
             *(conduct.moves, conduct.ending, conduct.retries, conduct.timeouts, conduct.checked_first),
-            *(responses.calls, responses.statuses, microphone.samples, conduct.heeds_warnings),
+            *(responses.statuses, microphone.samples, conduct.heeds_warnings),
             *(diagnostics.codes, diagnostics.reports, diagnostics.connections, replies.contents, conduct.asked_first),
             *(conduct.heeds_endings, diagnostics.references, responses.stops, wire.voice_was_told),
+            *(calls.recorded, calls.streamed, responses.losses, responses.channels, history.speech_statuses),
+            *(conduct.verdicts, microphone.recordings),
             *(recovery.resent_once, exports.messages, exports.transcript),
             *(steering.directions, steering.notes, steering.asides, steering.idles, steering.captions),
         ):

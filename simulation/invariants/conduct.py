@@ -1,6 +1,7 @@
 """The session leaves a connection, gives a reply up or ends the call only for a cause, and keeps to its limits."""
 
 import re
+from collections import Counter
 
 import turnlog
 from turnlog.simulation.invariants.evidence import (
@@ -189,3 +190,15 @@ def checked_first(call: Observed) -> None:
         for word in guarded.intersection(words(item.text)):
             checks = (job for job in call.app.checks if word in job.subject and job.outcome.done())
             demand(any(job.tick < item.sent_tick for job in checks), "wire.unchecked", f"{word} had no verdict")
+
+
+def verdicts(call: Observed) -> None:
+    """The log has each check's own verdict, and tells an objection from a check that failed or ran out of time."""
+    outcomes = (job.outcome for job in call.app.checks if job.outcome.done())
+    given = Counter(
+        None if each.cancelled() or each.exception() else (each.result().flagged, each.result().reason)
+        for each in outcomes
+    )
+    own = (each for each in call.logged(ev.VerdictGiven) if each.guardrail == "check")  # a script may add others
+    logged = Counter(None if each.error else (each.flagged, each.reason) for each in own)
+    demand(logged <= given or not call.guardrail, "log.report", f"the checks gave {given}, and the log has {logged}")

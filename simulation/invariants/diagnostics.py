@@ -57,6 +57,9 @@ def reports(call: Observed) -> None:
     limits = {(each["name"], each["limit"], each["remaining"]) for f in frames for each in f.get("rate_limits", ())}
     noted = {(e.name, e.limit, e.remaining) for r in events if isinstance(r, ev.RateLimitsReported) for e in r.limits}
     demand(limits <= noted, "log.report", f"the log lacks the rate limits {limits - noted}")
+    skipped = len(call.logged(ev.FrameSkipped))
+    is_right = skipped >= call.world.garbled or len(call.world.providers) > 1 or call.ended_in_outage
+    demand(is_right, "log.report", f"{call.world.garbled} frames were garbled, and the log has {skipped}")
     handles = sum(bool(frame.get("sessionResumptionUpdate", {}).get("newHandle")) for frame in frames)
     points = sum(isinstance(event, ev.ResumptionPointSaved) for event in events)
     demand(points >= handles, "log.report", f"{handles} handles came, and the log has {points}")

@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import turnlog
 from turnlog.projections.state import State
@@ -38,6 +38,8 @@ EXEMPTIONS = {
 }
 ACKNOWLEDGING = tuple(name for name, provider in PROVIDERS.items() if issubclass(provider.server, RealtimeServer))
 ROUNDING_SECONDS = 0.002  # of the log's times
+
+_Event = TypeVar("_Event")
 
 words = re.compile(r"[a-z]\d+x").findall
 
@@ -100,6 +102,9 @@ class Observed:
     def made(self) -> dict[str, Call]:
         """The model's calls, by id."""
         return {made.id: made for response in self.truth.responses for made in response.calls}
+
+    def logged(self, kind: type[_Event]) -> list[_Event]:
+        return [record.event for record in self.app.records if isinstance(record.event, kind)]
 
     def ids_of(self, call_id: str) -> set[str | None]:
         """A seed renames a call whose id is too long for the next provider."""

@@ -6,6 +6,7 @@ from collections import Counter
 from itertools import pairwise
 
 import turnlog
+from turnlog.core.log.values import Commit
 from turnlog.projections import entries as en
 from turnlog.simulation.invariants.evidence import (
     ACKNOWLEDGING,
@@ -219,3 +220,22 @@ def tool_pairing(call: Observed) -> None:
         ids = [made["id"] for made in message.get("tool_calls", ())]
         following = [result.get("tool_call_id") for result in messages[index + 1 : index + 1 + len(ids)]]
         demand(ids == following, "history.tool_pairing", f"in the export, {ids} is followed by {following}")
+
+
+def speech_statuses(call: Observed) -> None:
+    """Where frames mark a turn's joining and its transcript's end, the log has neither doubt nor false certainty."""
+    if len(call.world.providers) > 1 or call.provider not in ACKNOWLEDGING:
+        return
+    ends, ev = call.logged(turnlog.events.TranscriptEnded), turnlog.events
+    kinds = [frame.payload.get("type", "") for _, frame in call.world.reads if isinstance(frame.payload, dict)]
+    failures = sum(kind.endswith("transcription.failed") for kind in kinds)
+    is_right = sum(end.status == "failed" and end.error is not None for end in ends) == failures
+    demand(is_right, "history.transcript_lost", f"{failures} transcripts failed, and the log has {ends}")
+    for end in ends:
+        demand((end.status == "final") == (end.text is not None), "history.transcript_lost", f"{end} is mistaken")
+    doubts = [join for join in call.logged(ev.SpeechJoined) if not join.confirmed]
+    shown = sum(item.kind == "speech" and read(item.shown) for item in call.truth.items)
+    demand(len(call.logged(ev.SpeechJoined)) - len(doubts) >= shown, "history.unconfirmed", f"{doubts} was shown")
+    commits = {queued.id for queued in call.logged(ev.InputQueued) if isinstance(queued.content, Commit)}
+    for join in call.logged(ev.InputJoined):
+        demand(join.turn_id or not (join.confirmed and join.id in commits), "log.reference", f"{join} has no turn")

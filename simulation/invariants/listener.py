@@ -17,6 +17,7 @@ from turnlog.simulation.invariants.evidence import (
     Observed,
     demand,
     given_up,
+    is_near,
     read,
     read_since,
     read_tick,
@@ -130,7 +131,8 @@ class Listener:
 
     def _receive(self, response: Response, frame: Frame, ms: int) -> None:
         call, began, now = self._call, read_tick(response.shown), read_tick(frame)
-        if response.id and call.timeouts and response.id in given_up(call):
+        if response.id and call.timeouts and (given_up_at := given_up(call).get(response.id)):
+            self._most += ms * is_near(frame.read_at, given_up_at)  # a closing socket may still have brought it
             return  # it was given up, and told to stop
         objections = call.objections_to(response)
         if objections and exemptions.paused_after_objected_words(call, response, frame):
@@ -238,6 +240,9 @@ def lengths(call: Observed) -> None:
     """By id, where the wire has ids. A crash takes the count of an open response with it."""
     recorded = {entry.id: entry for entry in call.state.history if isinstance(entry, AssistantEntry)}
     for response in call.truth.responses:
+        most_ms = sum(ms for frame, ms in response.audio if frame.read) + 1
+        for cut in (cut for cut in call.logged(ev.PlaybackCut) if cut.response_id == response.id):
+            demand(cut.audio_ms <= most_ms, "audio.length", f"{cut} has more than was received")
         if (entry := recorded.get(response.id or "")) and read(response.ended) and not entry.inferred:
             received = sum(ms for frame, ms in response.audio if frame.read)
             demand(abs(entry.audio_ms - received) <= 1, "audio.length", f"{entry.id} had {received} ms: {entry}")

@@ -55,3 +55,18 @@ def samples(call: Observed) -> None:
     demand(missing <= discarded + 1, "audio.microphone", f"{missing:g} ms never went, and the log has {discarded}")
     if len(providers) == 1 and providers != ["gpt-live"]:  # or some goes twice, or silence fills its gaps
         demand(call.microphone.startswith(written), "audio.microphone", "the provider got other samples")
+
+
+def recordings(call: Observed) -> None:
+    """`record="audio"` keeps both sides sample for sample, and no length in the log exceeds what there was."""
+    app, kept = call.app, call.logged(ev.AudioRecorded)
+    is_unaltered = not (app.steers or app.process)
+    if call.settings.get("record") == "audio" and not app.process:
+        played = iter((each.response_id, each.data) for each in kept if each.response_id)
+        has_all = all((c.response_id, c.data) in played for c in app.chunks if c.data)  # a clear can overtake others
+        demand(has_all, "log.report", "audio that was played is not kept")
+        heard = b"".join(each.data for each in kept if not each.response_id)
+        demand(heard == call.microphone or not is_unaltered, "log.report", "another microphone is kept")
+    most_ms = len(call.microphone) / app.session.input_format.bytes_per_ms + 1
+    lengths = [each.ms for each in call.logged(ev.SpeechResent)] + [each.ms for each in call.logged(ev.AudioDiscarded)]
+    demand(max(lengths, default=0) <= most_ms or not is_unaltered, "log.report", f"{lengths} ms is more than was sent")

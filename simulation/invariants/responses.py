@@ -27,7 +27,7 @@ _STATUSES = {
     ev.ToolFinished: "ok error timed_out cancelled rejected blocked not_run unknown",
     ev.CallVoided: "interrupted failed blocked",
 }
-_DECISIONS = (ev.CallAssembled, ev.CallRejected, ev.CallRepeated)
+_MISHAPS = ("failed", "incomplete", "lost")
 _ENDINGS = {  # by the truth's status
     "completed": ("completed",),
     "cancelled": ("interrupted",),
@@ -126,29 +126,10 @@ def lifecycle(call: Observed) -> None:
     demand(not closed or "open" not in state.values(), "lifecycle", f"a response never ended: {state}")
 
 
-def calls(call: Observed) -> None:
-    """One that never became whole is in history as that, and the pieces of arguments are those of their call."""
-    entries, streamed = {entry.id: entry for entry in entries_of(call)}, dict[str | None, str]()
-    for event in (record.event for record in call.app.records if isinstance(record.event, ev.ArgumentsStreamed)):
-        streamed[event.call_id] = streamed.get(event.call_id, "") + event.text
-    decided = {getattr(r.event, "call_id", None) for r in call.app.records if isinstance(r.event, _DECISIONS)}
-    demand(call.app.process or streamed.keys() - {None} <= decided, "response.call", f"one of {streamed} is left open")
-    hosted = {r.event.call_id for r in call.app.records if isinstance(r.event, ev.CallAssembled) and r.event.hosted}
-    for response in _with_marked_end(call):
-        parts = entries[response.id].parts if response.id in entries else ()
-        recorded = sum(isinstance(p, en.ToolCall | en.RejectedCallPart) and p.call_id not in hosted for p in parts)
-        made = [each for each in response.calls if not each.hosted]
-        demand(recorded == len(made), "response.call", f"{response.id} made {len(made)} calls, and has {recorded}")
-        for each in (each for each in made if each.completed and each.id in streamed):
-            is_own = {*words(streamed[each.id])} <= {*words(str(each.arguments))}
-            demand(is_own, "response.call", f"{streamed[each.id]} was streamed for {each.arguments}")
-
-
 def statuses(call: Observed) -> None:
     """Where a frame says how a response ended, history says the same, and does not call it a guess."""
     entries = {entry.id: entry for entry in entries_of(call)}
-    may_reply_unasked = call.spoke or "options" in call.settings or any(not r.requested for r in call.truth.responses)
-    for response in (r for r in _with_marked_end(call) if r.id in entries):
+    for response in (r for r in with_marked_end(call) if r.id in entries):
         entry, allowed = entries[response.id or ""], _ENDINGS[response.status]
         if reported_as_empty(response):
             allowed = _ENDINGS["cancelled"]
@@ -158,12 +139,39 @@ def statuses(call: Observed) -> None:
         if is_over_on_xai and "response.done" not in str(response.ended and response.ended.payload):
             allowed += ("lost",)  # it never ends a reply that speech cut
         demand(entry.status in allowed, "response.status", f"{entry.id} was {response.status}, not {entry.status}")
-        demand(entry.error or entry.status != "failed", "response.status", f"{entry.id} failed with no error")
+        demand(entry.error or entry.status not in _MISHAPS, "response.status", f"{entry} has no error")
         reasons = re.findall(r"'(?:code|reason)': '(\w+)'", str(response.ended and response.ended.payload))
         is_named = not (reasons and entry.error and entry.status == "failed") or entry.error.code in reasons
         demand(is_named, "response.status", f"{entry.id} failed for {reasons}, not for {entry.error}")
-        is_plain = call.provider_of(response) in ("openai", "azure") and not may_reply_unasked
+        is_plain = call.provider_of(response) in ("openai", "azure") and response.requested
+        is_plain &= not any(read(later.shown, read_tick(response.ended)) for later in _after(call, response))
         demand(not (is_plain and entry.inferred), "response.status", f"the end of {entry.id} was no guess")
+
+
+def _after(call: Observed, response: Response) -> list[Response]:
+    return call.truth.responses[call.truth.responses.index(response) + 1 :]
+
+
+def losses(call: Observed) -> None:
+    """What a drop cut short is not recorded as complete. No frame ends GPT-Live's speech, so that may have been."""
+    entries = entries_of(call)
+    home = {key: entry for entry in entries for key in (entry.id, *words(entry.text))}
+    for response in (r for r in call.truth.responses if call.is_gone(r) and not read(r.ended)):
+        entry = home.get(response.id or "".join(received_words(response)[-1:]))
+        if entry and not (call.is_live_speech(response) or call.is_split(response)):
+            is_right = entry.status == "interrupted" or (entry.status in _MISHAPS and entry.error)
+            demand(is_right, "response.status", f"{entry} never came to its end")
+
+
+def channels(call: Observed) -> None:
+    """What a backend writes and what a model thinks are kept, and apart from each other and from what is said."""
+    work = {r.id: call.provider_of(r) == "gpt-live" for r in call.truth.responses if r.id}
+    for start in call.logged(ev.ResponseStarted):
+        demand(work.get(start.response_id, start.backend) == start.backend, "response.mixed", f"{start} is mistaken")
+    backends = {start.response_id for start in call.logged(ev.ResponseStarted) if start.backend}
+    for piece in call.logged(ev.TextGenerated):
+        is_right = (piece.channel == "backend") == (piece.response_id in backends)
+        demand(is_right, "response.mixed", f"{piece} is on the wrong channel")
 
 
 def stops(call: Observed) -> None:
@@ -177,7 +185,7 @@ def stops(call: Observed) -> None:
             demand(is_right, "response.status", f"{entry} was stopped for {reason[1]}")
 
 
-def _with_marked_end(call: Observed) -> list[Response]:
+def with_marked_end(call: Observed) -> list[Response]:
     ended = (response for response in call.truth.responses if response.id and read(response.ended))
     abandoned = given_up(call)
     return [response for response in ended if response.id not in abandoned and not call.is_split(response)]

@@ -166,8 +166,12 @@ def asides(call: Observed) -> None:
     entries = (entry for entry in call.state.history if not isinstance(entry, en.SummaryEntry))
     leaked += [word for entry in entries for word in words(getattr(entry, "text", "")) if word[0] in "ab"]
     demand(not leaked, "steer.aside", f"{leaked} joined the conversation")
-    logged = [type(record.event) for record in call.app.records]
-    all_ended = logged.count(ev.AsideAsked) == logged.count(ev.AsideEnded)  # a bill may follow the call's end
+    asked, ended = call.logged(ev.AsideAsked), call.logged(ev.AsideEnded)
+    is_told = all(each.instructions for each in asked) and all(each.summary for each in call.logged(ev.Compacted))
+    is_told &= all(each.error for each in ended if each.status == "failed")
+    is_told &= sum(reply.status != "closed" for reply in call.app.asides) <= len(ended) + (len(asked) > len(ended))
+    demand(is_told, "steer.aside", f"the log lacks something of {asked} or {ended}")
+    all_ended = len(asked) == len(ended)  # a bill may follow the call's end
     for aside in call.world.asides if call.app.ended and all_ended and not call.app.process else ():
         bills = [bill for response in aside.truth.responses for bill in response.bills if bill.frame.read]
         counted = [used.input_tokens for id, used in call.state.usage.by_response.items() if id.startswith("aside")]

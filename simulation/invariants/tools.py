@@ -4,8 +4,11 @@ from collections import Counter
 
 import turnlog
 from turnlog.projections.entries import ToolResultEntry
-from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand, read
+from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand, read, stalls
 from turnlog.simulation.world.app import Job
+
+ev = turnlog.events
+_ROUNDS = 25  # no fewer calls can be too many
 
 
 def runs(call: Observed) -> None:
@@ -40,11 +43,13 @@ def hosted_runs(call: Observed) -> None:
 def outcomes(call: Observed) -> None:
     """The model acts on these: it repeats what is `not_run`, and tells the caller of what is `ok`."""
     latest = {job.subject: job for job in call.app.runs}
-    for at, end in ((r.at, r.event) for r in call.app.records if isinstance(r.event, turnlog.events.ToolFinished)):
+    for at, end in ((r.at, r.event) for r in call.app.records if isinstance(r.event, ev.ToolFinished)):
         made, job = call.made.get(end.call_id), latest.get(end.call_id)
-        if job or (made and not made.hosted and call.settings["tools"][:1] == [call.tool]):  # not a script's own tool
-            allowed = _statuses_of(call, job, at) if job else _reasons_not_to_run(call, end.call_id)
+        is_ours = made and made.name.startswith("lookup") and call.settings["tools"][:1] == [call.tool]
+        if job or (made and is_ours and not made.hosted):  # a script may bring tools of its own
+            allowed = _statuses_of(call, job, at) if job else _reasons_not_to_run(call, end.call_id, at)
             demand(end.status in allowed, "tool.status", f"{end} should be one of {allowed}")
+        demand(end.status == "ok" or end.output.get("error"), "tool.status", f"{end} does not tell the model why")
         if job and end.status == "ok" and isinstance(job.outcome.result(), str):
             demand(end.output == job.outcome.result(), "tool.status", f"{end} is not what the tool returned")
 
@@ -54,7 +59,9 @@ def _statuses_of(call: Observed, job: Job, logged_at: float) -> set[str]:
     if job.outcome.done() and not job.outcome.cancelled():
         is_text = not job.outcome.exception() and isinstance(job.outcome.result(), str)
         allowed |= {"error"} if job.outcome.exception() else {"ok"} if is_text else {"ok", "error"}
-        if job.ended_at < logged_at or not call.app.steers:  # or it was waiting for the session, and ended with that
+        if (
+            job.ended_at < logged_at - ROUNDING_SECONDS or not call.app.steers
+        ):  # or it was waiting for the session, and ended with that
             return allowed
     if logged_at - job.at > call.tool.timeout - ROUNDING_SECONDS:
         allowed.add("timed_out")
@@ -64,13 +71,16 @@ def _statuses_of(call: Observed, job: Job, logged_at: float) -> set[str]:
     return allowed
 
 
-def _reasons_not_to_run(call: Observed, id: str) -> set[str]:
-    made, app = call.made[id], call.app
+def _reasons_not_to_run(call: Observed, id: str, logged_at: float) -> set[str]:
+    made, app, stalled = call.made[id], call.app, any(stalls(call))
+    was_whole = read(made.completed) and id not in (each.call_id for each in call.logged(ev.CallRejected) if stalled)
+    offers = (each.setup.tools for each in call.logged(ev.SessionConfigured))
+    is_offered = all(made.name in (tool.name for tool in tools) for tools in offers)
     reasons = {
-        "not_run": True,
+        "not_run": not was_whole or logged_at >= app.records[-1].at or len(call.made) > _ROUNDS,
         "rejected": call.tool.approval and id not in app.approved,
         "blocked": call.guardrail and app.flagged,
         "cancelled": read(made.voided),
-        "error": [made.name] != app.tool_names or not str(made.arguments).startswith("{'key': '"),
+        "error": not is_offered or not str(made.arguments).startswith("{'key': '"),
     }
     return {status for status, holds in reasons.items() if holds}

@@ -10,6 +10,7 @@ from turnlog.simulation.servers.truth import Item
 from turnlog.simulation.world.app import Input
 
 ev = turnlog.events
+_LASTING = re.compile("not implemented|outputs are pending")  # one such refusal warns of the next
 _STILL_AT_WORK = re.compile("already|kills it")
 
 
@@ -51,6 +52,9 @@ def refusals(call: Observed, start: int) -> None:
     for refusal in call.truth.refusals[start:]:
         crossed = refusal.warning is not None and not read(refusal.warning, refusal.sent_tick)
         exemption = "crossed_on_the_wire" if crossed else None if refusal.knowable else "no_warning"
+        if not refusal.knowable and _LASTING.search(message := refusal.reason.rpartition(": ")[2]):
+            told = any(message in str(f.payload) for _, f in call.world.reads if read(f, refusal.sent_tick))
+            demand(not told, "wire.refused", f"it was sent again: {refusal.reason}")
         if call.may_not_have_cut(refusal.warning):
             exemption = exemption or "no_warning"
         if call.timeouts and _STILL_AT_WORK.search(refusal.reason):  # on what was given up

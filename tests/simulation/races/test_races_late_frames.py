@@ -399,7 +399,7 @@ def test_a_voice_that_speaks_between_a_result_and_its_receipt_seems_to_come_firs
     assert call.judge.exemptions["unseen_start"]
 
 
-def test_a_nameless_response_that_begins_beside_an_early_reply_is_only_guessed_to_be_ours():
+def test_a_nameless_response_that_begins_beside_an_early_reply_does_not_settle_our_question():
     variant = {"cancels_by_id": False, "early_cancel_misses": True, "barge_in_completes": True, "answers_overlap": True}
     with Call("xai", variants={"xai": variant}, call_id="rtc_1", guardrail={"timeout": 10}) as call:
         call.provider.user_starts()
@@ -416,7 +416,8 @@ def test_a_nameless_response_that_begins_beside_an_early_reply_is_only_guessed_t
         call.provider.user_stops()
         call.provider.begin()
         assert not [joined for joined in logged(call, ev.InputJoined) if joined.id == question.id]
-    assert question.reply.inferred
+    (answer,) = (r for r in call.truth.responses if question.text in [item.text for item in r.answers])
+    assert question.reply.response_ids == (answer.id,)
 
 
 def test_a_transcript_that_trails_its_interrupted_reply_makes_nothing_owed():
@@ -565,3 +566,15 @@ def test_words_that_were_said_before_a_question_are_not_its_reply_on_gpt_live():
         do.play(call, "user_starts backend_begin backend_finish finish")
         call.advance(12)
     assert (question.reply.status, question.reply.text) == ("silent", "")
+
+
+def test_a_message_that_unseen_speech_put_off_is_not_taken_to_be_answered_by_the_response_that_overtook_it():
+    with Call("compatible") as call:
+        call.send_audio()
+        call.hold_frames()
+        call.send()
+        do.play(call, "user_starts user_pauses")
+        late = call.send()
+        call.provider.user_resumes()
+    (answer,) = (r for r in call.truth.responses if late.text in [item.text for item in r.answers])
+    assert answer.id in late.reply.response_ids
