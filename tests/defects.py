@@ -26,6 +26,7 @@ from turnlog.adapters.live.voice import Voice
 from turnlog.adapters.overloads import Overloads
 from turnlog.adapters.realtime.adapter import RealtimeAdapter
 from turnlog.adapters.realtime.responses import Responses
+from turnlog.adapters.realtime.speech import Speech as RealtimeSpeech
 from turnlog.core.adapter import Adapter
 from turnlog.core.audio.given import GivenAudio
 from turnlog.core.audio.playback import Playback
@@ -793,3 +794,13 @@ def a_tool_that_timed_out_is_said_not_to_have_run(real, engine, id, status, outp
 @defect("usage.model", "gpt-live", Intake, "record")
 def the_backends_tokens_are_billed_to_the_voice(real, intake, event, connection):
     real(intake, replace(event, model=None) if isinstance(event, ev.UsageReported) else event, connection)
+
+
+@defect("wire.turn", "openai", RealtimeSpeech, "holds_requests")
+def a_reply_is_asked_for_while_the_caller_speaks(real, speech):
+    return real(speech) and not speech.open
+
+
+@defect("wire.turn", "gemini", Prompts, "hold_back")
+def prompts_go_as_they_come(real, prompts, **_):
+    return False

@@ -39,7 +39,7 @@ _NAMES = {
     "silence": "frozen outage stalled",
     "usage": "total attribution requests model",
     "wait": "early late hang timeout owed",
-    "wire": "order duplicate lost refused setup unchecked",
+    "wire": "order duplicate lost refused setup unchecked turn",
     "call": "moved ended limit",
     "log": "report code reference",
     "import": "history usage",
@@ -120,6 +120,12 @@ class Judge(Observed):
     def watching_microphone(self, loud: bool) -> AbstractContextManager[None]:
         return microphone.watching(self, loud)
 
+    def after_video(self) -> None:
+        microphone.video_went(self)
+
+    def after_text_cut(self, played_chars: int) -> None:
+        listener.text_was_cut(self, played_chars)
+
     def while_idle(self, seconds: float) -> None:
         waits.late(self, seconds)
 
@@ -155,7 +161,8 @@ class Judge(Observed):
             *(diagnostics.codes, diagnostics.reports, diagnostics.connections, replies.contents, conduct.asked_first),
             *(conduct.heeds_endings, diagnostics.references, responses.stops, wire.voice_was_told),
             *(calls.recorded, calls.streamed, responses.losses, responses.channels, history.speech_statuses),
-            *(conduct.verdicts, microphone.recordings),
+            *(conduct.verdicts, conduct.takes_turns, conduct.says_goodbye),
+            *(microphone.recordings, microphone.pauses, tools.delegations),
             *(recovery.resent_once, exports.messages, exports.transcript),
             *(steering.directions, steering.notes, steering.asides, steering.idles, steering.captions),
         ):

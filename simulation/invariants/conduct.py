@@ -202,3 +202,35 @@ def verdicts(call: Observed) -> None:
     own = (each for each in call.logged(ev.VerdictGiven) if each.guardrail == "check")  # a script may add others
     logged = Counter(None if each.error else (each.flagged, each.reason) for each in own)
     demand(logged <= given or not call.guardrail, "log.report", f"the checks gave {given}, and the log has {logged}")
+
+
+def takes_turns(call: Observed) -> None:
+    """No reply is asked for while the caller is speaking, nor of Gemini while it could be taken for another's."""
+    speaking: set[str] = set()
+    asked_at = None
+    marks_speech = {*call.world.providers} <= {"openai", "azure"} and not (call.push_to_talk or call.app.steers)
+    only_types = call.world.providers == ["gemini"] and not (call.spoke or call.app.steers or call.made)
+    for record in call.app.records:
+        match record.event:
+            case ev.SpeechStarted(turn_id):
+                speaking.add(turn_id)
+            case ev.SpeechStopped(turn_id) | ev.SpeechAbandoned(turn_id):
+                speaking.discard(turn_id)
+            case ev.ConnectionDropped():
+                speaking.clear()
+            case ev.ResponseStarted() | ev.ResponseEnded() | ev.ReplyGivenUp() | ev.RequestLapsed():
+                asked_at = None
+            case ev.ReplyRequested():
+                is_loud = marks_speech and speaking and any(0 < record.at - at < 0.9 for at in call.sounds)
+                demand(not is_loud, "wire.turn", f"{record} would talk over the caller")
+                is_hasty = only_types and asked_at is not None and record.at < asked_at + 1
+                demand(not is_hasty, "wire.turn", f"{record} did not wait for the prompt before it")
+                asked_at = record.at
+
+
+def says_goodbye(call: Observed) -> None:
+    """Only then does GPT-Live send its last bill."""
+    world, last = call.world, call.app.records[-1].event
+    is_plain = world.providers == ["gpt-live"] and not (call.logged(ev.ConnectionDropped) or world.congestions)
+    if is_plain and last == ev.SessionEnded("closed") and "call_id" not in call.settings:
+        demand(b'{"type":"session.close"}' in world.written, "usage.total", "the last bill was never asked for")

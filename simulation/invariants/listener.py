@@ -246,3 +246,13 @@ def lengths(call: Observed) -> None:
         if (entry := recorded.get(response.id or "")) and read(response.ended) and not entry.inferred:
             received = sum(ms for frame, ms in response.audio if frame.read)
             demand(abs(entry.audio_ms - received) <= 1, "audio.length", f"{entry.id} had {received} ms: {entry}")
+
+
+def text_was_cut(call: Observed, played_chars: int) -> None:
+    """Called after an app that speaks the text itself has said how far it got."""
+    entries = [entry for entry in (*call.state.history, *call.state.pending) if isinstance(entry, AssistantEntry)]
+    entries = [entry for entry in entries if entry.id in (response.id for response in call.truth.responses)]
+    if entries and call.settings.get("output") == "text" and call.app.session.state in ("connected", "reconnecting"):
+        cuts = [cut.heard_chars or 0 for cut in call.logged(ev.PlaybackCut) if cut.response_id == entries[-1].id]
+        heard = min([len(entries[-1].text), *cuts])
+        demand(heard <= played_chars, "audio.cut", f"{played_chars} characters were heard, not {heard}")

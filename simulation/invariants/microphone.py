@@ -22,9 +22,11 @@ def watching(call: Observed, loud: bool) -> Iterator[None]:
     backlog = engine.microphone.size or engine.microphone.batch_bytes or (pipe and pipe.up)
     if watched := pipe and call.app.muted and not backlog:
         world.server.microphone()
-    sounds, frames = len(world.sounds), len(world.written)
+    sounds, frames, tasks = len(world.sounds), len(world.written), len(call.app.tasks)
     is_guarded = any(sent.guarded and sent.wait and not sent.wait.done for sent in call.app.inputs)
     yield
+    has_returned = call.app.tasks[tasks].done() or engine.microphone.size or call.app.process
+    demand(has_returned, "audio.microphone", "the app has to wait, though nothing is queued")
     if watched and world.pipe is pipe:
         audio, encoding, _ = world.server.microphone()
         is_loud = sound.is_loud(audio[len(audio) // 2 & ~1 :], encoding)
@@ -38,9 +40,31 @@ def watching(call: Observed, loud: bool) -> Iterator[None]:
     is_full = pipe and pipe is world.pipe and pipe.is_congested
     demand(not is_full or len(world.sounds) == sounds, "audio.microphone", "it was written to a socket that is full")
     is_open = (link := engine.connection) and link.phase is OPEN and not link.congested
-    if is_open and not (call.push_to_talk or call.provider == "gpt-live"):  # which takes audio only at its pace
+    may_be_ahead = call.app.steers or len(call.microphone) > 500 * engine.setup.input_format.bytes_per_ms
+    is_paced = call.provider == "gpt-live" and may_be_ahead  # it takes audio only at its own pace
+    if is_open and not (call.push_to_talk or is_paced):
         is_gated = call.provider == "gemini" and bool(call.made)  # some models take none during a call
         demand(is_gated or not engine.microphone.size, "audio.microphone", "the caller's voice is being held back")
+
+
+def video_went(call: Observed) -> None:
+    """Called after the app has sent a frame. Some models take none during a call."""
+    link, world = call.app.session._engine.connection, call.world
+    if link and link.phase is OPEN and not link.congested and call.provider == "gemini" and not call.made:
+        demand(b'"video"' in world.written[-1], "audio.microphone", "a frame of video was left out")
+
+
+def pauses(call: Observed) -> None:
+    """Neither Gemini's voice detection nor GPT-Live's voice moves on when audio just stops."""
+    app, world, end = call.app, call.world, min(call.app.records[-1].at, call.left_at)
+    if len(world.providers) > 1 or call.logged(ev.ConnectionDropped) or "call_id" in call.settings or world.congestions:
+        return
+    last = max((number for number, frame in enumerate(world.written) if _AUDIO.match(frame)), default=None)
+    if call.provider == "gpt-live":
+        demand(last or end < 1, "audio.microphone", "nothing kept the model's clock running")
+    elif call.provider == "gemini" and last and not (call.push_to_talk or call.made or call.pauses or app.steers):
+        was_told = any(b"audioStreamEnd" in frame for frame in world.written[last:])
+        demand(was_told or end < call.sounds[-1] + 2, "audio.microphone", "it was not told that the audio had stopped")
 
 
 def samples(call: Observed) -> None:

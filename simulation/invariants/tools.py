@@ -84,3 +84,13 @@ def _reasons_not_to_run(call: Observed, id: str, logged_at: float) -> set[str]:
         "error": not is_offered or not str(made.arguments).startswith("{'key': '"),
     }
     return {status for status, holds in reasons.items() if holds}
+
+
+def delegations(call: Observed) -> None:
+    """Each reaches the app, unless the call moves or ends while the caller's last word is awaited."""
+    ends = [r.at for r in call.app.records if isinstance(r.event, ev.ConnectionDropped | ev.SessionEnded)]
+    handed = {each.call_id for each in call.logged(ev.CallAssembled)}
+    for work in call.truth.responses if "delegate" in call.settings else ():
+        if work.id and work.shown and work.shown.read and work.id not in handed:
+            was_cut = any(-ROUNDING_SECONDS < min(at, call.left_at) - work.shown.read_at < 0.5 for at in ends)
+            demand(was_cut or call.app.process, "tool.status", f"{work.id} never reached the app")

@@ -158,9 +158,12 @@ class Call(WorldSteps):
 
     def send_video_frame(self) -> None:
         self.do(self.session.send_video_frame(turnlog.Image(_PNG)))
+        self.judge.after_video()
 
     def interrupt(self, played_ms: int | None = None, *, played_chars: int | None = None) -> None:
         self.do(self.app.interrupt(played_ms, played_chars))
+        if played_chars is not None:
+            self.judge.after_text_cut(played_chars)
 
     def wait_for_playback(self) -> None:
         self.do(self.app.wait_for_playback())
@@ -269,6 +272,7 @@ class Call(WorldSteps):
         """Like `hold_sends`, and the socket's buffer is full."""
         self.hold_sends()
         self.world.congest(True)
+        self.world.congestions += 1
         self.settle()
 
     def garble(self) -> None:

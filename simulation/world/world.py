@@ -148,6 +148,7 @@ class World(Network):
         self.unacknowledged_texts: list[bytes] = []  # likewise, on the protocols that acknowledge none
         self.turn_starts: list[int] = []  # the tick of each push-to-talk turn that was begun on Gemini
         self.garbled = 0  # frames
+        self.congestions = 0
         self.freezes: list[float] = []
         self.losses: list[int] = []  # the tick at which each connection ended
         self.holding_sends = self.holding_frames = self.next_send_fails = self.withholds_pongs = False
