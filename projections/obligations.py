@@ -81,6 +81,7 @@ class Obligations(Fold):
         self._debts: dict[str, _Debt] = {}
         self._generations: dict[str, _Generation] = {}
         self._start_order: dict[str, int] = {}  # not by time, which the frames of one read share
+        self._broken_off: list[str] = []  # no part of any reply, but the latest words until another response ends
         self._unchecked: set[str] = set()  # held for a guardrail's verdict, which a reply waits for
         self._causes: dict[str, float] | None = None  # a cache; reset it whenever a `waits_on` changes
         self.directions: dict[str, Request] = {}
@@ -113,7 +114,9 @@ class Obligations(Fold):
         def texts(ids: Iterable[str]) -> dict[str, str]:
             return {id: entry.text for id in ids if (entry := self._history.response(id))}
 
-        under_way = texts([*(id for debt in self._debts.values() for id in debt.responses), *self._generations])
+        generating = texts(self._generations)
+        broken_off = () if any(generating.values()) else self._broken_off
+        under_way = texts([*(id for debt in self._debts.values() for id in debt.responses), *broken_off]) | generating
         return under_way if any(under_way.values()) or not self.latest else texts(self.latest.response_ids) | under_way
 
     def _open(self, id: str, kind: str, follows_block: bool = False) -> None:
@@ -180,7 +183,9 @@ class Obligations(Fold):
         generation = self._generations.pop(id, None) or _Generation(())
         calls = [call for call in generation.calls if call in self.causes()]
         if event.status in ("lost", "failed") and not (calls or event.final):
+            self._broken_off.append(id)
             return  # it is asked for again
+        self._broken_off.clear()
         taken = {id, *event.answers}
         status, error = self._outcome(event, generation)
         debts = self._waiting_on(taken)

@@ -2,7 +2,7 @@
 
 import turnlog
 from turnlog.projections import entries as en
-from turnlog.simulation.invariants.evidence import Observed, demand, read, words
+from turnlog.simulation.invariants.evidence import Observed, demand, given_up, read, words
 from turnlog.simulation.invariants.responses import entries_of, with_marked_end
 
 ev = turnlog.events
@@ -33,7 +33,8 @@ def streamed(call: Observed) -> None:
     """An app may show the pieces of arguments as they come, so they are their call's, and each call comes to an end."""
     pieces = call.logged(ev.ArgumentsStreamed)
     ends = (record.event for record in call.app.records if isinstance(record.event, _ENDS))
-    left_open = {piece.call_id for piece in pieces} - {None, *(end.call_id for end in ends)}
+    stalled = given_up(call)  # then the response's end is that of its calls
+    left_open = {p.call_id for p in pieces if p.response_id not in stalled} - {None, *(end.call_id for end in ends)}
     may_go_on = call.app.process or call.goes_on_without_us
     demand(may_go_on or not left_open, "response.call", f"{left_open} is neither whole nor rejected")
     frames = (str(frame.payload) for _, frame in call.world.reads) if call.made else ()

@@ -46,8 +46,8 @@ def had_to_guess(call: Observed, input: Input, since: float, reply: turnlog.Repl
 def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | None) -> bool:
     """`tick` and `at` say when the reply became owed, and `work` which responses may be for it."""
     provider = call.provider
-    if any(map(call.is_split, work or ())) and _silence_since(call, at) >= _SILENCE_SECONDS[provider]:
-        return call.excuse("long_silence")  # its end may have come while we were away
+    if may_have_ended_unseen(call, at, work or []):
+        return True
     if provider == "gpt-live" and _speech_was_unmarked(call, tick, at, work):
         return True
     former = [name.replace("vertex", "gemini") for name in call.world.providers if name != call.world.providers[-1]]
@@ -61,6 +61,12 @@ def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | 
     if any(_silence_before(call, record.at, at) >= _STALL_SECONDS for record in stalls(call)):
         return call.excuse("long_silence")
     return _turn_was_ambiguous(call, tick) or prompt_followed_hosted_call(call, tick)
+
+
+def may_have_ended_unseen(call: Observed, at: float, work: list[Response]) -> bool:
+    """Some of it went on while we were away, and nothing has come of it since."""
+    is_split, seconds = any(map(call.is_split, work)), _SILENCE_SECONDS.get(call.provider, math.inf)
+    return is_split and _silence_since(call, at) >= seconds and call.excuse("long_silence")
 
 
 def went_unanswered(call: Observed, speech: Item, until: float) -> bool:

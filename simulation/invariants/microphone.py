@@ -50,7 +50,8 @@ def watching(call: Observed, loud: bool) -> Iterator[None]:
 def video_went(call: Observed) -> None:
     """Called after the app has sent a frame. Some models take none during a call."""
     link, world = call.app.session._engine.connection, call.world
-    if link and link.phase is OPEN and not link.congested and call.provider == "gemini" and not call.made:
+    takes_it = call.provider == "gemini" and not (call.made or call.app.handed_to)
+    if takes_it and link and link.phase is OPEN and not link.congested:
         demand(b'"video"' in world.written[-1], "audio.microphone", "a frame of video was left out")
 
 

@@ -131,6 +131,7 @@ def _need_not_be_awaited(call: Observed, since: int, work: list[Response], begun
     """A wait for everything returns only its last reply, so any ending of this work will do."""
     ended = any(endings.statuses(call, since, work)) or endings.seed_had_blocked_speech(call)
     ended = ended or any(record.at >= call.time_of(since) for record in call.timeouts)
+    ended = ended or exemptions.may_have_ended_unseen(call, call.time_of(since), work)
     return ended or exemptions.could_not_tell(call, since, call.time_of(since), begun)
 
 

@@ -128,6 +128,18 @@ def long_silence_before_a_fork(call, has_finished):
     return len(call.server.conversation)
 
 
+@twins("gpt-live", call_id="rtc_1", variants={"gpt-live": {"idle_frames": False}})
+def long_silence_of_work_that_went_on_while_we_were_away(call, has_ended):
+    call.send("Question")
+    call.provider.backend_begin()
+    call.hold_frames()
+    if has_ended:
+        call.provider.backend_finish("Found")
+    call.outage(20)
+    call.advance(30)
+    return call.truth.responses[0].status
+
+
 @twins("gpt-live")
 def unmarked_speech(call, takes_it_up):
     call.advance(0.2)

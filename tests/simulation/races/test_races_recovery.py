@@ -476,3 +476,13 @@ def test_the_next_dial_follows_promptly_on_failures_that_each_came_between_two_s
             call.fail_next_dial()
             call.advance(0.7)
     assert times_of(call, ev.ConnectionOpened) == [0, 6]
+
+
+def test_text_that_a_drop_broke_off_is_cut_where_the_app_stopped_speaking_it():
+    with Call("openai", output="text") as call:
+        call.send()
+        call.provider.begin()
+        call.provider.say("Your balance is")
+        call.drop()
+        call.interrupt(played_chars=4)
+    assert [entry.heard_text for entry in call.session.history if entry.kind == "cut"] == ["Your"]
