@@ -81,7 +81,7 @@ def long_silence_in_the_callers_speech(call, two_turns):
         call.provider.user_stops()
         call.provider.begin()
         call.provider.ignore()
-    call.advance(12)
+    call.advance(3)
     if two_turns:
         call.provider.user_starts("two")
     call.provider.transcribe()
@@ -150,6 +150,20 @@ def unmarked_speech(call, takes_it_up):
     call.provider.backend_finish("Found")
     (call.provider.say if takes_it_up else call.provider.talk_on)(" two")
     return prompts(call)
+
+
+@twins("gpt-live", call_id="rtc_1", variants={"gpt-live": {"idle_frames": False, "sentences": False}})
+def unmarked_speech_that_runs_on_into_work(call, begins_anew):
+    call.hold_sends()
+    call.send("Question")
+    call.provider.speak_unprompted()
+    call.release()
+    call.provider.backend_begin()
+    if begins_anew:
+        call.provider.finish()
+        call.provider.begin()
+    call.provider.say(" two")
+    return len(call.truth.responses)
 
 
 @twins("vertex:gemini-live-2.5-flash-native-audio", tool={"background": True}, either="answer_per_result")
@@ -268,6 +282,24 @@ def unseen_prompt(call, to_speech):
     call.send("Typed")
     speak(call, "Spoken") if to_speech else call.release()
     reply(call, "Answer")
+    return prompts(call)
+
+
+@twins(GEMINI_2_5, options={"proactivity": {"proactiveAudio": True}}, guardrail={"on": ["input"], "timeout": 600})
+def unseen_prompt_that_was_given_up_while_ours_was_held(call, declines):
+    call.send("First")
+    call.send("Second")
+    call.check_passes()
+    call.provider.begin()
+    if declines:
+        call.provider.ignore()
+    call.advance(12)
+    call.hold_sends()
+    call.check_passes()
+    if declines:
+        call.release()
+        call.provider.begin()
+    call.provider.say("Answer")
     return prompts(call)
 
 
