@@ -8,6 +8,7 @@ import functools
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Literal, cast
 
 from msgspec import Struct
@@ -25,6 +26,7 @@ Status = Literal[
 ]
 
 _PLAIN = Request()
+_RECENT_REPLIES = 256  # in which to look for the latest words, however long the call is
 
 
 class Reply(Struct, frozen=True, repr_omit_defaults=True):
@@ -81,7 +83,6 @@ class Obligations(Fold):
         self._debts: dict[str, _Debt] = {}
         self._generations: dict[str, _Generation] = {}
         self._start_order: dict[str, int] = {}  # not by time, which the frames of one read share
-        self._broken_off: list[str] = []  # no part of any reply, but the latest words until another response ends
         self._unchecked: set[str] = set()  # held for a guardrail's verdict, which a reply waits for
         self._causes: dict[str, float] | None = None  # a cache; reset it whenever a `waits_on` changes
         self.directions: dict[str, Request] = {}
@@ -109,15 +110,14 @@ class Obligations(Fold):
         return self._causes
 
     def latest_texts(self) -> dict[str, str]:
-        """Those of the reply under way, and ahead of them the last reply's if that one has no words yet."""
-
-        def texts(ids: Iterable[str]) -> dict[str, str]:
-            return {id: entry.text for id in ids if (entry := self._history.response(id))}
-
-        generating = texts(self._generations)
-        broken_off = () if any(generating.values()) else self._broken_off
-        under_way = texts([*(id for debt in self._debts.values() for id in debt.responses), *broken_off]) | generating
-        return under_way if any(under_way.values()) or not self.latest else texts(self.latest.response_ids) | under_way
+        """Those of the reply that has the latest words, and of the responses that are open."""
+        spoken = (id for id in reversed(self._start_order) if (entry := self._history.response(id)) and entry.text)
+        last = next(spoken, "")
+        ids = tuple(id for debt in self._debts.values() for id in debt.responses)
+        if last not in (*ids, *self._generations):
+            replies = islice(reversed(self.settled.values()), _RECENT_REPLIES)
+            ids = max((r.response_ids for r in replies if last in r.response_ids), key=len, default=ids)
+        return {id: entry.text for id in (*ids, last, *self._generations) if (entry := self._history.response(id))}
 
     def _open(self, id: str, kind: str, follows_block: bool = False) -> None:
         self.settled.pop(id, None)
@@ -183,9 +183,7 @@ class Obligations(Fold):
         generation = self._generations.pop(id, None) or _Generation(())
         calls = [call for call in generation.calls if call in self.causes()]
         if event.status in ("lost", "failed") and not (calls or event.final):
-            self._broken_off.append(id)
             return  # it is asked for again
-        self._broken_off.clear()
         taken = {id, *event.answers}
         status, error = self._outcome(event, generation)
         debts = self._waiting_on(taken)

@@ -377,6 +377,7 @@ class LiveAdapter(Port):
         else:
             self._append("instructions", "", _ANSWER_NOW)
             self._voice.prompts.update(causes)
+            self._voice.prompted()
             self._receipts.ask(NO_INPUT, prompts=causes)
 
     def takes_direction(self, ahead_of_results: bool = False) -> bool:

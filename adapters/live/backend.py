@@ -161,8 +161,8 @@ class Backend:
 
     def _grant(self, request: _Request) -> list[str]:
         self._requests.remove(request)
-        if request.prompts and self._voice.speech:
-            self._voice.speech.predates_prompt = True
+        if request.prompts:
+            self._voice.prompted()
         return list(request.causes)
 
     def _hand_to_app(self, id: str, offset_ms: float) -> None:

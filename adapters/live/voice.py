@@ -151,7 +151,8 @@ class Voice:
             self.due = []
         # The tail of an utterance that the caller is talking over is no answer to them, nor to anything else.
         elif self.due and not speech.silenced and speech.past_caller_ms > _GIVES_WAY_MS:
-            speech.answers += [c for c in self.due if c in self._undelegated or (speech.is_filler and new_sentence)]
+            due = [cause for cause in self.due if not (speech.predates_prompt and cause in self.prompts)]
+            speech.answers += [c for c in due if c in self._undelegated or (speech.is_filler and new_sentence)]
             self.due = [cause for cause in self.due if cause not in speech.answers]
         speech.quiet_ms, speech.quiet_since = 0, self._port.clock.now
         self._last_speech = dict.fromkeys([*in_hand, *self.due], speech)
@@ -199,6 +200,10 @@ class Voice:
             self.end_speech()
 
     # What is due
+
+    def prompted(self) -> None:
+        if self.speech:
+            self.speech.predates_prompt = True
 
     def make_due(self, causes: Iterable[str], *, may_be_delegated: bool = False) -> None:
         self.due = list(dict.fromkeys([*self.due, *causes]))

@@ -45,6 +45,7 @@ class Lifecycle(Fold):
         self.generations = 0  # the responses that a model made
         self.turns: dict[str, OpenTurn] = {}
         self.wordless: set[str] = set()  # turns and commits of which no new connection could be told
+        self._wordless_commits: dict[str, str] = {}  # by turn, for words that come after its end
 
     def admits(self, event: ev.Event) -> bool:
         """Raises `LimitError` if the provider is past a limit."""
@@ -103,6 +104,7 @@ class Lifecycle(Fold):
     @on(ev.ConnectionDropped)
     def _dropped(self, event: ev.ConnectionDropped) -> None:
         self.wordless &= {cause for id, turn in self.turns.items() for cause in (id, turn.commit_id)}
+        self._wordless_commits.clear()
 
     @on(ev.ResponseEnded)
     def _ended(self, event: ev.ResponseEnded) -> None:
@@ -132,12 +134,15 @@ class Lifecycle(Fold):
     @on(ev.TranscriptExtended, ev.TranscriptRevised, ev.TranscriptEnded)
     def _transcript(self, event: ev.TranscriptExtended | ev.TranscriptRevised | ev.TranscriptEnded) -> None:
         # Text that comes after the wait for it was given up opens its turn again.
-        turn = self.turns.setdefault(event.turn_id, OpenTurn(joined=True, awaits_commit=False))
+        commit_id = self._wordless_commits.pop(event.turn_id, None)
+        turn = self.turns.setdefault(event.turn_id, OpenTurn(joined=True, awaits_commit=False, commit_id=commit_id))
         if event.text:
             turn.chars = len(event.text) + (turn.chars if isinstance(event, ev.TranscriptExtended) else 0)
             self.wordless -= {event.turn_id, turn.commit_id}
         if isinstance(event, ev.TranscriptEnded):
             del self.turns[event.turn_id]
+            if turn.commit_id and turn.commit_id in self.wordless:
+                self._wordless_commits[event.turn_id] = turn.commit_id
 
     @on(ev.SpeechAbandoned)
     def _abandoned(self, event: ev.SpeechAbandoned) -> None:

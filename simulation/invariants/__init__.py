@@ -120,8 +120,8 @@ class Judge(Observed):
     def watching_microphone(self, loud: bool) -> AbstractContextManager[None]:
         return microphone.watching(self, loud)
 
-    def after_video(self) -> None:
-        microphone.video_went(self)
+    def watching_video(self) -> AbstractContextManager[None]:
+        return microphone.watching_video(self)
 
     def after_text_cut(self, played_chars: int) -> None:
         listener.text_was_cut(self, played_chars)

@@ -221,7 +221,9 @@ def takes_turns(call: Observed) -> None:
             case ev.ResponseStarted() | ev.ResponseEnded() | ev.ReplyGivenUp() | ev.RequestLapsed():
                 asked_at = None
             case ev.ReplyRequested():
-                is_loud = marks_speech and speaking and any(0 < record.at - at < 0.9 for at in call.sounds)
+                is_loud = (
+                    marks_speech and speaking and any(ROUNDING_SECONDS < record.at - at < 0.9 for at in call.sounds)
+                )
                 demand(not is_loud, "wire.turn", f"{record} would talk over the caller")
                 is_hasty = only_types and asked_at is not None and record.at < asked_at + 1
                 demand(not is_hasty, "wire.turn", f"{record} did not wait for the prompt before it")

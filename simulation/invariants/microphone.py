@@ -47,12 +47,15 @@ def watching(call: Observed, loud: bool) -> Iterator[None]:
         demand(is_gated or not engine.microphone.size, "audio.microphone", "the caller's voice is being held back")
 
 
-def video_went(call: Observed) -> None:
-    """Called after the app has sent a frame. Some models take none during a call."""
-    link, world = call.app.session._engine.connection, call.world
+@contextmanager
+def watching_video(call: Observed) -> Iterator[None]:
+    """Round a step in which the app sends a frame. Some models take none during a call."""
+    link, before = call.app.session._engine.connection, len(call.world.written)
     takes_it = call.provider == "gemini" and not (call.made or call.app.handed_to)
-    if takes_it and link and link.phase is OPEN and not link.congested:
-        demand(b'"video"' in world.written[-1], "audio.microphone", "a frame of video was left out")
+    is_due = takes_it and link and link.phase is OPEN and not link.congested and call.app.session.state == "connected"
+    yield
+    has_gone = any(b'"video"' in frame for frame in call.world.written[before:])
+    demand(has_gone or not is_due, "audio.microphone", "a frame of video was left out")
 
 
 def pauses(call: Observed) -> None:

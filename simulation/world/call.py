@@ -157,8 +157,8 @@ class Call(WorldSteps):
         self.do(self.session.clear_audio())
 
     def send_video_frame(self) -> None:
-        self.do(self.session.send_video_frame(turnlog.Image(_PNG)))
-        self.judge.after_video()
+        with self.judge.watching_video():
+            self.do(self.session.send_video_frame(turnlog.Image(_PNG)))
 
     def interrupt(self, played_ms: int | None = None, *, played_chars: int | None = None) -> None:
         self.do(self.app.interrupt(played_ms, played_chars))

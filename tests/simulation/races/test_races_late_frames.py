@@ -578,3 +578,14 @@ def test_a_message_that_unseen_speech_put_off_is_not_taken_to_be_answered_by_the
         call.provider.user_resumes()
     (answer,) = (r for r in call.truth.responses if late.text in [item.text for item in r.answers])
     assert answer.id in late.reply.response_ids
+
+
+def test_a_voice_that_talks_on_over_the_caller_keeps_its_earlier_words_out_of_a_new_question():
+    with Call("gpt-live", delegate=True) as call:
+        call.send_audio()
+        call.send()
+        do.play(call, "begin say user_starts say say")
+        earlier = {text.strip() for _, text in call.truth.responses[0].words}
+        question = call.send()
+    assert question.reply.text
+    assert earlier.isdisjoint(question.reply.text.split())

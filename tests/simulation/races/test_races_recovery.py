@@ -486,3 +486,12 @@ def test_text_that_a_drop_broke_off_is_cut_where_the_app_stopped_speaking_it():
         call.drop()
         call.interrupt(played_chars=4)
     assert [entry.heard_text for entry in call.session.history if entry.kind == "cut"] == ["Your"]
+
+
+def test_a_commit_whose_words_came_late_is_asked_for_again_after_a_drop():
+    with Call("openai") as call:
+        call.send_audio()
+        commit = call.commit_audio()
+        call.advance(12)
+        do.play(call, "transcribe expire")
+    assert commit.reply.status == "answered"

@@ -440,3 +440,19 @@ def test_a_later_round_ends_the_wait_if_the_first_words_were_cut_while_held_behi
         call.advance(2)
     waits = {wait.id: wait.seconds for wait in latency(call.app.records).replies}
     assert waits[question.id] == pytest.approx(2)
+
+
+@pytest.mark.parametrize("behind", ["a tool that still runs", "a refused commit"])
+def test_the_latest_text_is_cut_whatever_else_is_owed_or_has_been_settled(behind):
+    with Call("openai", output="text") as call:
+        if behind == "a tool that still runs":
+            call.send()
+            do.play(call, "begin say call finish")
+        call.send()
+        call.provider.begin()
+        call.provider.say("Your balance is")
+        call.provider.finish()
+        if behind == "a refused commit":
+            call.commit_audio()
+        call.interrupt(played_chars=4)
+    assert [entry.heard_text for entry in call.session.history if entry.kind == "cut"] == ["Your"]
