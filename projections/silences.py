@@ -154,6 +154,7 @@ class Silences:
         voices = self.timeline.voices
         responses = sp.only(sp.Response, voices)
         sounds = sorted(sound for each in responses for sound in _sounds(each, self._still_owed.get(each.id, math.inf)))
+        given_ends = {end for each in responses if each.started.given for _, end in _sounds(each, math.inf)}
         speech = [(voice.start, voice.end) for voice in voices if isinstance(voice, sp.Speech)]
         for owing in self._over:
             for quiet in _without_sound(owing.changes[0][0], owing.end, owing.ended, sounds):
@@ -161,11 +162,8 @@ class Silences:
                     if not ended and start < owing.last_reply[0]:  # only a cough was left to answer after that
                         end, ended = owing.last_reply
                     stages, seconds = staged(owing.changes, start, end), round(end - start, 4)
-                    if (
-                        ended
-                        and seconds
-                        and not _is_aftermath(stages, ended, follows_sound=quiet[0] > owing.changes[0][0])
-                    ):
+                    follows_reply = quiet[0] > owing.changes[0][0] and quiet[0] not in given_ends
+                    if ended and seconds and not _is_aftermath(stages, ended, follows_reply=follows_reply):
                         owed = owing.owed[bisect.bisect(owing.owed, start, key=lambda each: each[0]) - 1][1]
                         self.done.append(Silence(start, seconds, stages, ended, tuple(owed)))
         self._over, self._still_owed = [], {}
@@ -173,10 +171,10 @@ class Silences:
         voices[:] = [v for v in voices if isinstance(v, sp.Response) and v.playback and v.playback.end > now]
 
 
-def _is_aftermath(stages: Iterable[Stage], ended: str, *, follows_sound: bool) -> bool:
+def _is_aftermath(stages: Iterable[Stage], ended: str, *, follows_reply: bool) -> bool:
     """The caller had heard the answer, and only turnlog did not yet know that it was all."""
     kinds = {stage.kind for stage in stages}
-    return kinds == {"playback"} or (ended == "answered" and follows_sound and kinds.isdisjoint(_WORK))
+    return kinds == {"playback"} or (ended == "answered" and follows_reply and kinds.isdisjoint(_WORK))
 
 
 def _is_over(voice: sp.Speech | sp.Response) -> bool:

@@ -14,6 +14,7 @@ REDIAL_SECONDS = 2.6
 LAST_CHANCE_SECONDS = 45  # of failing connections, after which a dial is given all its time
 STALLED_SECONDS = 8
 
+_TURN_MARKS = (ev.SpeechStarted, ev.SpeechStopped, ev.SpeechAbandoned, ev.ConnectionDropped)
 _COMES_OF_SOUND = (
     ev.TranscriptExtended,
     ev.TranscriptRevised,
@@ -43,6 +44,12 @@ def _hosted_call_runs(call: Observed) -> bool:
     done = {item.call_id for item in call.truth.items}
     responses = (response for response in call.truth.responses if not call.is_gone(response))
     return any(made.hosted and made.id not in done for response in responses for made in response.calls)
+
+
+def _button_is_held(call: Observed) -> bool:
+    """The provider has noticed speech that the app has yet to commit, so no question is being held up."""
+    marks = (r.event for r in reversed(call.app.records) if isinstance(r.event, _TURN_MARKS))
+    return call.push_to_talk and isinstance(next(marks, None), ev.SpeechStarted)
 
 
 class Recovery:
@@ -151,6 +158,7 @@ class Recovery:
                 and not _hosted_call_runs(call)
                 and now - since >= STALLED_SECONDS
                 and "user_stops" not in pipe.server.possible_moves()
+                and not _button_is_held(call)
             )
             demand(not is_late, "silence.stalled", f"{open.id} holds a question up")
 

@@ -331,6 +331,8 @@ class Call(WorldSteps):
         unreported = sum(sent.given or sent.guarded for sent in self.app.inputs) * bool(self.app.played)  # 10 s each
         busy_at = world.loop.time()
         end = busy_at + _HEALING_SECONDS + 11 * unreported + 3 * len(self.session.owed)  # they take turns
+        if any(sent.guarded for sent in self.app.inputs):  # it is owed until it has been heard
+            end += sum(len(chunk.data) for chunk in self.app.chunks) / self.session.output_format.bytes_per_ms / 1000
         for _ in range(_HEALING_STEPS):
             if world.loop.time() >= end or self.app.ended:
                 return

@@ -7,6 +7,7 @@ import turnlog
 from turnlog import events as ev
 from turnlog.projections.explain import explain
 from turnlog.projections.latency import latency
+from turnlog.projections.silences import silences
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
 
@@ -456,3 +457,13 @@ def test_the_latest_text_is_cut_whatever_else_is_owed_or_has_been_settled(behind
             call.commit_audio()
         call.interrupt(played_chars=4)
     assert [entry.heard_text for entry in call.session.history if entry.kind == "cut"] == ["Your"]
+
+
+def test_the_silence_after_the_apps_own_audio_is_reported_though_the_late_reply_is_cut_at_once():
+    with Call("openai", guardrail={}, steers=True) as call:
+        call.request_reply()
+        call.steer.play(interruptible=False)
+        call.advance(12)
+        do.play(call, "begin say finish")
+        call.interrupt()
+    assert [(each.start, each.seconds) for each in silences(call.app.records)] == [(0.4, 11.6)]
