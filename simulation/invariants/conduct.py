@@ -209,6 +209,7 @@ def takes_turns(call: Observed) -> None:
     speaking: set[str] = set()
     asked_at = None
     marks_speech = {*call.world.providers} <= {"openai", "azure"} and not (call.push_to_talk or call.app.steers)
+    marks_speech &= "mic_batch_ms" not in call.settings  # a microphone counts as live only once its batch has gone
     only_types = call.world.providers == ["gemini"] and not (call.spoke or call.app.steers or call.made)
     for record in call.app.records:
         match record.event:
