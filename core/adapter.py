@@ -147,6 +147,7 @@ class Adapter(ABC, Generic[P]):
         self.ready = False
         self._ids_made = 0
         self.deadline = math.inf  # call `tick` by then; it may find nothing due
+        self.was_alive: Callable[[float, float], bool] = lambda since, now: True  # the link; a `Connection` can tell
         self._timers: dict[Hashable, tuple[float, Callable[[], object]]] = {}
 
     # Connecting
@@ -286,6 +287,18 @@ class Adapter(ABC, Generic[P]):
         self._timers[key] = (when, action)
         if when < self.deadline:
             self.deadline = when
+
+    def after_silence(self, key: Hashable, seconds: float, action: Callable[[], object]) -> None:
+        """For an answer that never came. A frozen link gives none either, so this also waits for a sign of life."""
+        since = self.clock.now + seconds / 2
+
+        def check() -> None:
+            if self.was_alive(since, self.clock.now):
+                action()
+            else:
+                self.after(key, 0.25, check)
+
+        self.after(key, seconds, check)
 
     def stop_timer(self, key: Hashable) -> None:
         self._timers.pop(key, None)

@@ -103,3 +103,14 @@ def shortened(text: str, most_bytes: int) -> str:
         return text
     note = f" [shortened from {len(data)} bytes]"
     return data[: max(0, most_bytes - len(note))].decode(errors="ignore") + note
+
+
+def have_one_source(one: str, other: str) -> bool:
+    """Whether both could be what `shortened` gave for the same text."""
+
+    def parted(text: str) -> tuple[str, str]:
+        start, note, size = text.rpartition(" [shortened from ")
+        return (start, size) if note else (text, f"{len(text.encode())} bytes]")
+
+    (start, size), (other_start, other_size) = parted(one), parted(other)
+    return size == other_size and (start.startswith(other_start) or other_start.startswith(start))

@@ -804,3 +804,26 @@ def a_reply_is_asked_for_while_the_caller_speaks(real, speech):
 @defect("wire.turn", "gemini", Prompts, "hold_back")
 def prompts_go_as_they_come(real, prompts, **_):
     return False
+
+
+@defect("audio.words", "openai", History, "_cut")
+def a_cut_keeps_all_the_words(real, history, event):
+    real(history, replace(event, heard_chars=10_000))
+
+
+@defect("audio.cut", "azure", Speaker, "play_remotely")
+def a_phone_line_is_taken_to_play_nothing(real, speaker, response_id, playing):
+    real(speaker, response_id, playing)
+    speaker.playback.remote.clear()
+
+
+@defect("steer.given", "openai", GivenAudio, "_caller_is_speaking")
+def the_apps_audio_talks_over_the_caller(real, given):
+    return False
+
+
+@defect("usage.total", "xai", Intake, "record")
+def a_kind_of_token_that_was_never_billed_is_counted(real, intake, event, connection):
+    if isinstance(event, ev.UsageReported):
+        event = replace(event, usage=replace(event.usage, cached_image_tokens=1))
+    real(intake, event, connection)

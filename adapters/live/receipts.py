@@ -18,7 +18,6 @@ from turnlog.core.log.values import Json
 
 NO_INPUT = "request"  # in place of an id, for a prompt that is only an instruction to the voice
 _PATIENCE_SECONDS = 5  # for a gateway that swallows the update
-_ATTACHED_PATIENCE_SECONDS = 11  # until a frozen link has been found: no seed would make up for a send that it lost
 _EVENT_ID = re.compile(r"(?:item|result|receipt)_\d+_\d+-(\w*)-(.+)")
 
 
@@ -38,8 +37,7 @@ class Receipts:
             return
         self.awaited[id] = prompts
         port.write({"type": "session.update", "event_id": port.event_id("receipt", id), "session": changes or {}})
-        patience = _ATTACHED_PATIENCE_SECONDS if port.setup.call_id else _PATIENCE_SECONDS
-        port.after(("receipt", id), patience, lambda: self.arrived(id, confirmed=False))
+        port.after_silence(("receipt", id), _PATIENCE_SECONDS, lambda: self.arrived(id, confirmed=False))
 
     def input_of(self, echo: str | None) -> str:
         """The input that an item or a receipt was for, if it was this session's."""

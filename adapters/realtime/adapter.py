@@ -7,6 +7,7 @@ Each part builds on those before it: `Items`, `Requests`, `HostedCalls`, `Respon
 knows which replies the provider starts by itself, so two of the others are handed callbacks into it.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -194,11 +195,14 @@ class RealtimeAdapter(Port):
     def _note_unnamed_error(self, error: common.WireError) -> None:
         """Until a server has acknowledged an item, its silence about one shows nothing."""
         subject = error.param or str(error.code)
-        may_be_item = not subject.startswith("response") and self.items.note_unnamed_error(error.problem)
+        is_item = subject.startswith(("item", "invalid_tool_call_id"))
+        request = None if is_item else next(iter(self.requests.outstanding), None)
+        suspect = functools.partial(self.requests.suspect, request, error.problem)
+        may_be_item = not subject.startswith("response") and self.items.note_unnamed_error(error.problem, suspect)
         if subject.startswith("item.") and len(self.items.unacknowledged) == 1:
             self.items.settle_unnamed_errors()  # it can be about no other
-        elif not subject.startswith(("item", "invalid_tool_call_id")) and not (may_be_item and self.items.acknowledges):
-            self.requests.note_unnamed_error(error.problem)
+        elif not (may_be_item and self.items.acknowledges):
+            suspect()
 
     # Sending
 

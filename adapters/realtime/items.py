@@ -10,6 +10,7 @@ give an item and name our event id in an error. Gateways may do neither, so ther
 
 import hashlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from turnlog.adapters import common
@@ -40,7 +41,7 @@ class Items:
         self.unacknowledged: list[Sent] = []
         self.acknowledges = False  # this server has acknowledged an item of ours
         self.speech_is_last = False  # committed speech, and no item since
-        self._unnamed_errors: list[Problem] = []
+        self._unnamed_errors: list[tuple[Problem, Callable[[], None]]] = []
         self._seen: set[str] = set()
         self._sends: Counter[str] = Counter()
         self._seeded_replies: dict[str, tuple[str, int]] = {}  # by response, its item's id and the length of its text
@@ -110,7 +111,7 @@ class Items:
     def passed(self, earlier: list[Sent]) -> None:
         for sent in earlier:
             if sent in self.unacknowledged:
-                self._settle(sent, self._unnamed_errors.pop(0) if self._unnamed_errors else None)
+                self._settle(sent, self._unnamed_errors.pop(0)[0] if self._unnamed_errors else None)
 
     def put_off(self, earlier: list[Sent]) -> list[Sent]:
         """The messages that a response may have overtaken. Each is doubted once, since it may never be acknowledged."""
@@ -127,11 +128,11 @@ class Items:
             self._settle(sent, error.problem)
         return sent is not None
 
-    def note_unnamed_error(self, error: Problem) -> bool:
-        """Whether it could be about one of ours."""
+    def note_unnamed_error(self, error: Problem, otherwise: Callable[[], None]) -> bool:
+        """Whether it could be about one of ours. If so, `otherwise` is called once all have joined after all."""
         if len(self._unnamed_errors) >= len(self.unacknowledged):
             return False
-        self._unnamed_errors.append(error)
+        self._unnamed_errors.append((error, otherwise))
         self._port.after("unnamed error", UNNAMED_ERROR_SECONDS, self.settle_unnamed_errors)
         return True
 
@@ -152,7 +153,8 @@ class Items:
         error = None if error and error.code == "item_create_duplicate_item_id" else error  # an attached call has it
         self.unacknowledged.remove(sent)
         self._seen.update(name for name in sent.names if name)
-        del self._unnamed_errors[len(self.unacknowledged) :]
+        while len(self._unnamed_errors) > len(self.unacknowledged):
+            self._unnamed_errors.pop()[1]()
         self.speech_is_last &= error is not None or sent.content_key == _UPDATE
         if not sent.id:
             return

@@ -130,9 +130,9 @@ class Requests:
             self._port.emit(ev.RequestLapsed(causes, error.code))
         return wait is not None
 
-    def note_unnamed_error(self, error: Problem) -> None:
-        if self.outstanding:
-            request = self.outstanding[0]
+    def suspect(self, request: Request | None, error: Problem) -> None:
+        """It was the oldest when an error came that names nothing."""
+        if request and request in self.outstanding:
             self._port.after(request, UNNAMED_ERROR_SECONDS, lambda: self.refuse(request, error))
 
     def _claim(self, request: Request, in_doubt: bool = False) -> Request:

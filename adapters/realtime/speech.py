@@ -126,7 +126,7 @@ class Speech:
                 self._expected = [id]
                 port.emit(ev.ReplyRequested((id,)))
             self._last_committed = None
-            port.after(id, _COMMIT_SECONDS, lambda: self._commit_overdue(id))
+            port.after_silence(id, _COMMIT_SECONDS, lambda: self._commit_overdue(id))
 
     def _commit_overdue(self, id: str) -> None:
         """Its acknowledgement was taken for the provider's own commit, or none came, as on xAI after silence."""
@@ -171,7 +171,7 @@ class Speech:
         if self.open and self.detecting:
             self.open.stopped = True
             self._port.emit(ev.SpeechStopped(self.open.id))
-            self._port.after("speech", _COMMIT_SECONDS, self.cleared)
+            self._port.after_silence("speech", _COMMIT_SECONDS, self.cleared)
 
     def _reopens(self, turn: _Turn) -> bool:
         """The user goes on with a turn that was committed or cleared. A reply that is expected passes back to it."""

@@ -48,8 +48,10 @@ class Microphone:
             self.end_batch()
         self.deadline = self._batch_due_at if self._batch else math.inf
 
-    def end_batch(self) -> None:
-        self.add(self._take_batch())
+    def end_batch(self) -> bool:
+        """Whether there was one."""
+        self.add(batch := self._take_batch())
+        return bool(batch)
 
     def _take_batch(self) -> bytes:
         batch, self._batch = self._batch, bytearray()

@@ -60,6 +60,7 @@ class Connection:
         self.adapter, self.redact, self.to_wire, self.from_wire = adapter, redact, to_wire, from_wire
         self.rollover = Rollover(adapter.profile.two_connections)
         self.liveness = Liveness(adapter.clock.now, freeze)
+        adapter.was_alive = self.liveness.was_alive
         self.wanted_standby: Literal["socket", "handshake"] | None = None  # how far the shell is to take another
         self.basis: object = None  # what its handshake was made from, until it serves the call
         self.phase = HANDSHAKING

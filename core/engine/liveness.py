@@ -61,6 +61,16 @@ class Liveness:
         self.heard(now)
         self.deadline = now + self._wait
 
+    def was_alive(self, since: float, now: float) -> bool:
+        """If nothing shows that, it asks for a sign."""
+        if self.alive_at < since:
+            self._ping(now)
+        return self.alive_at >= since
+
+    def _ping(self, now: float) -> None:
+        if self._pinged_at == math.inf:
+            self.wants_ping, self._pinged_at = True, now
+
     def standby_opened(self, now: float) -> None:
         self.standby_at, self.deadline = now, now
 
@@ -75,8 +85,8 @@ class Liveness:
             self.deadline = min(max(due, self.standby_at + GRACE_SECONDS), due + ALONE_SECONDS)
             return now >= self.deadline
         if now >= due:
-            if self.stage is ALIVE and self._pinged_at == math.inf:
-                self.wants_ping, self._pinged_at = True, now
+            if self.stage is ALIVE:
+                self._ping(now)
             elif self.stage is PINGED:
                 self._was_probed = bool(self._freeze) and probe()
             elif self.stage is PROBED and now >= self.alive_at + QUIET_SECONDS:

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from turnlog.core import wording
+from turnlog.core import jsontext, wording
 from turnlog.core.adapter import Followed
 from turnlog.core.log.values import Content, Message, PastCall, Said, ToolOutput
 from turnlog.core.state.ledger import Ledger
@@ -39,6 +39,7 @@ class Repeats:
 
     def with_notes_read(self, command: Followed) -> Followed:
         """A note of turnlog's is read as what it stands for. One in a seed keeps the brackets that mark it as old."""
+        command = command._replace(content=self._as_known(command.content))
         said = wording.read_note(command.content) if isinstance(command.content, Message) else command.content
         if isinstance(said, ToolOutput):
             id = self._renamed.get(said.call_id, said.call_id)
@@ -46,6 +47,14 @@ class Repeats:
             return command._replace(content=structs.replace(said, call_id=id)) if is_awaited else command
         as_read = command._replace(content=said)
         return as_read if command.respond or self.sent_again(as_read) or not self.is_seeding else command
+
+    def _as_known(self, said: Content) -> Content:
+        """A seed, or a provider with little room, may have been given only the beginning of a message."""
+        if isinstance(said, Message):
+            for text in (*self.expected, *(known.text for _, known in self._untold)):
+                if jsontext.have_one_source(text, said.text):
+                    return structs.replace(said, text=text)
+        return said
 
     def sift(self, commands: list[Followed]) -> list[bool]:
         """Which of one frame's commands are history. A message ahead of history in the same frame is history too."""

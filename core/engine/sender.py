@@ -153,6 +153,10 @@ class Sender:
             causes = (first,)
         else:
             causes = tuple(cause for cause in causes if cause not in directions) * adapter.takes_request()
+        if causes and self._microphone.end_batch():  # the caller may be speaking, which only their audio can show
+            self._send_queued_audio()
+            self.ask(most_responses)
+            return
         if causes and ledger.lifecycle.generations >= most_responses:
             raise LimitError(f"The session reached its limit of {most_responses} responses.")
         if causes:

@@ -157,6 +157,8 @@ class Run(BaseRun):
             options += _steering_steps(call)
         if call.steer.unreturned:
             options.append((Step("steer.cancel"), 0.6))
+        if "reply_timeout" in self.scene.settings and call.session.owed:
+            options.append((Step("advance", (12,), fault=True), 1.5))
         if call.open_waits:
             options.append((Step("cancel_wait"), 0.3))
         if world.pipe and world.pipe.server.ready and world.pipe.server.can("say"):
@@ -164,13 +166,15 @@ class Run(BaseRun):
         if world.pipe and not world.pipe.frozen:
             options += [(Step("congest", fault=True), 0.3), (Step("garble", fault=True), 0.15)]
         if call.app.chunks:
-            options += [(Step("played"), 0.2), (Step("wait_for_playback"), 0.6)]
+            options.append((Step("played"), 0.2))
+        if call.app.chunks or "call_id" in call.settings:
+            options.append((Step("wait_for_playback"), 0.6))
         if call.settings.get("output") == "text":
             options += [(Step("interrupt", kwargs={"played_chars": chars}), 0.3) for chars in (0, 5, 11)]
         if any("gemini" in model for model in call.models):
             options.append((Step("send_video_frame"), 0.15))
         for count, steps in (
-            (len(call.open_runs), (("tool_returns", 7), ("tool_raises", 1))),
+            (len(call.open_runs), (("tool_returns", 7), ("tool_raises", 1), ("tool_returns_pages", 0.4))),
             (len(call.open_approvals), (("approve", 7), ("reject", 2))),
             (len(call.open_checks), (("check_passes", 14), ("check_flags", 2), ("check_raises", 1))),
         ):
@@ -264,6 +268,7 @@ APP_STEPS = [
     (Step("send"), 3.5),
     (Step("send", kwargs={"respond": False}), 0.6),
     (Step("send", kwargs={"image": True}), 0.3),
+    (Step("send_pages", fault=True), 0.08),
     (Step("request_reply"), 0.7),
     (Step("interrupt"), 0.8),
     (Step("interrupt", (130,)), 0.3),
@@ -319,6 +324,8 @@ _GIVEN_AUDIO_STEPS = [
     (Step("steer.play"), 0.6),
     (Step("steer.play", kwargs={"interruptible": False}), 0.5),
     (Step("steer.play", kwargs={"streamed": True}), 0.4),
+    (Step("steer.play", kwargs={"streamed": True, "then": "raises"}, fault=True), 0.15),
+    (Step("steer.play", kwargs={"streamed": True, "then": "hangs"}, fault=True), 0.1),
 ]
 _MICROPHONE_STEPS = [
     (Step("send_audio"), 3),

@@ -17,6 +17,7 @@ _COUNTS = {  # what the protocols call them
     "reasoning_tokens": "reasoning_tokens",
     "thought_tokens": "thoughtsTokenCount",
 }
+_BY_MODALITY = re.compile("(input|output|cached)_(text|audio|image)_tokens")
 _SPLITS = {
     **dict.fromkeys(("input_token_details", "promptTokensDetails", "toolUsePromptTokensDetails"), "input"),
     **dict.fromkeys(("output_token_details", "responseTokensDetails", "candidatesTokensDetails"), "output"),
@@ -38,10 +39,10 @@ def totals(call: Observed) -> None:
     want = (sum(bill.input_tokens for bill in bills), sum(bill.output_tokens for bill in bills))
     demand((got.input_tokens, got.output_tokens) == want, "usage.total", f"{got}, but {want} was billed")
     demand(got.total_tokens == sum(want), "usage.total", f"{got.total_tokens} tokens in all, but {want} was billed")
-    counts = Counter[str]()
+    counts = Counter(dict.fromkeys([*_COUNTS, *filter(_BY_MODALITY.fullmatch, got.__struct_fields__)], 0))
     for payload in (bill.frame.payload for bill in bills):
         found = ((name, re.search(rf"'(?:{pattern})': (\d+)", str(payload))) for name, pattern in _COUNTS.items())
-        counts.update({name: int(count[1]) if count else 0 for name, count in found})
+        counts.update({name: int(count[1]) for name, count in found if count})
         for name, count in _modalities(payload):
             counts[name] += count
     for name, count in counts.items():

@@ -10,7 +10,6 @@ from turnlog.simulation.invariants.evidence import (
     Observed,
     demand,
     given_up,
-    read,
     read_tick,
     words,
 )
@@ -19,7 +18,6 @@ from turnlog.simulation.servers.truth import Close
 ev = turnlog.events
 
 _STALL_SECONDS = 7
-_OVERLOAD_TRIES = 4
 _LAST_FRAMES = 8
 _REFUSAL = re.compile(r"'error': \{|'reason': 'content'")
 _FOR_GOOD = re.compile("insufficient_quota|exceeded your current quota|'reason': 'content'")
@@ -60,6 +58,11 @@ def moves(call: Observed) -> None:
             case ev.ConnectionDropped(reason="read_failed", error=error) if error and "question" in error.message:
                 is_stalled = _silence_until(call, record.at) > _STALL_SECONDS - 0.01
                 demand(is_stalled, "call.moved", f"a model that was speaking was taken for stalled at {record.at:g}")
+                hosted = (made.id for made in call.made.values() if made.hosted)
+                events = [earlier.event for earlier in call.app.records[: record.seq]]
+                begun = {event.call_id for event in events if isinstance(event, ev.CallAssembled)}.intersection(hosted)
+                running = begun - {event.call_id for event in events if isinstance(event, ev.ToolFinished)}
+                demand(not running, "call.moved", f"the provider was left while it ran {running}")
 
 
 def heeds_warnings(call: Observed) -> None:
@@ -116,16 +119,6 @@ def limits(call: Observed) -> None:
         demand(not is_asked or generated < (most.responses or 0), "call.limit", "one response too many was asked for")
 
 
-def retries(call: Observed) -> None:
-    """An overload reaches the app only once it has lasted, or if the caller has heard part of the reply."""
-    failed = [response for response in call.truth.responses if response.status == "failed" and read(response.ended)]
-    could_be_hidden = len(failed) < _OVERLOAD_TRIES and not any(r.words or r.audio or r.calls for r in failed)
-    for reply in call.app.replies if could_be_hidden and "call_id" not in call.settings else ():
-        is_overload = reply.status == "failed" and reply.error and reply.error.code == "rate_limit_exceeded"
-        may_fail = not is_overload or call.app.interruptions or re.search(r"in \d+m\d", str(reply.error))  # minutes
-        demand(may_fail or call.app.flagged, "reply.retry", f"{reply} was not asked for again")
-
-
 def asked_first(call: Observed) -> None:
     """A new connection owes nothing until it is prompted, so its silence settles no reply before that."""
     opened_at = None
@@ -158,8 +151,7 @@ def no_wait_outlasts_the_timeout(call: Observed) -> None:
     news = [r.at for r in app.records if r.event.type == "connection.opened" or not r.event.type.startswith(_NO_NEWS)]
     drops = ((r.at, r.event.error) for r in app.records if isinstance(r.event, ev.ConnectionDropped))
     news += [at for at, error in drops if error and "question waited" in error.message]  # a stall starts it afresh
-    playing = sum(len(chunk.data) for chunk in app.chunks) / app.session.output_format.bytes_per_ms / 1000
-    quiet = min(now - max(*news, *call.sounds), _silence_until(call, now + 1) - 1) - playing
+    quiet = min(now - max(*news, *call.sounds), _silence_until(call, now + 1) - 1) - app.audio_seconds
     demand(quiet < seconds + 0.6, "wait.timeout", f"a wait is open after {quiet:g} s without progress")
 
 
@@ -209,7 +201,6 @@ def takes_turns(call: Observed) -> None:
     speaking: set[str] = set()
     asked_at = None
     marks_speech = {*call.world.providers} <= {"openai", "azure"} and not (call.push_to_talk or call.app.steers)
-    marks_speech &= "mic_batch_ms" not in call.settings  # a microphone counts as live only once its batch has gone
     only_types = call.world.providers == ["gemini"] and not (call.spoke or call.app.steers or call.made)
     for record in call.app.records:
         match record.event:

@@ -60,6 +60,8 @@ def reports(call: Observed) -> None:
     skipped = len(call.logged(ev.FrameSkipped))
     is_right = skipped >= call.world.garbled or len(call.world.providers) > 1 or call.ended_in_outage
     demand(is_right, "log.report", f"{call.world.garbled} frames were garbled, and the log has {skipped}")
+    may_hold = bool(call.guardrail and call.guardrail.hold_audio)
+    demand(may_hold or not any(each.held for each in call.logged(ev.AudioBegan)), "log.report", "no audio was held")
     handles = sum(bool(frame.get("sessionResumptionUpdate", {}).get("newHandle")) for frame in frames)
     points = sum(isinstance(event, ev.ResumptionPointSaved) for event in events)
     demand(points >= handles, "log.report", f"{handles} handles came, and the log has {points}")

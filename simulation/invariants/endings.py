@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from turnlog.core.limits import TOOL_ROUNDS
+from turnlog.simulation.invariants.answers import Subject, round_of
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, read, read_since, read_tick
 from turnlog.simulation.servers.truth import Item, Response
 
@@ -25,6 +26,8 @@ def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[st
         refused = (item for item in call.truth.refused if read_since(tick, item.refused))
         if any(made.id == item.call_id or made.id in item.text for item in refused for made in response.calls):
             yield "refused"
+        if was_turned_down(call, tick, [*round_of(call, response), response.answers.__contains__]):
+            yield "refused"
         speech = [item for item in response.answers if item.kind == "speech"]
         late = (*call.objections_to(response), *call.objections_to(*speech_asked_for(call, response)))
         if any(at > tick for at in late) or call.objections_to(*speech):
@@ -34,6 +37,12 @@ def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[st
         its_end_says = call.provider_of(response) in ACKNOWLEDGING and read(response.ended)
         if not its_end_says and any(at > tick and _under_way(call, response, at) for at in stops):
             yield "interrupted"
+
+
+def was_turned_down(call: Observed, tick: int, subjects: list[Subject] | None) -> bool:
+    """A request for a reply to one of them, or with `None` any request."""
+    prompts = [items for frame, items in call.truth.turned_down.items() if read_since(tick, frame)]
+    return any(subjects is None or any(subject(item) for subject in subjects for item in items) for items in prompts)
 
 
 def seed_had_blocked_speech(call: Observed) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections import Counter
 from itertools import pairwise
 
@@ -239,3 +240,13 @@ def speech_statuses(call: Observed) -> None:
     commits = {queued.id for queued in call.logged(ev.InputQueued) if isinstance(queued.content, Commit)}
     for join in call.logged(ev.InputJoined):
         demand(join.turn_id or not (join.confirmed and join.id in commits), "log.reference", f"{join} has no turn")
+
+
+def others_messages(call: Observed) -> None:
+    """What another party to an attached call adds is the user's, and is there once."""
+    recorded = Counter(turn.text for turn in _user_turns(call))
+    for item in call.truth.items:
+        if item.kind == "text" and re.fullmatch(r"p\d+x", item.text):
+            count, shown = recorded[item.text], item.shown
+            is_known = shown and shown.read_at < min(call.left_at, call.app.records[-1].at)
+            demand(bool(is_known) <= count <= 1, "history.turn_missing", f"{item.text} is there {count} times")

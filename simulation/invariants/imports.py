@@ -28,9 +28,9 @@ def rebuilt(call: Observed) -> None:
     most += _said_before_it_was_resent([record.event for record in call.app.records])
     for key in most.keys() | theirs.keys():
         (word, speaker), got = key, theirs[key]
-        if speaker == "user" and word[0] not in "tsh":
+        if speaker == "user" and word[0] not in "tshp":
             demand(not got, "import.history", f"{word} is the caller's")
-        elif word[0] in "wktsr":
+        elif word[0] in "wktsrp":
             may_be_extra = word[0] in "tsr" or word in late  # or it was refused, blocked or heard again
             is_right = least[key] <= got <= max(most[key], may_be_extra)
             demand(is_right, "import.history", f"{word} is there {got} times, not {most[key]}")

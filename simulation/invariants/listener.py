@@ -23,6 +23,7 @@ from turnlog.simulation.invariants.evidence import (
     read_tick,
     words,
 )
+from turnlog.simulation.invariants.responses import entries_of
 from turnlog.simulation.providers import PROVIDERS
 from turnlog.simulation.servers import sound
 from turnlog.simulation.servers.truth import Frame, Response
@@ -196,8 +197,8 @@ def _judged_first(call: Observed, chunks: list[turnlog.AudioChunk]) -> None:
     if not (played and guardrail and guardrail.hold_audio and guardrail.mode == "block" and "response" in guardrail.on):
         return
     judged = {word for job in call.app.checks if job.outcome.done() for word in words(job.subject)}
-    for entry in (*call.state.history, *call.state.pending):
-        if isinstance(entry, AssistantEntry) and entry.id in played and not entry.given:
+    for entry in entries_of(call):
+        if entry.id in played and not entry.given:
             is_judged = entry.status != "open" and judged.issuperset(words(entry.text))
             demand(is_judged, "audio.unchecked", f"{entry.text!r} was played before its verdict")
 
@@ -239,19 +240,18 @@ def context(call: Observed) -> None:
 def lengths(call: Observed) -> None:
     """By id, where the wire has ids. A crash takes the count of an open response with it."""
     recorded = {entry.id: entry for entry in call.state.history if isinstance(entry, AssistantEntry)}
+    cuts = call.logged(ev.PlaybackCut)
     for response in call.truth.responses:
-        most_ms = sum(ms for frame, ms in response.audio if frame.read) + 1
-        for cut in (cut for cut in call.logged(ev.PlaybackCut) if cut.response_id == response.id):
-            demand(cut.audio_ms <= most_ms, "audio.length", f"{cut} has more than was received")
+        received = sum(ms for frame, ms in response.audio if frame.read)
+        for cut in (cut for cut in cuts if cut.response_id == response.id):
+            demand(cut.audio_ms <= received + 1, "audio.length", f"{cut} has more than was received")
         if (entry := recorded.get(response.id or "")) and read(response.ended) and not entry.inferred:
-            received = sum(ms for frame, ms in response.audio if frame.read)
             demand(abs(entry.audio_ms - received) <= 1, "audio.length", f"{entry.id} had {received} ms: {entry}")
 
 
 def text_was_cut(call: Observed, played_chars: int) -> None:
     """Called after an app that speaks the text itself has said how far it got."""
-    entries = [entry for entry in (*call.state.history, *call.state.pending) if isinstance(entry, AssistantEntry)]
-    entries = [entry for entry in entries if entry.id in (response.id for response in call.truth.responses)]
+    entries = [entry for entry in entries_of(call) if entry.id in (response.id for response in call.truth.responses)]
     if entries and call.settings.get("output") == "text" and call.app.session.state in ("connected", "reconnecting"):
         cuts = [cut.heard_chars or 0 for cut in call.logged(ev.PlaybackCut) if cut.response_id == entries[-1].id]
         heard = min([len(entries[-1].text), *cuts])

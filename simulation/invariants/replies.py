@@ -21,8 +21,9 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
         return audio_was_lost and not input.direction
     if reply.status == "refused":
         failed_over = len(call.models) > 1 and reply.error is not None and reply.error.code == "unsupported"
-        if input.text is None and call.world.pipe and call.world.pipe.frozen and reply.error:
-            return reply.error.code == "commit_unanswered" or input.may_be_empty or audio_was_lost
+        prompts = [answers.holding(input.text)] if input.text else None
+        if endings.was_turned_down(call, input.tick, prompts) or "refused" in endings.statuses(call, input.tick, work):
+            return True
         if call.goes_on_without_us and reply.error and reply.error.code.endswith("outputs_required"):
             return any(not read(made.completed) for made in call.made.values())  # we were away
         if sum(refusal.sent_tick > input.tick for refusal in call.truth.refusals) >= _BUSY_REFUSALS:
@@ -142,7 +143,7 @@ def _own_words(call: Observed, text: str) -> tuple[set[str], set[str]]:
 
 def lost(call: Observed) -> None:
     """Whatever has words can be asked for again. History is checked for every transcript that was received."""
-    given_up = (record.event for record in call.app.records if isinstance(record.event, turnlog.events.ReplyGivenUp))
+    given_up = call.logged(turnlog.events.ReplyGivenUp)
     causes = {cause for event in given_up if event.status == "lost" for cause in event.causes}
     for entry in call.state.history:
         if isinstance(entry, UserEntry) and entry.id in causes:

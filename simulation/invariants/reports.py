@@ -126,6 +126,7 @@ class Reports:
         ends = [record.event for record in records if isinstance(record.event, ev.ResponseEnded)]
         broken = [end.response_id for end in ends if end.status in ("lost", "failed")]
         began = {r.event.response_id: r.at for r in records if isinstance(r.event, ev.AudioBegan)}
+        cuts = [(r.at, r.event) for r in records if isinstance(r.event, ev.PlaybackCut) and self._app.played]
         filler = {sent.id for sent in self._app.inputs if sent.during}
         broken += [id for asked, _, reply in self._waits if asked in filler for id in reply.response_ids]
         broken += [end.response_id for end in ends if filler.intersection(end.answers)]  # its wait may have raised
@@ -135,6 +136,7 @@ class Reports:
             if given_at is not None and reply.status == "answered" and not reply.inferred:
                 ids = (*reply.response_ids, *broken)
                 firsts = [at for id in ids for at in (began.get(id), self._first_given([id])) if at is not None]
+                firsts += [at for at, cut in cuts if cut.response_id in ids and cut.audio_ms]  # given, and cleared
                 is_right = span and any(is_near(span.start + span.seconds, at) for at in firsts if at <= given_at)
                 demand(is_right, "report.latency", f"{id} was first answered at {given_at:g}: {span}")
 
@@ -144,7 +146,7 @@ class Reports:
         marks = [at for at, frame in call.world.reads if _END_OF_SPEECH.search(str(frame.payload)[:200])]
         clears = [at for at, frame in call.world.reads if "input_audio_buffer.cleared" in str(frame.payload)[:200]]
         is_marked = len(call.world.providers) == 1 and marks and not call.push_to_talk
-        stopped = {r.event.turn_id for r in call.app.records if isinstance(r.event, ev.SpeechStopped)}
+        stopped = {event.turn_id for event in call.logged(ev.SpeechStopped)}
         for span in (span for span in latency.replies if is_marked and span.id.startswith("turn_")):
             is_guess = span.inferred and span.id in stopped and call.provider in ("openai", "azure")
             demand(not is_guess, "report.latency", f"a frame marked the start of {span}")

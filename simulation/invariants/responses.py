@@ -164,7 +164,7 @@ def losses(call: Observed) -> None:
 
 
 def channels(call: Observed) -> None:
-    """What a backend writes and what a model thinks are kept, and apart from each other and from what is said."""
+    """What a backend writes is kept apart from what is said."""
     work = {r.id: call.provider_of(r) == "gpt-live" for r in call.truth.responses if r.id}
     for start in call.logged(ev.ResponseStarted):
         demand(work.get(start.response_id, start.backend) == start.backend, "response.mixed", f"{start} is mistaken")

@@ -36,7 +36,10 @@ def own_reply(call: Observed, input: Input, wait: Wait, reply: turnlog.Reply) ->
     chunks = [(at, c) for at, c in zip(call.app.chunk_times, call.app.chunks, strict=True) if not c.clear]
     own = [(at, chunk) for at, chunk in chunks if chunk.response_id in reply.response_ids[-1:]]
     ms = sum(len(chunk.data) for _, chunk in own) / call.app.session.output_format.bytes_per_ms
-    if input.given and reply.status == "answered":
+    if input.breaks_off and reply.status == "failed":
+        is_right = ms == GIVEN_MS / 2 and reply.text != input.direction and reply.error
+        demand(is_right or call.app.process, "steer.given", f"{ms:g} ms was played for {reply}")
+    elif input.given and reply.status == "answered":
         demand((reply.text, ms) == (input.direction, GIVEN_MS), "steer.given", f"{ms:g} ms was played for {reply}")
     elif input.given and reply.status == "lost":
         demand(call.app.process or call.app.suspended, "steer.given", f"{reply}, though its process goes on")
@@ -99,8 +102,7 @@ def notes(call: Observed) -> None:
         is_answered = sent.reply is not None and sent.reply.status == "answered" and not sent.reply.inferred
         demand(is_answered <= count <= 1, "steer.keys", f"{sent.text} is in history {count} times")
     own = {sent.id for sent in call.app.inputs}
-    queued = (record.event for record in call.app.records if isinstance(record.event, ev.InputQueued))
-    presses = [event for event in queued if event.id not in own and _is_keys(event)]
+    presses = [event for event in call.logged(ev.InputQueued) if event.id not in own and _is_keys(event)]
     demand(all(e.respond for e in presses) or call.provider == "xai", "steer.keys", "the caller's keys got no reply")
     logged = "".join(getattr(event.content, "text", "") for event in presses)
     pressed = "".join(key for frame, key in call.truth.keys if frame.read)

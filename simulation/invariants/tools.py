@@ -42,9 +42,9 @@ def hosted_runs(call: Observed) -> None:
 
 def outcomes(call: Observed) -> None:
     """The model acts on these: it repeats what is `not_run`, and tells the caller of what is `ok`."""
-    latest = {job.subject: job for job in call.app.runs}
+    latest, calls = {job.subject: job for job in call.app.runs}, call.made
     for at, end in ((r.at, r.event) for r in call.app.records if isinstance(r.event, ev.ToolFinished)):
-        made, job = call.made.get(end.call_id), latest.get(end.call_id)
+        made, job = calls.get(end.call_id), latest.get(end.call_id)
         is_ours = made and made.name.startswith("lookup") and call.settings["tools"][:1] == [call.tool]
         if job or (made and is_ours and not made.hosted):  # a script may bring tools of its own
             allowed = _statuses_of(call, job, at) if job else _reasons_not_to_run(call, end.call_id, at)

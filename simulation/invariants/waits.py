@@ -45,6 +45,7 @@ def late(call: Observed, idle_seconds: float) -> None:
         # These are owed until they are heard, or until an app that has stopped reporting is given up on.
         chunks = sum(max(500, len(c.data) / call.app.session.output_format.bytes_per_ms) for c in call.app.chunks)
         playback = 10 * bool(call.app.played) + 5 * bool(call.app.process) + chunks / 1000
+        playback += 10 * sum(sent.breaks_off for sent in call.app.inputs)  # or on a source that hangs
         after_answer, after_silence = after_answer + playback, after_silence + playback
     if any("kills it" in refusal.reason for refusal in call.truth.refusals):
         after_silence = 8  # xAI says nothing of a reply that audio crossed, so that is found as a stall
@@ -62,6 +63,7 @@ def late(call: Observed, idle_seconds: float) -> None:
         is_plain = call.provider in ACKNOWLEDGING or any(r.words and r.status != "lost" for r in answer)
         is_over = answer and all(answers.complete(call, response) for response in answer if response.calls)
         bound = after_answer if is_over and is_plain and not runs_on else after_silence
+        bound += 4 * len(call.truth.turned_down)  # an error that names nothing counts only if no response follows it
         bound += after_silence * _commits_of_silence_ahead(call, wait, idle_seconds)
         demand(idle_seconds < bound + 0.1, "wait.late", f"{_named(wait)} is open after {idle_seconds:g} idle seconds")
 
@@ -87,6 +89,7 @@ def _request_may_wait(call: Observed) -> bool:
     """For the reply that speech or a hosted call may yet start, or until a rate limit has passed."""
     spoke = call.spoke or any(item.kind == "speech" for item in call.truth.items)
     failed = any(response.status == "failed" for response in call.truth.responses)
+    failed |= bool(call.truth.turned_down)
     return spoke or failed or exemptions.prompt_followed_hosted_call(call, 0)
 
 
@@ -116,6 +119,7 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
         shown = (speech.shown, *(response.shown for response in work))  # a transcript can trail its reply
         since = min(read_tick(frame) for frame in shown if read(frame))
         justified = _need_not_be_awaited(call, since, work, None)
+        justified = justified or endings.was_turned_down(call, since, [subject])
         justified = justified or exemptions.runs_on_from_earlier_turn(call, speech)
         justified = justified or exemptions.spoken_over_a_reply(call, speech)
         justified = justified or any("turn_" in str(record.event) for record in call.timeouts)  # before its end

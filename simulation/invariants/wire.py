@@ -69,7 +69,7 @@ def confirmations(call: Observed) -> None:
     sent = (item for item in call.truth.items if item.kind == "text" and not item.connection)
     acknowledged = {i.text for i in sent if call.provider_of(i) in ACKNOWLEDGING and read(i.shown)}
     replied = (sent for sent in call.app.inputs if (r := sent.reply) and r.status == "answered" and not r.inferred)
-    starts = (record.event for record in call.app.records if isinstance(record.event, ev.ResponseStarted))
+    starts = call.logged(ev.ResponseStarted)
     guessed = {cause for start in starts for cause in start.guessed}  # its entry was final before any proof came
     replied = (sent for sent in replied if sent.id not in guessed)
     acknowledged.update(sent.text or "" for sent in replied if len(call.world.providers) == 1 and not call.spoke)

@@ -53,6 +53,7 @@ class Input:
     direction: str = ""  # the words or the instructions of one
     given: bool = False
     guarded: bool = False
+    breaks_off: bool = False  # the source of its given audio raises or hangs halfway
     during: "Job | None" = None  # the run of the tool that asked for it
     is_awaited: bool = False  # by that tool
 
@@ -116,6 +117,11 @@ class App:
     error: turnlog.TurnlogError | None = None  # what the session died of
     ended: bool = False
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
+
+    @property
+    def audio_seconds(self) -> float:
+        """Of all that it has been given to play."""
+        return sum(len(chunk.data) for chunk in self.chunks) / self.session.output_format.bytes_per_ms / 1000
 
     def start(self, coroutine: Coroutine[Any, Any, object], within: Job | None = None) -> asyncio.Task[None]:
         async def watched() -> None:

@@ -30,6 +30,7 @@ _PASSED_ON = (
     "url",
     "record",
 )
+_PAGES = " And so on." * 3700
 _PNG = b"\x89PNG\r\n\x1a\n"
 
 
@@ -127,6 +128,10 @@ class Call(WorldSteps):
         text = text or self.word("t")
         content = [text, turnlog.Image(_PNG + text.encode())] if image else text
         return self.queue(self.session.send(content, respond), text, respond)  # type: ignore[arg-type]
+
+    def send_pages(self) -> Input | None:
+        """A message that is too long for a seed, and for GPT-Live's voice."""
+        return self.queue(self.session.send((word := self.word("t")) + _PAGES), word, True)
 
     def send_audio(self, ms: int = 200, *, loud: bool = True) -> None:
         format, self._uncommitted, self.judge.spoke = self.session.input_format, True, True
@@ -231,6 +236,9 @@ class Call(WorldSteps):
         self.open_runs[which].outcome.set_result(self.word("r") if output is None else output)
         self.settle()
 
+    def tool_returns_pages(self, which: int = 0) -> None:
+        self.tool_returns(which, self.word("r") + _PAGES)
+
     def tool_raises(self, which: int = 0) -> None:
         self.open_runs[which].outcome.set_exception(RuntimeError(self.word("r")))
         self.settle()
@@ -329,10 +337,11 @@ class Call(WorldSteps):
         while not self.app.ended and (world.down or (world.pipe and world.pipe.frozen)):
             self.advance(0.5)
         unreported = sum(sent.given or sent.guarded for sent in self.app.inputs) * bool(self.app.played)  # 10 s each
+        unreported += sum(sent.breaks_off for sent in self.app.inputs)
         busy_at = world.loop.time()
         end = busy_at + _HEALING_SECONDS + 11 * unreported + 3 * len(self.session.owed)  # they take turns
         if any(sent.guarded for sent in self.app.inputs):  # it is owed until it has been heard
-            end += sum(len(chunk.data) for chunk in self.app.chunks) / self.session.output_format.bytes_per_ms / 1000
+            end += self.app.audio_seconds
         for _ in range(_HEALING_STEPS):
             if world.loop.time() >= end or self.app.ended:
                 return

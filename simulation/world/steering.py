@@ -18,6 +18,7 @@ GIVEN_MS = 400
 IDLE_SECONDS = 0.5
 
 Then = Literal["goes on", "returns", "waits"]
+Source = Literal["ends", "raises", "hangs"]
 
 
 class _Call(Protocol):
@@ -86,11 +87,12 @@ class Steering:
         saying = self._app.session.say(text := self._call.word("d"), interruptible=interruptible)
         return self._noted("say", text, self._call.queue(saying, None, True, direction=text, guarded=not interruptible))
 
-    def play(self, *, interruptible: bool = True, streamed: bool = False) -> Input | None:
-        """`say` with audio."""
+    def play(self, *, interruptible: bool = True, streamed: bool = False, then: Source = "ends") -> Input | None:
+        """`say` with audio. `then` is what a stream does after its first half."""
         text = f"{self._call.word('g')} {self._call.word('g')}"
-        saying = self._app.session.say(text, self._stream() if streamed else self._audio(GIVEN_MS), interruptible)
-        return self._call.queue(saying, None, True, direction=text, given=True, guarded=not interruptible)
+        saying = self._app.session.say(text, self._stream(then) if streamed else self._audio(GIVEN_MS), interruptible)
+        notes = {"given": True, "guarded": not interruptible, "breaks_off": then != "ends"}
+        return self._call.queue(saying, None, True, direction=text, **notes)
 
     def play_again(self) -> None:
         for owed in self._app.session.owed:
@@ -102,12 +104,14 @@ class Steering:
         format = self._app.session.output_format
         return sound.hum(ms, format.encoding, format.rate)
 
-    async def _stream(self) -> AsyncIterator[bytes]:
+    async def _stream(self, then: Source) -> AsyncIterator[bytes]:
         process = self._app.process
         self._app.streaming += 1
         try:
             yield self._audio(GIVEN_MS // 2)
-            await asyncio.sleep(0.15)
+            await asyncio.sleep(3600 if then == "hangs" else 0.15)
+            if then == "raises":
+                raise RuntimeError("the synthesiser is down")
             yield self._audio(GIVEN_MS // 2)
         finally:
             self._app.streaming -= process == self._app.process

@@ -24,6 +24,7 @@ class Backend:
         self._line, self._timeline, self._caller, self._chain, self._voice = line, timeline, caller, chain, voice
         self._delegated: set[Item] = set()  # spoken turns that were handed on
         self._last_response_id: str | None = None
+        self._overloads = 0  # how many more responses fail as they begin
 
     @property
     def tools(self) -> dict[str, Json]:
@@ -62,6 +63,9 @@ class Backend:
         requested = task.asked or chain.continuation is not None
         chain.task, chain.continuation = task, None
         self._start_run(task, requested=requested)
+        if self._overloads and chain.run:
+            self._overloads -= 1
+            self.backend_hit_rate_limit()
 
     @move(lambda self: self._can_call, weight=6)
     def call(self, calls: Sequence[tuple[str, Json]] | None = None) -> None:
@@ -119,6 +123,11 @@ class Backend:
     def backend_hit_rate_limit(self) -> None:
         error = {"code": "rate_limit_exceeded", "message": "Rate limit reached."}
         self._abandon("failed", self._run.stream.end("failed", error=error))
+
+    @move(lambda self: self._chain.is_due and not self._overloads, weight=1, fault=True)
+    def stay_overloaded(self, responses: int = 5) -> None:
+        """Fail each of the backend's next responses as it begins."""
+        self._overloads = responses
 
     @move(lambda self: self._chain.run, weight=1, fault=True)
     def backend_fail_after_error(self) -> None:

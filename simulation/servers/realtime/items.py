@@ -42,8 +42,10 @@ class Items:
         """Refuse the next user message, however well formed."""
         self._refusing_item = True
 
-    def participant_types(self, text: str) -> None:
-        """Another party to the call adds a message. Not a move: only a script can know that there is one."""
+    @move(lambda self: self._line.call_id, weight=1)
+    def participant_types(self, text: str | None = None) -> None:
+        """Another party to the call adds a message."""
+        text = text or self._line.word("p")
         self._add_item({"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}, None)
 
     # Client frames

@@ -23,6 +23,10 @@ Ending = Literal["completed", "cancelled", "incomplete", "failed"]
 ALREADY_ACTIVE = "conversation_already_has_active_response"
 
 
+class TurnedDown(Refused):
+    """For no fault of the client's."""
+
+
 class Responses:
     def __init__(self, line: Line, items: Items, outputs: Outputs) -> None:
         self._line, self._items, self._outputs = line, items, outputs
@@ -33,6 +37,8 @@ class Responses:
         self.latest: Reply | None = None  # the last to begin
         self._last_done: Json | None = None
         self._delaying_done = self._delaying_refusal = False
+        self._overloads = 0  # how many more responses fail as they begin
+        self._turning_down: tuple[str, str] | None = None
         self._late_ends: list[Reply] = []
         self._late_refusals: list[tuple[Refused, object]] = []
 
@@ -98,6 +104,9 @@ class Responses:
         if not (reply := self.due):
             raise RuntimeError("No response is due.")
         self.start(reply)
+        if self._overloads and self.current is reply:
+            self._overloads -= 1
+            self.hit_rate_limit(None)
 
     @move(lambda self: self.current and not self.current.open_calls, weight=8)
     def say(self, text: str | None = None, ms: int = 200) -> None:
@@ -145,6 +154,17 @@ class Responses:
         code = "rate_limit_exceeded" if hint else "inference_rate_limit_exceeded"
         message = f"Rate limit reached. Please try again in {hint}." if hint else "The service is under heavy load."
         self.end(self.under_way, "failed", error={"type": "invalid_request_error", "code": code, "message": message})
+
+    @move(lambda self: self.due and not self._overloads, weight=1, fault=True)
+    def stay_overloaded(self, responses: int = 5) -> None:
+        """Fail each of the next responses as it begins."""
+        self._overloads = responses
+
+    @move(lambda self: not self._turning_down, weight=1, fault=True)
+    def turn_down_next_request(self, code: str | None = None) -> None:
+        """With an error and no response, for a rate limit or a fault of the server's."""
+        code = code or ("rate_limit_exceeded", "internal_error")[self._line.serial() % 2]
+        self._turning_down = (code, "The request was not taken.")
 
     @move(lambda self: self.current and self.current.outputs, weight=6)
     def finish(self, usage: Json | None = None) -> None:
@@ -228,6 +248,9 @@ class Responses:
             raise Refused(
                 ALREADY_ACTIVE, message, None, active.record.shown if theirs else None, active.begun or not theirs
             )
+        if grounds := self._turning_down:
+            self._turning_down = None
+            raise TurnedDown(*grounds)
         if "instructions" in request:  # the model does as it is told, and leaves the rest for later
             self.schedule(request, [])
             return

@@ -15,7 +15,7 @@ from turnlog.simulation.servers.realtime.hosted import HostedCalls
 from turnlog.simulation.servers.realtime.items import Items
 from turnlog.simulation.servers.realtime.line import Line, Variant
 from turnlog.simulation.servers.realtime.output import Outputs
-from turnlog.simulation.servers.realtime.responses import ALREADY_ACTIVE, Responses
+from turnlog.simulation.servers.realtime.responses import ALREADY_ACTIVE, Responses, TurnedDown
 from turnlog.simulation.servers.realtime.rules import Refused, invalid
 from turnlog.simulation.servers.realtime.speech import CommittedSpeech, Speech
 from turnlog.simulation.servers.truth import Item, Json, Response, Truth
@@ -105,6 +105,10 @@ class RealtimeServer(Composed, Line):
             self.SHAPES.check(frame, "")  # which refuses any type that has no handler
             self._before_handling(frame)
             getattr(self, "on_" + frame["type"].replace(".", "_"))(frame)
+        except TurnedDown as refused:
+            event_id = frame.get("event_id") if self.variant.refusal_names_request else None
+            seen = [fact for fact in self.conversation if isinstance(fact, Item)]
+            self.truth.turned_down[self.emit_refusal(refused, event_id)] = seen
         except Refused as refused:
             self.refusal(f"{refused.code}: {refused.message}", refused.warning, knowable=refused.knowable)
             (self.responses if refused.code == ALREADY_ACTIVE else self.items).refuse(refused, frame)

@@ -162,8 +162,9 @@ def test_a_wait_for_playback_ends_when_the_provider_says_that_it_is_over():
         assert call.app.playback_waits == [(0, 2)]
 
 
-def test_a_message_that_a_frozen_link_took_is_sent_again_though_the_freeze_is_found_late():
-    with Call("gpt-live", call_id="rtc_1", variants={"gpt-live": {"idle_frames": False}}) as call:
+@pytest.mark.parametrize("reconnect", [True, turnlog.Reconnect(freeze=20)])
+def test_a_message_that_a_frozen_link_took_is_sent_again_though_the_freeze_is_found_late(reconnect):
+    with Call("gpt-live", call_id="rtc_1", reconnect=reconnect, variants={"gpt-live": {"idle_frames": False}}) as call:
         call.fail_next_dial(5)
         call.freeze()
         question = call.send()

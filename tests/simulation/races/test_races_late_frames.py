@@ -589,3 +589,14 @@ def test_a_voice_that_talks_on_over_the_caller_keeps_its_earlier_words_out_of_a_
         question = call.send()
     assert question.reply.text
     assert earlier.isdisjoint(question.reply.text.split())
+
+
+def test_an_unnamed_error_is_the_requests_once_every_item_has_been_acknowledged():
+    with Call("xai") as call:
+        call.provider.turn_down_next_request("internal_error")
+        call.hold_sends()
+        first = call.send()
+        call.send(respond=False)
+        call.release()
+        call.advance(3.5)
+        assert (first.reply.status, first.reply.error.code) == ("refused", "internal_error")

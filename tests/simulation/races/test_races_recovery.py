@@ -99,7 +99,7 @@ def test_a_commit_on_a_frozen_link_is_not_said_to_be_empty():
         call.send_audio()
         call.freeze()
         commit = call.commit_audio()
-    assert commit.reply.error.code == "commit_unanswered"
+    assert (commit.reply.status, commit.reply.error.code) == ("lost", "link_frozen")
 
 
 def test_a_reply_that_has_said_nothing_does_not_keep_the_rest_of_a_sentence_from_being_sent_again():
@@ -495,3 +495,44 @@ def test_a_commit_whose_words_came_late_is_asked_for_again_after_a_drop():
         call.advance(12)
         do.play(call, "transcribe expire")
     assert commit.reply.status == "answered"
+
+
+@pytest.mark.parametrize("end_of_turn", ["the app's commit", "voice detection's stop"])
+def test_a_frozen_link_is_not_taken_for_a_provider_that_ignores_the_end_of_a_turn(end_of_turn):
+    by_app = end_of_turn == "the app's commit"
+    with Call("openai", **{"turn_detection": None} if by_app else {}) as call:
+        call.fail_next_dial(5)
+        call.send_audio()
+        if not by_app:
+            call.provider.user_starts()
+            call.hold_frames()
+            call.provider.user_stops()
+            call.deliver_frame()
+        call.freeze()
+        if by_app:
+            call.commit_audio()
+        wait = call.wait()
+        call.advance(6)
+        assert not wait.done
+    assert [record for record in call.app.records if record.event.type == "speech.resent"]
+
+
+def test_a_commit_that_a_good_link_ignores_is_refused_in_time_with_no_watch_for_freezes():
+    with Call("xai", turn_detection=None, reconnect=False) as call:
+        call.send_audio(200, loud=False)
+        commit = call.commit_audio()
+        call.advance(5.5)
+        assert commit.reply.status == "refused"
+
+
+@pytest.mark.parametrize("provider", ["openai", "gpt-live"])
+def test_an_import_knows_a_message_again_though_it_was_shortened(provider):
+    with Call(provider, record="frames", variants={"gpt-live": {"item_cap": (10, 32768)}}) as call:
+        call.send_pages()
+        call.send_pages()
+        call.send()
+        call.heal()
+        call.drop()
+    import_capture(MemoryStore(call.session.log.read()), store := MemoryStore())
+    texts = [[e.text[:9] for e in state.history if e.kind == "user"] for state in (turnlog.replay(store), call.session)]
+    assert texts[0] == texts[1]

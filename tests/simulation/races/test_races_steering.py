@@ -467,3 +467,13 @@ def test_the_silence_after_the_apps_own_audio_is_reported_though_the_late_reply_
         do.play(call, "begin say finish")
         call.interrupt()
     assert [(each.start, each.seconds) for each in silences(call.app.records)] == [(0.4, 11.6)]
+
+
+def test_a_request_waits_for_a_caller_whose_latest_audio_is_still_in_a_batch():
+    with Call("openai", mic_batch_ms=300) as call:
+        call.send_audio(300)
+        call.provider.user_starts()
+        call.advance(2)
+        call.send_audio(100)
+        call.send()
+        assert not [record for record in call.app.records if record.event.type == "reply.requested"]
