@@ -121,13 +121,15 @@ class Link:
     serial: int = 0  # differs between connections
     tag: str = ""  # tells this session's ids from other clients'
     epoch: float = 0  # the wall time at which the clock read zero
+    owed: Callable[[], Iterable[str]] = tuple  # the causes that await a reply
     resumption: object = None  # what the previous connection's `resumption()` gave
 
     @classmethod
     def to(cls, ledger: Ledger, tag: str = "", epoch: float = 0) -> "Link":
         folds = (ledger.lifecycle, ledger.rounds, ledger.connections)
         images = (ledger.images.kept, ledger.store_image)
-        return cls(ledger.log.clock, *folds, *images, ledger.awaited_calls, ledger.log.length, tag, epoch)
+        clock, owed = ledger.log.clock, ledger.conversation.causes
+        return cls(clock, *folds, *images, ledger.awaited_calls, ledger.log.length, tag, epoch, owed)
 
 
 P = TypeVar("P", bound=Profile)

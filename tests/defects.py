@@ -12,6 +12,7 @@ import anyio
 import pytest
 from msgspec.structs import replace
 
+from turnlog import Session, UnsupportedError
 from turnlog._api import waiting
 from turnlog._api.asides import Asides
 from turnlog._runtime.captions import Captions
@@ -827,3 +828,8 @@ def a_kind_of_token_that_was_never_billed_is_counted(real, intake, event, connec
     if isinstance(event, ev.UsageReported):
         event = replace(event, usage=replace(event.usage, cached_image_tokens=1))
     real(intake, event, connection)
+
+
+@defect("api.unsupported", "gemini", Session, "send_video_frame")
+async def video_is_said_not_to_be_supported(real, session, frame):
+    raise UnsupportedError(f"{session.model} does not support video frames.")

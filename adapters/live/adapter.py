@@ -32,6 +32,7 @@ from turnlog.core.log.values import (
 )
 
 _Told = TypeVar("_Told", bound=Content | Said)
+_NO_ROOM = Problem("no_room", "later messages left no room for it in what a new connection is told")
 _ITEM_ROOM = 16_384  # half of the reported cap on a session's items, which counts their JSON
 _NOT_THE_BACKEND = (
     "input_audio",
@@ -110,11 +111,17 @@ class LiveAdapter(Port):
             forked = {"store": True, "audio": {"format": session["audio"]["format"]}}
             self.write({"type": "session.start", "session": forked})
         else:
-            seed = [(id, self._speakable(said)) for id, said in seed]
-            messages, left_out = config.seed_input(seed, self.profile.seed_tokens)
-            if left_out:
-                self.emit(ev.SeedTrimmed(tuple(left_out), "the provider takes only text, and only so much"))
+            messages = self._seeded([(id, self._speakable(said)) for id, said in seed])
             self.write({"type": "session.start", "session": session | ({"input": messages} if messages else {})})
+
+    def _seeded(self, seed: Seed) -> list[Json]:
+        """A prompt that is left out cannot be answered."""
+        messages, left_out = config.seed_input(seed, self.profile.seed_tokens)
+        if trimmed := {id: None for id, said in seed if id in left_out or (isinstance(said, Message) and said.images)}:
+            self.emit(ev.SeedTrimmed(tuple(trimmed), "the provider takes only text, and only so much"))
+        if unseen := tuple(id for id in self.link.owed() if id in left_out):
+            self.emit(ev.ReplyGivenUp(unseen, "refused", _NO_ROOM))
+        return messages
 
     def _started(self, session: wire.Session) -> None:
         self.ready, self._session_id = True, session.id

@@ -98,7 +98,7 @@ def seed_input(seed: Seed, tokens: int) -> tuple[list[Json], list[str]]:
         if fits and text:
             content = [{"type": "output_text" if role == "assistant" else "input_text", "text": text}]
             messages[place] = {"role": "developer" if role == "context" else role, "content": content}
-        if not fits or (isinstance(said, Message) and said.images):
+        if not fits:
             left_out.append(id)
     return [messages[place] for place in sorted(messages)], left_out[::-1]
 

@@ -106,8 +106,8 @@ class Sender:
             elif self._is_being_answered(earlier) if request.given else earlier in outbox.asked:
                 holds = request.given or not frees_result
             else:
-                awaits_commit = self._microphone.has_marks and not self._adapter.takes_direction()
-                holds = not (awaits_commit or frees_result)
+                has_commit = self._microphone.has_marks and not self._goes_with_audio(Commit())
+                holds = not ((has_commit and not self._adapter.takes_direction()) or frees_result)
             if holds:
                 return earlier
         return None

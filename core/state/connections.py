@@ -12,7 +12,7 @@ _REMEMBERED_FRAMES = 1000
 class Connections(Fold):
     def __init__(self) -> None:
         self.setup = Setup(model="")
-        self.proven = False  # a response has completed under this setup, so it is not what the provider objects to
+        self.proven = False  # a response has begun under this setup, so it is not what the provider objects to
         self.adjustments: Json = {}  # to the profile of this model
         self.metered_seconds = 0.0  # billed since the provider's running total last began from zero
         self.frames_read: dict[str, None] = {}  # the newest, on an attached call
@@ -51,12 +51,9 @@ class Connections(Fold):
 
     @on(ev.ResponseStarted)
     def _response_started(self, event: ev.ResponseStarted) -> None:
+        self.proven |= not event.given
         if event.backend and self.setup.call_id:
             self.worked_on.update(event.answers, [event.response_id])
-
-    @on(ev.ResponseEnded)
-    def _response_ended(self, event: ev.ResponseEnded) -> None:
-        self.proven |= event.status == "completed" and not event.given
 
     @on(ev.ProfileAdjusted)
     def _adjusted(self, event: ev.ProfileAdjusted) -> None:

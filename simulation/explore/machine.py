@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import turnlog
-from turnlog import adapters
 from turnlog.simulation.explore.run import BaseRun, Chooser, Options, Step, spelled
 from turnlog.simulation.providers import PROVIDERS, provider_named
 from turnlog.simulation.servers.base import Server
@@ -63,12 +62,12 @@ def choose_scene(provider: str, choose: Chooser, boost: float = 1) -> Scene:
         settings["variants"][name] = variant
     if settings["variants"].get("gpt-live", {}).get("azure"):
         models = [f"azure-{model}" if model.startswith("gpt-live") else model for model in models]
-    profiles = [adapters.resolve(model, {})[1] for model in models]
-    if len(models) == 1 and profiles[0].attach and sometimes(0.12):
+    takes = [PROVIDERS[name].takes for name in settings["variants"]]
+    if len(models) == 1 and "call_id" in takes[0] and sometimes(0.12):
         settings["call_id"] = "rtc_1"  # its audio goes by another route, and so has no settings here
         settings["variants"].get("gpt-live", {}).pop("item_cap", None)  # with no other session, it would be stuck
     else:
-        if all(profile.push_to_talk for profile in profiles) and sometimes(0.3):
+        if all("commit_audio()" in each for each in takes) and sometimes(0.3):
             settings["turn_detection"] = None
         elif names in (["openai"], ["gemini"]) and sometimes(0.1):
             settings["turn_detection"] = {"type": "server_vad", "interrupt_response": False}

@@ -52,7 +52,7 @@ _NAMES = {
 }
 CODES = (
     *(f"{group}.{name}" for group, names in _NAMES.items() for name in names.split()),
-    *("lifecycle", "api.unexpected_error", "fold.differs", "replay.differs"),
+    *("lifecycle", "api.unexpected_error", "api.unsupported", "fold.differs", "replay.differs"),
 )
 
 
@@ -173,6 +173,7 @@ class Judge(Observed):
             *(conduct.verdicts, conduct.takes_turns, conduct.says_goodbye, history.others_messages),
             *(microphone.recordings, microphone.pauses, tools.delegations),
             *(hearing.words_before_cuts, hearing.phone_line, hearing.given_audio_waits),
+            *(diagnostics.refusals, wire.behind_directions, microphone.resent_whole, replies.guesses),
             *(recovery.resent_once, exports.messages, exports.transcript),
             *(steering.directions, steering.notes, steering.asides, steering.idles, steering.captions),
         ):

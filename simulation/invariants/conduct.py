@@ -10,10 +10,11 @@ from turnlog.simulation.invariants.evidence import (
     Observed,
     demand,
     given_up,
+    read,
     read_tick,
     words,
 )
-from turnlog.simulation.servers.truth import Close
+from turnlog.simulation.servers.truth import Close, Frame
 
 ev = turnlog.events
 
@@ -84,6 +85,21 @@ def ending(call: Observed) -> None:
         ends = [frame.payload for _, frame in world.reads[-_LAST_FRAMES:]]
         refused = any(end.code != 1006 if isinstance(end, Close) else _REFUSAL.search(str(end)) for end in ends)
         demand(refused or world.refused_dials, "call.ended", f"nothing was refused, and it ended in {call.app.error}")
+        demand(_is_final(call), "call.ended", f"another connection might have got past {call.app.error}")
+
+
+def _is_final(call: Observed) -> bool:
+    """An attached call has no other session, and Gemini's close may be about settings that have had no reply."""
+    world = call.world
+    is_untried = len(call.logged(ev.SessionConfigured)) > 1 or not any(read(r.shown) for r in call.truth.responses)
+    if world.refused_dials or world.unavailable or "call_id" in call.settings:
+        return True
+    ends = [frame.payload for _, frame in world.reads if _may_end(frame)]
+    return bool(_FOR_GOOD.search(str(ends))) or (is_untried and call.provider == "gemini")
+
+
+def _may_end(frame: Frame) -> bool:
+    return isinstance(frame.payload, Close) or frame.payload.get("type") in ("error", "session.closed")
 
 
 def heeds_endings(call: Observed) -> None:
@@ -91,7 +107,7 @@ def heeds_endings(call: Observed) -> None:
     app, world = call.app, call.world
     for at, frame in world.reads:
         said = frame.payload
-        if not (isinstance(said, Close) or said.get("type") in ("error", "session.closed")):
+        if not _may_end(frame):
             continue
         connection = sum(tick < read_tick(frame) for tick in world.losses)
         if _FOR_GOOD.search(str(said)) and not (app.process or app.steers):

@@ -5,6 +5,7 @@ from typing import Any
 
 import turnlog
 from turnlog.simulation.invariants.evidence import Observed, Violation, demand
+from turnlog.simulation.providers import PROVIDERS
 from turnlog.simulation.servers.truth import Close
 
 ev = turnlog.events
@@ -17,7 +18,7 @@ OWN_CODES = (
     *("commit_ignored", "commit_unanswered", "input_audio_buffer_commit_empty", "unsupported"),
     *("backend_error", "backend_failed", "response_failed", "response_incomplete", "reply_timeout", "stalled"),
     *("connection_lost", "bad_certificate", "dial_failed", "key_unavailable", "link_frozen", "process_stopped"),
-    *("frame_too_large", "malformed_frame"),
+    *("frame_too_large", "malformed_frame", "no_room"),
 )
 _DROPS = ("closed", "read_failed", "dial_failed", "provider_error", "rollover", "suspended", "crash")
 _INTRODUCES: dict[type[ev.Event], str] = {
@@ -96,3 +97,11 @@ def references(call: Observed) -> None:
         named = {getattr(event, name, None) for name in _REFERENCES}.union(*(getattr(event, n, ()) for n in _LISTS))
         if not named <= known:
             raise Violation("log.reference", f"{record} names {named - known}")
+
+
+def refusals(call: Observed) -> None:
+    """The app is not told that a provider lacks what it has, unless it has itself changed the profile."""
+    for message in call.app.unsupported if "profile" not in call.settings else ():
+        model, _, lacked = message.partition(" does not support ")
+        provider = PROVIDERS.get(model.partition(":")[0].removeprefix("azure-"))
+        demand(not (provider and any(each in lacked for each in provider.takes)), "api.unsupported", message)

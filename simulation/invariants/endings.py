@@ -7,6 +7,8 @@ from turnlog.simulation.invariants.answers import Subject, round_of
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, read, read_since, read_tick
 from turnlog.simulation.servers.truth import Item, Response
 
+_FULL_SEED_CHARS = 15_000
+
 
 def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[str]:
     """Those that are accounted for by what has befallen these responses since `tick`."""
@@ -43,6 +45,13 @@ def was_turned_down(call: Observed, tick: int, subjects: list[Subject] | None) -
     """A request for a reply to one of them, or with `None` any request."""
     prompts = [items for frame, items in call.truth.turned_down.items() if read_since(tick, frame)]
     return any(subjects is None or any(subject(item) for subject in subjects for item in items) for items in prompts)
+
+
+def seed_was_full(call: Observed) -> bool:
+    """A seed for GPT-Live had no room for a further long message."""
+    seeds = ([fact for fact in facts if isinstance(fact, Item)] for facts in call.truth.conversations[1:])
+    is_full = any(sum(len(item.text) for item in seed) > _FULL_SEED_CHARS for seed in seeds)
+    return is_full and "gpt-live" in call.world.providers
 
 
 def seed_had_blocked_speech(call: Observed) -> bool:

@@ -2,16 +2,24 @@
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import turnlog
 from turnlog.core.engine.connection import OPEN
-from turnlog.simulation.invariants.evidence import Observed, demand
+from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand
 from turnlog.simulation.providers import PROVIDERS
 from turnlog.simulation.servers import sound
 
 ev = turnlog.events
+_LEAST_KEPT_MS = 29_500
+_COMES_OF_A_TURN = (
+    ev.ResponseStarted,
+    ev.TranscriptExtended,
+    ev.TranscriptRevised,
+    ev.TranscriptEnded,
+    ev.InputRejected,
+)
 _AUDIO = re.compile(rb'{"(?:type":"[\w.]*input_audio\w*\.append","audio|realtimeInput":{"audio":.*"data)":"([^"]*)"')
 
 
@@ -35,7 +43,13 @@ def watching(call: Observed, loud: bool) -> Iterator[None]:
         may_be_silent = call.app.muted or is_guarded or call.app.hung_up_at is not None or call.provider == "gpt-live"
         is_heard = len(world.sounds) > sounds or engine.microphone.size  # now, or once the provider takes audio
         demand(is_heard or may_be_silent, "steer.mute", "the caller was silenced")
-    if loud and "mic_batch_ms" in call.settings and len(call.microphone) < engine.microphone.batch_bytes:
+    may_ask = bool(call.state.owed)  # a request takes the batch ahead of it
+    if (
+        loud
+        and not may_ask
+        and "mic_batch_ms" in call.settings
+        and len(call.microphone) < engine.microphone.batch_bytes
+    ):
         demand(len(world.sounds) == sounds, "audio.microphone", "less than a batch went at once")
     is_full = pipe and pipe is world.pipe and pipe.is_congested
     demand(not is_full or len(world.sounds) == sounds, "audio.microphone", "it was written to a socket that is full")
@@ -71,13 +85,35 @@ def pauses(call: Observed) -> None:
         demand(was_told or end < call.sounds[-1] + 2, "audio.microphone", "it was not told that the audio had stopped")
 
 
+def _is_converted(call: Observed) -> bool:
+    format = call.app.session.input_format
+    return any((format.encoding, format.rate) not in PROVIDERS[name].outputs for name in call.world.providers)
+
+
+def _audio_of(frames: Iterable[bytes]) -> bytes:
+    return b"".join(base64.b64decode(found[1]) for frame in frames if (found := _AUDIO.match(frame)))
+
+
+def resent_whole(call: Observed) -> None:
+    """What goes again has sound. With push-to-talk, a first turn of which nothing has come goes from its very start."""
+    app = call.app
+    for seq, at, resent in [(r.seq, r.at, r.event) for r in app.records if isinstance(r.event, ev.SpeechResent)][:1]:
+        demand(any(sent < at + ROUNDING_SECONDS for sent in call.sounds), "audio.resent", f"{resent} has no sound")
+        events = [record.event for record in app.records[:seq]]
+        is_first = not any(isinstance(event, _COMES_OF_A_TURN) for event in events)
+        is_first &= sum(isinstance(event, ev.ConnectionDropped) for event in events) == 1
+        if call.push_to_talk and is_first and not (app.steers or call.clears or _is_converted(call)):
+            size = len(_audio_of(frame for connection, frame in call.world.sounds if connection == 0))
+            sent_ms = min(size / app.session.input_format.bytes_per_ms, _LEAST_KEPT_MS)
+            demand(resent.ms > sent_ms - 1, "audio.resent", f"{resent} lacks some of {sent_ms:g} ms")
+
+
 def samples(call: Observed) -> None:
     """Audio that is not converted or muted goes out sample for sample, or the log says how much did not."""
     app, format, providers = call.app, call.app.session.input_format, call.world.providers
-    is_converted = any((format.encoding, format.rate) not in PROVIDERS[name].outputs for name in providers)
-    if is_converted or app.steers or app.process or not call.microphone:
+    if _is_converted(call) or app.steers or app.process or not call.microphone:
         return
-    written = b"".join(base64.b64decode(found[1]) for frame in call.world.written if (found := _AUDIO.match(frame)))
+    written = _audio_of(call.world.written)
     discarded = sum(record.event.ms for record in app.records if isinstance(record.event, ev.AudioDiscarded))
     missing = (len(call.microphone) - len(written)) / format.bytes_per_ms
     demand(missing <= discarded + 1, "audio.microphone", f"{missing:g} ms never went, and the log has {discarded}")

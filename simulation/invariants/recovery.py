@@ -4,7 +4,15 @@ from collections import Counter
 from itertools import dropwhile
 
 import turnlog
-from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, heard_transcript, read, words
+from turnlog.simulation.invariants.evidence import (
+    ACKNOWLEDGING,
+    Observed,
+    demand,
+    heard_transcript,
+    read,
+    read_since,
+    words,
+)
 
 ev = turnlog.events
 
@@ -14,7 +22,7 @@ REDIAL_SECONDS = 2.6
 LAST_CHANCE_SECONDS = 45  # of failing connections, after which a dial is given all its time
 STALLED_SECONDS = 8
 
-_TURN_MARKS = (ev.SpeechStarted, ev.SpeechStopped, ev.SpeechAbandoned, ev.ConnectionDropped)
+_TURN_MARKS = tuple(f"input_audio_buffer.{kind}" for kind in ("speech_started", "committed", "cleared"))
 _COMES_OF_SOUND = (
     ev.TranscriptExtended,
     ev.TranscriptRevised,
@@ -48,8 +56,10 @@ def _hosted_call_runs(call: Observed) -> bool:
 
 def _button_is_held(call: Observed) -> bool:
     """The provider has noticed speech that the app has yet to commit, so no question is being held up."""
-    marks = (r.event for r in reversed(call.app.records) if isinstance(r.event, _TURN_MARKS))
-    return call.push_to_talk and isinstance(next(marks, None), ev.SpeechStarted)
+    since = max(call.world.losses, default=0)
+    frames = (frame.payload for _, frame in reversed(call.world.reads) if read_since(since, frame))
+    marks = (kind for frame in frames if isinstance(frame, dict) and (kind := frame.get("type")) in _TURN_MARKS)
+    return call.push_to_talk and next(marks, None) == _TURN_MARKS[0]
 
 
 class Recovery:

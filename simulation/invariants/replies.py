@@ -21,6 +21,8 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
         return audio_was_lost and not input.direction
     if reply.status == "refused":
         failed_over = len(call.models) > 1 and reply.error is not None and reply.error.code == "unsupported"
+        if reply.error and reply.error.code == "no_room":
+            return endings.seed_was_full(call)
         prompts = [answers.holding(input.text)] if input.text else None
         if endings.was_turned_down(call, input.tick, prompts) or "refused" in endings.statuses(call, input.tick, work):
             return True
@@ -148,3 +150,15 @@ def lost(call: Observed) -> None:
     for entry in call.state.history:
         if isinstance(entry, UserEntry) and entry.id in causes:
             demand(not entry.text, "reply.lost", f"the reply to {entry.text!r} was given up as lost")
+
+
+def guesses(call: Observed) -> None:
+    """What befell a prompt before any response is a fact. So is whose work it is, where GPT-Live names the request."""
+    for reply in call.app.replies:
+        is_fact = not reply.response_ids and reply.status in ("refused", "closed", "timed_out")
+        demand(not (is_fact and reply.inferred), "reply.inferred", f"{reply} was no guess")
+    named = {
+        r.id for r in call.truth.responses if r.id and r.shown and "'client_event_id': 'ask" in str(r.shown.payload)
+    }
+    for start in call.logged(turnlog.events.ResponseStarted) if not call.goes_on_without_us else ():
+        demand(not (start.guessed and start.response_id in named), "reply.inferred", f"{start} was no guess")

@@ -35,6 +35,11 @@ class Reports:
             fold.add(record)
         summary = summarise(fold)
         latency = latency_of(fold.timeline.done)
+        if condensed(records) != records:
+            whole = Silences()
+            for record in records:
+                whole.add(record)
+            demand(summarise(whole) == summary, "report.summary", f"the whole log gives other figures than {summary}")
         self._summary(summary)
         _figures(summary, fold.done, records)
         self._tools(latency, summary)

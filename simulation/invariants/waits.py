@@ -12,6 +12,7 @@ from turnlog.simulation.invariants.evidence import (
     demand,
     heard_transcript,
     is_near,
+    last_frame,
     read,
     read_tick,
     words,
@@ -60,7 +61,10 @@ def late(call: Observed, idle_seconds: float) -> None:
         runs_on |= any(other.words[-1][0].read_at > wait.at - after_answer for other in others)
         runs_on |= call.provider == "gemini" and call.spoke  # speech may have been answered in the same turn
         runs_on |= call.provider == "gpt-live" and len(call.truth.conversations) > 1  # a seed is no prompt
-        is_plain = call.provider in ACKNOWLEDGING or any(r.words and r.status != "lost" for r in answer)
+        spoken = (r for r in answer if r.words and r.status != "lost")
+        is_plain = call.provider in ACKNOWLEDGING or any(
+            read(last_frame(call, r)) or not call.is_gone(r) for r in spoken
+        )
         is_over = answer and all(answers.complete(call, response) for response in answer if response.calls)
         bound = after_answer if is_over and is_plain and not runs_on else after_silence
         bound += 4 * len(call.truth.turned_down)  # an error that names nothing counts only if no response follows it
@@ -134,6 +138,7 @@ def _named(wait: Wait) -> str:
 def _need_not_be_awaited(call: Observed, since: int, work: list[Response], begun: list[Response] | None) -> bool:
     """A wait for everything returns only its last reply, so any ending of this work will do."""
     ended = any(endings.statuses(call, since, work)) or endings.seed_had_blocked_speech(call)
+    ended = ended or endings.seed_was_full(call)
     ended = ended or any(record.at >= call.time_of(since) for record in call.timeouts)
     ended = ended or exemptions.may_have_ended_unseen(call, call.time_of(since), work)
     return ended or exemptions.could_not_tell(call, since, call.time_of(since), begun)

@@ -1,5 +1,6 @@
 """What the app sent arrives once and in order, and nothing is sent that was known to be wrong."""
 
+import itertools
 import re
 
 import turnlog
@@ -52,7 +53,7 @@ def refusals(call: Observed, start: int) -> None:
     for refusal in call.truth.refusals[start:]:
         crossed = refusal.warning is not None and not read(refusal.warning, refusal.sent_tick)
         exemption = "crossed_on_the_wire" if crossed else None if refusal.knowable else "no_warning"
-        if not refusal.knowable and _LASTING.search(message := refusal.reason.rpartition(": ")[2]):
+        if not (refusal.knowable or crossed) and _LASTING.search(message := refusal.reason.rpartition(": ")[2]):
             told = any(message in str(f.payload) for _, f in call.world.reads if read(f, refusal.sent_tick))
             demand(not told, "wire.refused", f"it was sent again: {refusal.reason}")
         if call.may_not_have_cut(refusal.warning):
@@ -132,3 +133,16 @@ def _switches(call: Observed) -> None:
         wanted |= {"detects": not call.push_to_talk, "barges_in": call.detection_does("interrupt_response")}
     wrong = [name for name, is_on in call.world.server.switches.items() if is_on != bool(wanted.get(name, is_on))]
     demand(not wrong, "wire.setup", f"the provider has {wrong} set the other way")
+
+
+def behind_directions(call: Observed) -> None:
+    """A later message or direction waits for one, unless that is itself waiting for a commit or a result."""
+    if call.world.losses[:-1] or call.push_to_talk or call.app.runs or not call.app.steers:
+        return
+    first: dict[str, int] = {}
+    for number, frame in enumerate(call.world.written):
+        for word in words(frame.decode()) if b"udio" not in frame[:50] else ():
+            first.setdefault(word, number)
+    told = [(sent, first[key]) for sent in call.app.inputs if (key := sent.direction or sent.text or "") in first]
+    for (sent, number), (later, later_number) in itertools.combinations(told, 2):
+        demand(number <= later_number or not sent.direction, "wire.order", f"{later} went ahead of {sent}")

@@ -113,6 +113,7 @@ class App:
     handoffs: dict[int, str | None] = field(default_factory=dict)  # by connection: the call, if one tool asked to leave
     hung_up_at: float | None = None
     streaming: int = 0  # how many sources of given audio are open
+    unsupported: list[str] = field(default_factory=list)  # the message of each `UnsupportedError`
     unexpected: list[BaseException] = field(default_factory=list)
     error: turnlog.TurnlogError | None = None  # what the session died of
     ended: bool = False
@@ -127,6 +128,8 @@ class App:
         async def watched() -> None:
             try:
                 await coroutine
+            except turnlog.UnsupportedError as error:
+                self.unsupported.append(str(error))
             except _DOCUMENTED:
                 pass
             except Exception as error:

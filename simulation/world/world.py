@@ -64,7 +64,7 @@ class _Pipe:
                 world.loop.call_soon(self.listener.on_closed, 1006, "the connection was lost")
                 return
             if _AUDIO.match(frame) and _has_sound(frame):
-                world.sounds.append((len(world.providers) - 1, world.tick))
+                world.sounds.append((len(world.providers) - 1, frame))
             world.results += [frame] if b'"functionResponses"' in frame else []
             world.unacknowledged_texts += [frame] if _UNACKNOWLEDGED_TEXT.match(frame) else []
             self.up.append((world.next_tick(), frame))
@@ -143,7 +143,7 @@ class World(Network):
         self.reads: list[tuple[float, Frame]] = []
         self.written: list[bytes] = []  # all that sessions wrote
         self.prompts: list[float] = []  # when each frame was written that asks for a reply
-        self.sounds: list[tuple[int, int]] = []  # the connection and tick of each frame of audio that was not silence
+        self.sounds: list[tuple[int, bytes]] = []  # each frame of audio that was not silence, behind its connection
         self.results: list[bytes] = []  # those written to Gemini, whether they arrived or not
         self.unacknowledged_texts: list[bytes] = []  # likewise, on the protocols that acknowledge none
         self.turn_starts: list[int] = []  # the tick of each push-to-talk turn that was begun on Gemini

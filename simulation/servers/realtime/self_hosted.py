@@ -130,8 +130,9 @@ class HeldSpeech(CommittedSpeech):
         facts = self._line.conversation
         results = {fact.call_id for fact in facts if isinstance(fact, Item) and fact.kind == "tool_result"}
         made = [call for fact in facts for call in getattr(fact, "calls", ()) if call.completed]
-        if not self._responses.active and any(call.id not in results for call in made):
-            raise Refused("function_call_output_pending", "Function call outputs are pending.", knowable=False)
+        pending = [call.completed for call in made if call.id not in results]
+        if pending and not self._responses.active:
+            raise Refused("function_call_output_pending", "Function call outputs are pending.", None, pending[0], False)
         self._responses.on_response_create(frame)
 
     def on_conversation_item_truncate(self, frame: Json) -> None:

@@ -536,3 +536,23 @@ def test_an_import_knows_a_message_again_though_it_was_shortened(provider):
     import_capture(MemoryStore(call.session.log.read()), store := MemoryStore())
     texts = [[e.text[:9] for e in state.history if e.kind == "user"] for state in (turnlog.replay(store), call.session)]
     assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize("first_reply", ["is still being spoken", "was talked over"])
+def test_a_random_refusal_does_not_end_a_call_on_which_gemini_has_spoken(first_reply):
+    with Call("gemini") as call:
+        call.send()
+        do.play(call, "begin say")
+        if first_reply == "was talked over":
+            call.send()
+        call.provider.refuse_at_random(1007)
+    assert call.app.error is None
+    assert call.app.inputs[-1].reply.status == "answered"
+
+
+def test_a_question_that_a_seed_has_no_room_for_is_not_said_to_be_answered():
+    with Call("gpt-live") as call:
+        questions = [call.send_pages() for _ in range(4)]
+        call.drop()
+    assert (questions[0].reply.status, questions[0].reply.error.code) == ("refused", "no_room")
+    assert questions[-1].reply.status == "answered"

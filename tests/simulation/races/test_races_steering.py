@@ -477,3 +477,12 @@ def test_a_request_waits_for_a_caller_whose_latest_audio_is_still_in_a_batch():
         call.send_audio(100)
         call.send()
         assert not [record for record in call.app.records if record.event.type == "reply.requested"]
+
+
+def test_a_commit_that_voice_detection_lets_pass_does_not_take_a_message_past_a_direction():
+    with Call("openai", steers=True) as call:
+        call.send()
+        words, later = call.steer.say(), call.send()
+        call.commit_audio()
+    order = [response.id for response in call.truth.responses]
+    assert order.index(words.reply.response_ids[0]) < order.index(later.reply.response_ids[0])
