@@ -221,6 +221,9 @@ class Adapter(ABC, Generic[P]):
     @abstractmethod
     def send_audio(self, data: bytes) -> None: ...
 
+    def note_audio_waits(self) -> None:
+        """The microphone is live, though the socket has no room for its audio."""
+
     def send_video(self, data: bytes, media_type: str) -> None:
         """By default it is dropped: this connection may be serving a call until a handoff to a model with video."""
 

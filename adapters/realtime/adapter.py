@@ -134,7 +134,8 @@ class RealtimeAdapter(Port):
         return True
 
     def close(self) -> None:
-        self.items.settle_unnamed_errors()
+        if not self.requests.is_ahead_of_items:  # or the error may be that request's, and the items can go again
+            self.items.settle_unnamed_errors()
         self.responses.close()
 
     def resumption(self) -> object:
@@ -250,6 +251,9 @@ class RealtimeAdapter(Port):
         self.speech.buffered_ms += len(data) / self._bytes_per_ms
         self.speech.last_audio_at = self.clock.now
         self.frames.append(b'{"type":"input_audio_buffer.append","audio":"%b"}' % pybase64.b64encode(data))
+
+    def note_audio_waits(self) -> None:
+        self.speech.last_audio_at = self.clock.now
 
     def takes_request(self) -> bool:
         busy = self.responses.active or self.requests.outstanding or self.requests.paused

@@ -133,7 +133,7 @@ class Items:
         if len(self._unnamed_errors) >= len(self.unacknowledged):
             return False
         self._unnamed_errors.append((error, otherwise))
-        self._port.after("unnamed error", UNNAMED_ERROR_SECONDS, self.settle_unnamed_errors)
+        self._port.after_silence("unnamed error", UNNAMED_ERROR_SECONDS, self.settle_unnamed_errors)
         return True
 
     def settle_unnamed_errors(self) -> None:

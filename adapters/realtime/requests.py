@@ -53,6 +53,11 @@ class Requests:
     def paused(self) -> bool:
         return self._port.clock.now < max(self._busy_until, self._overloaded_until)
 
+    @property
+    def is_ahead_of_items(self) -> bool:
+        """The oldest went before every item that is still unacknowledged."""
+        return bool(self.outstanding) and {*self.outstanding[0].follows}.isdisjoint(self._items.unacknowledged)
+
     def send(self, causes: ev.Causes, settings: Json | None = None, *, amid_speech: bool = False) -> None:
         port = self._port
         name = port.new_id(f"{_NAME_PREFIX}{port.link.tag}")

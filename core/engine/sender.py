@@ -125,6 +125,7 @@ class Sender:
         """Send it if it can go now. False leaves it with the caller."""
         connection = self._connection
         if connection.congested or connection.phase is not OPEN:
+            self._adapter.note_audio_waits()
             return False
         if not self._adapter.takes_audio(len(audio) / self._microphone.bytes_per_ms):
             return False

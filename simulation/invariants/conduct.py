@@ -10,6 +10,7 @@ from turnlog.simulation.invariants.evidence import (
     Observed,
     demand,
     given_up,
+    last_frame,
     read,
     read_tick,
     words,
@@ -91,7 +92,8 @@ def ending(call: Observed) -> None:
 def _is_final(call: Observed) -> bool:
     """An attached call has no other session, and Gemini's close may be about settings that have had no reply."""
     world = call.world
-    is_untried = len(call.logged(ev.SessionConfigured)) > 1 or not any(read(r.shown) for r in call.truth.responses)
+    replied = (frame for r in call.truth.responses for frame in (last_frame(call, r), *(each for each, _ in r.words)))
+    is_untried = len(call.logged(ev.SessionConfigured)) > 1 or not any(map(read, replied))
     if world.refused_dials or world.unavailable or "call_id" in call.settings:
         return True
     ends = [frame.payload for _, frame in world.reads if _may_end(frame)]

@@ -7,6 +7,7 @@ from turnlog.simulation.invariants.answers import Subject, round_of
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, read, read_since, read_tick
 from turnlog.simulation.servers.truth import Item, Response
 
+_SEED_ITEMS = 128
 _FULL_SEED_CHARS = 15_000
 
 
@@ -48,9 +49,9 @@ def was_turned_down(call: Observed, tick: int, subjects: list[Subject] | None) -
 
 
 def seed_was_full(call: Observed) -> bool:
-    """A seed for GPT-Live had no room for a further long message."""
+    """A seed for GPT-Live had no room for a further message."""
     seeds = ([fact for fact in facts if isinstance(fact, Item)] for facts in call.truth.conversations[1:])
-    is_full = any(sum(len(item.text) for item in seed) > _FULL_SEED_CHARS for seed in seeds)
+    is_full = any(len(seed) >= _SEED_ITEMS or sum(len(i.text) for i in seed) > _FULL_SEED_CHARS for seed in seeds)
     return is_full and "gpt-live" in call.world.providers
 
 

@@ -37,7 +37,8 @@ def own_reply(call: Observed, input: Input, wait: Wait, reply: turnlog.Reply) ->
     own = [(at, chunk) for at, chunk in chunks if chunk.response_id in reply.response_ids[-1:]]
     ms = sum(len(chunk.data) for _, chunk in own) / call.app.session.output_format.bytes_per_ms
     if input.breaks_off and reply.status == "failed":
-        is_right = (ms == GIVEN_MS / 2 or call.app.played) and reply.text != input.direction and reply.error
+        may_be_cleared = call.app.played or any(tick > input.tick for tick in (*call.cuts, *call.doubts))
+        is_right = (ms == GIVEN_MS / 2 or may_be_cleared) and reply.text != input.direction and reply.error
         demand(is_right or call.app.process, "steer.given", f"{ms:g} ms was played for {reply}")
     elif input.given and reply.status == "answered":
         demand((reply.text, ms) == (input.direction, GIVEN_MS), "steer.given", f"{ms:g} ms was played for {reply}")

@@ -22,6 +22,7 @@ from turnlog.simulation.world.app import NO_TIMEOUT, Wait
 
 # Seconds: once its answer is over, and if none comes. Only silence ends a reply that the wire does not mark.
 _LONGEST_WAITS: dict[str, tuple[float, float]] = {"gemini": (3, 14), "gpt-live": (4, 13)}
+_SPEECH_PATIENCE_SECONDS = 10
 
 
 def hangs(call: Observed) -> None:
@@ -127,7 +128,8 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
         justified = justified or exemptions.runs_on_from_earlier_turn(call, speech)
         justified = justified or exemptions.spoken_over_a_reply(call, speech)
         justified = justified or any("turn_" in str(record.event) for record in call.timeouts)  # before its end
-        justified = justified or (call.is_gone(speech) and exemptions.went_unanswered(call, speech, wait.at))
+        is_past = call.is_gone(speech) or wait.at > call.time_of(since) + _SPEECH_PATIENCE_SECONDS
+        justified = justified or (is_past and exemptions.went_unanswered(call, speech, wait.at))
         demand(justified, "wait.early", f"a wait returned before the reply to the speech {speech.text}")
 
 

@@ -49,7 +49,9 @@ class Steering:
         """Whether a control has yet to take effect, though nothing is owed."""
         connection, world = self._app.session._engine.connection, self._app.world
         moves = connection is not None and connection.rollover.earliest <= connection.adapter.clock.now
-        return self._app.steers and (moves or self._app.hung_up_at is not None or any(a.pipe for a in world.asides))
+        plays = bool(self._app.session._engine.director.given.untold)  # its source failed, so it is not owed
+        hangs_up = self._app.hung_up_at is not None
+        return self._app.steers and (moves or plays or hangs_up or any(aside.pipe for aside in world.asides))
 
     def in_tool(self, step: str, then: Then, **settings: Any) -> Any:
         """The oldest running tool takes this step of the app's. One that `waits` for its reply returns after that."""

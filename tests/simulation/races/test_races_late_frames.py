@@ -600,3 +600,14 @@ def test_an_unnamed_error_is_the_requests_once_every_item_has_been_acknowledged(
         call.release()
         call.advance(3.5)
         assert (first.reply.status, first.reply.error.code) == ("refused", "internal_error")
+
+
+def test_a_message_behind_a_request_that_was_turned_down_is_sent_again_after_a_drop():
+    with Call("xai") as call:
+        call.provider.turn_down_next_request()
+        call.hold_sends()
+        call.request_reply()
+        question = call.send()
+        call.deliver_send()
+        call.drop()
+    assert question.reply.status == "answered"

@@ -486,3 +486,15 @@ def test_a_commit_that_voice_detection_lets_pass_does_not_take_a_message_past_a_
         call.commit_audio()
     order = [response.id for response in call.truth.responses]
     assert order.index(words.reply.response_ids[0]) < order.index(later.reply.response_ids[0])
+
+
+def test_a_request_waits_for_a_caller_whose_latest_audio_waits_for_the_socket():
+    with Call("openai") as call:
+        call.send_audio()
+        call.provider.user_starts()
+        call.advance(0.7)
+        call.congest()
+        call.send()
+        call.send_audio()
+        call.advance(0.7)
+        assert not [record for record in call.app.records if record.event.type == "reply.requested"]
