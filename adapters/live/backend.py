@@ -39,7 +39,7 @@ class _Work:
     answers: list[str]
     assembler: CallAssembler
     calls: list[str] = field(default_factory=list)
-    guessed: bool = False  # to be what we asked for, though no frame says so
+    guessed: bool = False  # to be what we asked for, or to be over, though no frame says so
 
 
 @dataclass(slots=True, eq=False)
@@ -85,7 +85,7 @@ class Backend:
             self._port.after(("adopted", work), self._port.profile.silent_ms / 1000, lambda: self._take_for_over(work))
 
     def _take_for_over(self, work: _Work) -> None:
-        self._taken_for_over[work.wire_id] = work
+        self._taken_for_over[work.wire_id], work.guessed = work, True
         self._end(work, None)
 
     @property

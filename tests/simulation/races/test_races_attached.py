@@ -170,3 +170,12 @@ def test_a_message_that_a_frozen_link_took_is_sent_again_though_the_freeze_is_fo
         question = call.send()
         call.advance(5)
     assert [item.text for item in call.truth.items if item.kind == "text"] == [question.text]
+
+
+def test_work_that_is_taken_for_over_after_a_reconnect_gives_an_inferred_reply():
+    with Call("gpt-live", call_id="rtc_1") as call:
+        call.provider.press_key()
+        question = call.send()
+        do.play(call, "backend_begin call_with_broken_arguments")
+        call.advance(35)
+    assert question.reply.inferred
