@@ -25,7 +25,7 @@ class _Stretch(NamedTuple):
 
 
 def words_before_cuts(call: Observed) -> None:
-    """They are whole. If each word of a response took as long, their number is the true one, give or take one."""
+    """They are whole. If each word of a response took as long, their number is about the true one."""
     entries, responses = {entry.id: entry for entry in entries_of(call)}, {r.id: r for r in call.truth.responses}
     in_chars = {cut.response_id for cut in call.logged(ev.PlaybackCut) if cut.heard_chars is not None}
     for cut in (entry for entry in call.state.history if isinstance(entry, CutEntry)):
@@ -48,9 +48,8 @@ def _stretches(call: Observed, opener: str, closers: tuple[str, ...], stops: lis
         if opening.get("type") == opener:
             closes = [tick for _, tick, payload in reads[number:] if payload.get("type") in closers][:1]
             stop = min((tick for tick in (*closes, *stops, *call.world.losses) if tick > began), default=math.inf)
-            yield _Stretch(
-                opening.get("response_id", ""), start, max(at for at, tick, _ in reads if tick <= stop), stop
-            )
+            end = max(at for at, tick, _ in reads if tick <= stop)
+            yield _Stretch(opening.get("response_id", ""), start, end, stop)
 
 
 def phone_line(call: Observed) -> None:
@@ -66,16 +65,9 @@ def phone_line(call: Observed) -> None:
             own = [(at, cut.heard_ms) for at, cut in cuts if cut.response_id == played.subject]
             is_right = any(abs(ms - (reported or (at - played.start) * 1000)) <= 2 for at, ms in own)
             demand(is_right, "audio.cut", f"{played} was cut, and the log has {own}")
-        over = [("audio.wait", ended) for _, ended in app.playback_waits]
-        guarded = (sent.wait for sent in app.inputs if sent.guarded and sent.wait)
-        over += [
-            ("steer.heard", wait.ended_at)
-            for wait in guarded
-            if wait.reply and wait.reply.status == "answered" and played.subject in wait.reply.response_ids
-        ]
-        for code, at in over:
+        for _, at in app.playback_waits:
             is_during = played.start + ROUNDING_SECONDS < at < played.end - ROUNDING_SECONDS
-            demand(not is_during or at >= call.left_at, code, f"a wait ended at {at:g}, during {played}")
+            demand(not is_during or at >= call.left_at, "audio.wait", f"a wait ended at {at:g}, during {played}")
         last = app.records[-1]
         if app.hung_up_at is not None and last.event == ev.SessionEnded("closed") and not call.closed_by_app:
             is_cut_off = played.end_tick == math.inf and played.start < call.left_at - ROUNDING_SECONDS

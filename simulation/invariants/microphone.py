@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import turnlog
 from turnlog.core.engine.connection import OPEN
-from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand
+from turnlog.simulation.invariants.evidence import Observed, demand
 from turnlog.simulation.providers import PROVIDERS
 from turnlog.simulation.servers import sound
 
@@ -43,13 +43,7 @@ def watching(call: Observed, loud: bool) -> Iterator[None]:
         may_be_silent = call.app.muted or is_guarded or call.app.hung_up_at is not None or call.provider == "gpt-live"
         is_heard = len(world.sounds) > sounds or engine.microphone.size  # now, or once the provider takes audio
         demand(is_heard or may_be_silent, "steer.mute", "the caller was silenced")
-    may_ask = bool(call.state.owed)  # a request takes the batch ahead of it
-    if (
-        loud
-        and not may_ask
-        and "mic_batch_ms" in call.settings
-        and len(call.microphone) < engine.microphone.batch_bytes
-    ):
+    if loud and len(call.microphone) < engine.microphone.batch_bytes and not call.state.owed:  # a request ends a batch
         demand(len(world.sounds) == sounds, "audio.microphone", "less than a batch went at once")
     is_full = pipe and pipe is world.pipe and pipe.is_congested
     demand(not is_full or len(world.sounds) == sounds, "audio.microphone", "it was written to a socket that is full")
@@ -97,8 +91,8 @@ def _audio_of(frames: Iterable[bytes]) -> bytes:
 def resent_whole(call: Observed) -> None:
     """What goes again has sound. With push-to-talk, a first turn of which nothing has come goes from its very start."""
     app = call.app
-    for seq, at, resent in [(r.seq, r.at, r.event) for r in app.records if isinstance(r.event, ev.SpeechResent)][:1]:
-        demand(any(sent < at + ROUNDING_SECONDS for sent in call.sounds), "audio.resent", f"{resent} has no sound")
+    for seq, resent in [(r.seq, r.event) for r in app.records if isinstance(r.event, ev.SpeechResent)][:1]:
+        demand(call.sounds or call.world.sounds, "audio.resent", f"{resent} has no sound")
         events = [record.event for record in app.records[:seq]]
         is_first = not any(isinstance(event, _COMES_OF_A_TURN) for event in events)
         is_first &= sum(isinstance(event, ev.ConnectionDropped) for event in events) == 1

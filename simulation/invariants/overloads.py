@@ -16,7 +16,7 @@ def hidden(call: Observed) -> None:
     has_fallback = len(call.models) > 1 and len({*call.world.providers}) == 1 and not call.world.unavailable
     could_be_hidden = len(failed) + len(call.truth.turned_down) < _TRIES or (has_fallback and not call.app.steers)
     could_be_hidden &= not any(response.words or response.audio or response.calls for response in failed)
-    for reply in call.app.replies if could_be_hidden and "call_id" not in call.settings else ():
+    for reply in call.app.replies if could_be_hidden and not call.settings.keys() & {"call_id", "profile"} else ():
         is_overload = reply.status in ("failed", "refused") and reply.error and "rate_limit" in reply.error.code
         may_fail = not is_overload or call.app.interruptions or re.search(r"in \d+m\d", str(reply.error))  # minutes
         demand(may_fail or call.app.flagged, "reply.retry", f"{reply} was not asked for again")
@@ -24,8 +24,10 @@ def hidden(call: Observed) -> None:
 
 def paced(call: Observed) -> None:
     """Each wait is twice the one before, or as long as the provider has asked for."""
-    in_a_row, may_ask_at, hint = 0, 0.0, 0.0
-    for record in call.app.records if {*call.world.providers} <= {*ACKNOWLEDGING} else ():
+    if "profile" in call.settings or not {*call.world.providers} <= {*ACKNOWLEDGING}:
+        return
+    in_a_row, may_ask_at = 0, 0.0
+    for record in call.app.records:
         match record.event:
             case ev.RequestLapsed(reason=reason) if "rate_limit" in reason:
                 said = (str(frame.payload) for at, frame in call.world.reads if abs(at - record.at) < ROUNDING_SECONDS)

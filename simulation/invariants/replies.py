@@ -157,8 +157,7 @@ def guesses(call: Observed) -> None:
     for reply in call.app.replies:
         is_fact = not reply.response_ids and reply.status in ("refused", "closed", "timed_out")
         demand(not (is_fact and reply.inferred), "reply.inferred", f"{reply} was no guess")
-    named = {
-        r.id for r in call.truth.responses if r.id and r.shown and "'client_event_id': 'ask" in str(r.shown.payload)
-    }
+    starts = {response.id: str(response.shown.payload) for response in call.truth.responses if response.shown}
+    named = {id for id, frame in starts.items() if id and "'client_event_id': 'ask" in frame}
     for start in call.logged(turnlog.events.ResponseStarted) if not call.goes_on_without_us else ():
         demand(not (start.guessed and start.response_id in named), "reply.inferred", f"{start} was no guess")

@@ -140,10 +140,16 @@ def _named(wait: Wait) -> str:
 def _need_not_be_awaited(call: Observed, since: int, work: list[Response], begun: list[Response] | None) -> bool:
     """A wait for everything returns only its last reply, so any ending of this work will do."""
     ended = any(endings.statuses(call, since, work)) or endings.seed_had_blocked_speech(call)
-    ended = ended or endings.seed_was_full(call)
+    ended = ended or (_lacked_room(call, since) and endings.seed_was_full(call))
     ended = ended or any(record.at >= call.time_of(since) for record in call.timeouts)
     ended = ended or exemptions.may_have_ended_unseen(call, call.time_of(since), work)
     return ended or exemptions.could_not_tell(call, since, call.time_of(since), begun)
+
+
+def _lacked_room(call: Observed, since: int) -> bool:
+    at = call.time_of(since) - 0.01
+    errors = (getattr(record.event, "error", None) for record in call.app.records if record.at > at)
+    return any(error and error.code == "no_room" for error in errors)
 
 
 def _unfinished_responses(call: Observed, tick: int) -> Iterator[Response]:

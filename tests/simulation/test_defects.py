@@ -1,11 +1,15 @@
 """The checks can fail: exploration exposes a planted defect for each invariant."""
 
+import operator
+
 import pytest
 from defects import DEFECTS
 
 import turnlog
+from turnlog.core.audio.playback import Playback
 from turnlog.simulation.explore import search
 from turnlog.simulation.explore.run import shrink
+from turnlog.simulation.findings import script as do
 from turnlog.simulation.invariants import CODES, Violation
 from turnlog.simulation.world.call import Call
 
@@ -56,3 +60,21 @@ def test_a_failure_shrinks_to_a_script_that_fails_alike_when_pasted():
         paste()
     assert (pasted.value.code, pasted.value.detail) == (defect.code, short.error.detail)
     paste()  # with the defect gone, it is a passing regression test
+
+
+@pytest.mark.parametrize(("step", "code"), [("wait_for_playback", "audio.wait"), ("steer.hang_up", "steer.hang_up")])
+def test_a_phone_line_that_still_plays_is_judged(step, code, monkeypatch):
+    """Exploration seldom lets time pass on both sides of such a step."""
+
+    def play():
+        with Call("openai", call_id="rtc_1", steers=True) as call:
+            call.send()
+            do.play(call, "begin say finish")
+            call.advance(0.5)
+            operator.attrgetter(step)(call)()
+            call.advance(0.5)
+
+    play()
+    monkeypatch.setattr(Playback, "finishes_at", lambda *_: None)
+    with pytest.raises(Violation, match=code):
+        play()
