@@ -62,6 +62,7 @@ class _Debt:
     inferred: bool = False
     guessed_in: set[str] = field(default_factory=set)  # responses that may or may not be to it
     has_words: bool = False
+    turn_id: str | None = None  # the speech that a commit ended
     needs_audio: bool = False
     follows_block: bool = False  # it arose from something whose reply has been given as `blocked` already
 
@@ -104,6 +105,11 @@ class Obligations(Fold):
     def open_ids(self) -> list[str]:
         return list(self._debts)
 
+    @property
+    def committed_turns(self) -> list[str]:
+        """Those whose reply is owed through a commit."""
+        return [debt.turn_id for debt in self._debts.values() if debt.turn_id]
+
     def causes(self) -> dict[str, float]:
         if self._causes is None:
             self._causes = {cause: debt.since for debt in self._debts.values() for cause in debt.waits_on}
@@ -137,6 +143,11 @@ class Obligations(Fold):
             self._open(event.id, "input")
             if isinstance(event.content, Request) and event.content.is_direction:
                 self.directions[event.id] = event.content
+
+    @on(ev.InputJoined)
+    def _joined(self, event: ev.InputJoined) -> None:
+        if debt := self._debts.get(event.id):
+            debt.turn_id = event.turn_id
 
     @on(ev.SpeechStarted)
     def _speech_started(self, event: ev.SpeechStarted) -> None:

@@ -19,6 +19,7 @@ NO_PROGRESS = (
     ev.RequestLapsed,
     ev.RateLimitsReported,
     ev.FramesRead,
+    ev.FrameSkipped,
 )
 
 

@@ -77,7 +77,8 @@ class Asides:
 
     async def compact(self, summary: str | None, keep_last: int) -> Reply:
         runtime, history, outbox = self._runtime, self._history, self._runtime.ledger.outbox
-        unsettled = {*runtime.projections.obligations.open_ids, *runtime.projections.causes(), *outbox.held}
+        owed = runtime.projections.obligations
+        unsettled = {*owed.open_ids, *owed.committed_turns, *owed.causes(), *outbox.held}
         covers, reply = coverable(history.entries, keep_last, unsettled), Reply("answered", summary or "")
         if summary is None:
             if covers <= self._covered:

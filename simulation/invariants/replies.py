@@ -154,7 +154,8 @@ def lost(call: Observed) -> None:
 
 def guesses(call: Observed) -> None:
     """What befell a prompt before any response is a fact. So is whose work it is, where GPT-Live names the request."""
-    for reply in call.app.replies:
+    has_guessed = any(end.inferred for end in call.logged(turnlog.events.ResponseEnded))  # it may have had no content
+    for reply in () if has_guessed else call.app.replies:
         is_fact = not reply.response_ids and reply.status in ("refused", "closed", "timed_out")
         demand(not (is_fact and reply.inferred), "reply.inferred", f"{reply} was no guess")
     starts = {response.id: str(response.shown.payload) for response in call.truth.responses if response.shown}

@@ -208,3 +208,12 @@ def test_a_request_that_gpt_live_refuses_behind_one_that_timed_out_is_answered_b
         second = call.request_reply()
     assert [refusal.reason.partition(":")[0] for refusal in call.truth.refusals] == ["response_already_requested"]
     assert (first.reply.status, second.reply.status) == ("timed_out", "answered")
+
+
+def test_unreadable_frames_do_not_put_the_reply_timeout_off():
+    with Call("openai", reply_timeout=11) as call:
+        question = call.send()
+        call.advance(8)
+        call.garble()
+        call.advance(3.5)
+        assert question.reply.status == "timed_out"

@@ -498,3 +498,14 @@ def test_a_request_waits_for_a_caller_whose_latest_audio_waits_for_the_socket():
         call.send_audio()
         call.advance(0.7)
         assert not [record for record in call.app.records if record.event.type == "reply.requested"]
+
+
+def test_a_summary_does_not_cover_committed_speech_that_is_still_to_be_answered():
+    with Call("openai", turn_detection=None, steers=True) as call:
+        call.send_audio()
+        call.commit_audio()
+        while call.server.can("transcribe"):
+            call.provider.transcribe()
+        assert [entry.kind for entry in call.session.history] == ["user"]
+        call.steer.compact(0, given=True)
+    assert [entry.covers for entry in call.session.history if entry.kind == "summary"] == [0]
