@@ -69,7 +69,8 @@ def script(call: Observed, records: list[turnlog.Record]) -> None:
     heard = [word for _, word in heard_words(call, whole=True) if word[0] in "swk" and word not in hosted]
     missing = [word for word in heard if word not in told]
     demand(not missing, "export.script", f"{missing} is not in {steps}")
-    twice = [word for word, count in told.items() if word[0] in "sw" and count > max(1, heard.count(word))]
+    turns = words(" ".join(entry.text for entry in call.state.history if isinstance(entry, en.UserEntry)))  # or blocked
+    twice = [w for w, count in told.items() if w[0] in "sw" and count > max(1, heard.count(w), turns.count(w))]
     demand(not twice, "export.script", f"{twice} is twice in {steps}")
     unknown = {step.name for step in steps if not hasattr(ScriptedCall, step.name)} - _SCRIPT_HELPERS
     demand(not unknown, "export.script", f"{unknown} cannot be played")

@@ -58,6 +58,8 @@ def order(call: Observed) -> None:
         for fact in conversation:
             key, known_at = _key(fact), _known_at(call, fact)
             second_part = isinstance(fact, Response) and call.is_split(fact) and not _key_was_read(call, fact)
+            if isinstance(fact, Item) and _goes_again_behind_a_refusal(call, fact):
+                continue
             if key in position and key not in placed and fact.connection == connection and known_at < math.inf:
                 ran_on = call.world.providers[connection] not in ACKNOWLEDGING and key not in openings
                 if not (second_part or (ran_on and call.excuse("short_pause"))):  # then it has no place of its own
@@ -75,6 +77,13 @@ def order(call: Observed) -> None:
                     or (_were_sent_again(call, cause, effect) and call.excuse("unacknowledged_send"))
                 )
                 demand(excused, "history.order", f"{later} is ahead of {earlier}")
+
+
+def _goes_again_behind_a_refusal(call: Observed, item: Item) -> bool:
+    """Once GPT-Live has no room for one, the later ones follow it to the next connection, which gives them a place."""
+    refused = (each for each in call.truth.refused if each.connection == item.connection and read(each.refused))
+    is_behind = item.kind == "text" and any(each.sent_tick < item.sent_tick for each in refused)
+    return is_behind and call.provider_of(item) == "gpt-live" and item.connection < len(call.truth.conversations) - 1
 
 
 def _were_sent_again(call: Observed, earlier: Item | Response, later: Item | Response) -> bool:
