@@ -70,8 +70,8 @@ def phone_line(call: Observed) -> None:
             demand(not is_during or at >= call.left_at, "audio.wait", f"a wait ended at {at:g}, during {played}")
         last = app.records[-1]
         if app.hung_up_at is not None and last.event == ev.SessionEnded("closed") and not call.closed_by_app:
-            closed_at = call.world.losses[len(call.logged(ev.ConnectionDropped)) :] or [math.inf]
-            is_cut_off = played.end_tick == closed_at[0] and played.start < last.at - ROUNDING_SECONDS
+            closed_at = min(call.world.losses[len(call.logged(ev.ConnectionDropped)) :], default=math.inf)
+            is_cut_off = played.end_tick == closed_at and played.start < last.at - ROUNDING_SECONDS
             is_overdue = last.at > app.hung_up_at + _HANG_UP_PATIENCE_SECONDS - ROUNDING_SECONDS
             demand(is_overdue or not is_cut_off, "steer.hang_up", f"it cut off {played}")
 
