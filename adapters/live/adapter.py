@@ -116,7 +116,8 @@ class LiveAdapter(Port):
 
     def _seeded(self, seed: Seed) -> list[Json]:
         """A prompt that is left out cannot be answered."""
-        messages, left_out = config.seed_input(seed, self.profile.seed_tokens)
+        messages, ids = config.seed_input(seed, self.profile.seed_tokens)
+        left_out = set(ids)
         if trimmed := {id: None for id, said in seed if id in left_out or (isinstance(said, Message) and said.images)}:
             self.emit(ev.SeedTrimmed(tuple(trimmed), "the provider takes only text, and only so much"))
         if unseen := tuple(id for id in self.link.owed() if id in left_out):

@@ -129,6 +129,10 @@ class Observed:
         variant = self.world.variants.get(self.provider, {})
         return PROVIDERS[self.provider].truncates and bool(variant.get("truncates", True))
 
+    def converts(self, format: turnlog.AudioFormat) -> bool:
+        """Whether a provider of this call lacks the format."""
+        return any((format.encoding, format.rate) not in PROVIDERS[name].outputs for name in self.world.providers)
+
     def provider_of(self, fact: Item | Response) -> str:
         return self.world.providers[fact.connection].replace("vertex", "gemini")
 

@@ -24,7 +24,6 @@ from turnlog.simulation.invariants.evidence import (
     words,
 )
 from turnlog.simulation.invariants.responses import entries_of
-from turnlog.simulation.providers import PROVIDERS
 from turnlog.simulation.servers import sound
 from turnlog.simulation.servers.truth import Frame, Response
 
@@ -119,8 +118,7 @@ class Listener:
 
     @property
     def _converted(self) -> bool:
-        format = (self._format.encoding, self._format.rate)
-        return any(format not in PROVIDERS[name].outputs for name in self._call.world.providers)
+        return self._call.converts(self._format)
 
     def all_was_given(self) -> None:
         # A converter keeps its last samples back, and they go with a connection that drops.

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 import turnlog
 from turnlog.core.engine.connection import OPEN
 from turnlog.simulation.invariants.evidence import Observed, demand
-from turnlog.simulation.providers import PROVIDERS
 from turnlog.simulation.servers import sound
 
 ev = turnlog.events
@@ -79,33 +78,28 @@ def pauses(call: Observed) -> None:
         demand(was_told or end < call.sounds[-1] + 2, "audio.microphone", "it was not told that the audio had stopped")
 
 
-def _is_converted(call: Observed) -> bool:
-    format = call.app.session.input_format
-    return any((format.encoding, format.rate) not in PROVIDERS[name].outputs for name in call.world.providers)
-
-
 def _audio_of(frames: Iterable[bytes]) -> bytes:
     return b"".join(base64.b64decode(found[1]) for frame in frames if (found := _AUDIO.match(frame)))
 
 
 def resent_whole(call: Observed) -> None:
     """What goes again has sound. With push-to-talk, a first turn of which nothing has come goes from its very start."""
-    app = call.app
+    app, format = call.app, call.app.session.input_format
     for seq, resent in [(r.seq, r.event) for r in app.records if isinstance(r.event, ev.SpeechResent)][:1]:
         demand(call.sounds or call.world.sounds, "audio.resent", f"{resent} has no sound")
         events = [record.event for record in app.records[:seq]]
         is_first = not any(isinstance(event, _COMES_OF_A_TURN) for event in events)
         is_first &= sum(isinstance(event, ev.ConnectionDropped) for event in events) == 1
-        if call.push_to_talk and is_first and not (app.steers or call.clears or _is_converted(call)):
+        if call.push_to_talk and is_first and not (app.steers or call.clears or call.converts(format)):
             size = len(_audio_of(frame for connection, frame in call.world.sounds if connection == 0))
-            sent_ms = min(size / app.session.input_format.bytes_per_ms, _LEAST_KEPT_MS)
+            sent_ms = min(size / format.bytes_per_ms, _LEAST_KEPT_MS)
             demand(resent.ms > sent_ms - 1, "audio.resent", f"{resent} lacks some of {sent_ms:g} ms")
 
 
 def samples(call: Observed) -> None:
     """Audio that is not converted or muted goes out sample for sample, or the log says how much did not."""
     app, format, providers = call.app, call.app.session.input_format, call.world.providers
-    if _is_converted(call) or app.steers or app.process or not call.microphone:
+    if call.converts(format) or app.steers or app.process or not call.microphone:
         return
     written = _audio_of(call.world.written)
     discarded = sum(record.event.ms for record in app.records if isinstance(record.event, ev.AudioDiscarded))

@@ -30,12 +30,12 @@ class Reports:
         self._runs = {run.subject: (run.at, run.ended_at) for run in call.app.runs}
 
     def check(self, records: list[turnlog.Record]) -> None:
-        fold = Silences()
-        for record in condensed(records):
+        fold, fewer = Silences(), condensed(records)
+        for record in fewer:
             fold.add(record)
         summary = summarise(fold)
         latency = latency_of(fold.timeline.done)
-        if condensed(records) != records:
+        if fewer != records:
             whole = Silences()
             for record in records:
                 whole.add(record)

@@ -109,9 +109,7 @@ class Truth:
     responses: list[Response] = field(default_factory=list)  # in order of starting
     refused: list[Item] = field(default_factory=list)
     refusals: list[Refusal] = field(default_factory=list)
-    turned_down: dict[Frame, list[Item]] = field(
-        default_factory=dict
-    )  # errors for good requests, and all they were for
+    turned_down: dict[Frame, list[Item]] = field(default_factory=dict)  # errors for good requests, and their prompts
     keys: list[tuple[Frame, str]] = field(default_factory=list)  # pressed on a SIP call
     barge_ins: list[Frame] = field(default_factory=list)  # each tells the client that the user cut in, or typed
     seconds: list[tuple[Frame, float]] = field(default_factory=list)  # billed audio time that each frame adds
