@@ -23,6 +23,7 @@ class Microphone:
         self.capacity = int(limits.MIC_BACKLOG_SECONDS * 1000 * format.bytes_per_ms)
         self.queue: deque[bytes | str] = deque()  # audio, or the id of a commit or clear
         self.size = 0
+        self.repeated_bytes = 0  # at the head of the queue: an earlier connection was sent them too
         self.has_news = False  # audio has come since the last commit or clear
         self.lost_bytes = 0  # not yet logged
         self.deadline = math.inf  # call `check_batch` by then; it stays put as batches fill, to spare the alarm
@@ -79,6 +80,7 @@ class Microphone:
     def pop(self) -> None:
         if isinstance(head := self.queue.popleft(), bytes):
             self.size -= len(head)
+            self.repeated_bytes = max(0, self.repeated_bytes - len(head))
         self._is_behind &= bool(self.queue)
 
     def add_live(self, data: bytes) -> None:
@@ -112,8 +114,10 @@ class Microphone:
         self.end_batch()
         self.lost_bytes += self.size
         self.queue.clear()
-        self.size = 0
+        self.size = self.repeated_bytes = 0
 
     def put_back(self, items: Sequence[bytes | str]) -> None:
         self.queue.extendleft(reversed(items))
-        self.size += sum(len(item) for item in items if isinstance(item, bytes))
+        size = sum(len(item) for item in items if isinstance(item, bytes))
+        self.size += size
+        self.repeated_bytes += size

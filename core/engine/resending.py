@@ -47,7 +47,6 @@ class Resending:
         self._turns: dict[str, _Turn] = {}  # those that are not safe
         self._whole_since = -math.inf  # a turn that began before has lost some of its audio
         self._again: list[bytes | str] = []  # for the next connection that opens
-        self._unsent_bytes = 0  # of that, at the head of the microphone's queue
         self.awaited: list[str] = []  # the turns that are to be heard again
         self.deadline = math.inf
 
@@ -56,8 +55,7 @@ class Resending:
     def keep(self, data: bytes, alive_at: float) -> None:
         """`alive_at` is when the provider last showed that the link works."""
         now = self._clock.now
-        if self._unsent_bytes > 0:
-            self._unsent_bytes -= len(data)
+        if self._microphone.repeated_bytes:
             self._whole_since, self.deadline = now + UNSEEN_SECONDS, now + HEARING_SECONDS
             return
         self._kept.append((now, data))
@@ -192,7 +190,7 @@ class Resending:
         if is_news and self._again:
             size = sum(len(piece) for piece in self._again if isinstance(piece, bytes))
             ledger.record(ev.SpeechResent(round(size / self._microphone.bytes_per_ms), tuple(self.awaited), commits))
-        self._turns, self._unsent_bytes, self.deadline = {}, 0, math.inf
+        self._turns, self.deadline = {}, math.inf
         self.forget()
 
     def _take_unsafe(self, alive_at: float) -> None:
@@ -229,7 +227,6 @@ class Resending:
 
     def opened(self) -> None:
         self._microphone.put_back(self._again)
-        self._unsent_bytes = sum(len(piece) for piece in self._again if isinstance(piece, bytes))
         self._again = []
 
     def give_up(self) -> None:

@@ -556,3 +556,15 @@ def test_a_question_that_a_seed_has_no_room_for_is_not_said_to_be_answered():
         call.drop()
     assert (questions[0].reply.status, questions[0].reply.error.code) == ("refused", "no_room")
     assert questions[-1].reply.status == "answered"
+
+
+def test_speech_that_a_second_drop_finds_still_waiting_is_not_sent_a_third_time():
+    with Call("gpt-live") as call:
+        call.freeze()
+        for _ in range(6):
+            call.send_audio(500)
+            call.advance(0.45)
+        for _ in range(3):
+            call.drop()
+            call.advance(0.6)
+        assert len(times_of(call, ev.SpeechResent)) == 1
