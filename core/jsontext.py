@@ -19,6 +19,7 @@ _fields = functools.cache(msgspec.structs.fields)
 
 # An escaped backslash or a whole pair is matched first, and kept.
 _SURROGATES = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
+_SHORTENED = " [shortened from "
 
 
 class Malformed(ValueError):
@@ -101,15 +102,17 @@ def shortened(text: str, most_bytes: int) -> str:
     data = text.encode()
     if len(data) <= most_bytes:
         return text
-    note = f" [shortened from {len(data)} bytes]"
+    note = f"{_SHORTENED}{len(data)} bytes]"
     return data[: max(0, most_bytes - len(note))].decode(errors="ignore") + note
 
 
 def have_one_source(one: str, other: str) -> bool:
     """Whether both could be what `shortened` gave for the same text."""
+    if _SHORTENED not in one and _SHORTENED not in other:
+        return one == other
 
     def parted(text: str) -> tuple[str, str]:
-        start, note, size = text.rpartition(" [shortened from ")
+        start, note, size = text.rpartition(_SHORTENED)
         return (start, size) if note else (text, f"{len(text.encode())} bytes]")
 
     (start, size), (other_start, other_size) = parted(one), parted(other)

@@ -48,9 +48,10 @@ def was_turned_down(call: Observed, tick: int, subjects: list[Subject] | None) -
     return any(subjects is None or any(subject(item) for subject in subjects for item in items) for items in prompts)
 
 
-def seed_was_full(call: Observed) -> bool:
-    """A seed for GPT-Live had no room for a further message."""
-    seeds = ([fact for fact in facts if isinstance(fact, Item)] for facts in call.truth.conversations[1:])
+def seed_was_full(call: Observed, lacking: Subject | None = None) -> bool:
+    """A seed for GPT-Live had no room for a further message, and is without that one."""
+    seeds = [[fact for fact in facts if isinstance(fact, Item)] for facts in call.truth.conversations[1:]]
+    seeds = [seed for seed in seeds if not (lacking and any(map(lacking, seed)))]
     is_full = any(len(seed) >= _SEED_ITEMS or sum(len(i.text) for i in seed) > _FULL_SEED_CHARS for seed in seeds)
     return is_full and "gpt-live" in call.world.providers
 

@@ -38,6 +38,9 @@ EXEMPTIONS = {
 }
 ACKNOWLEDGING = tuple(name for name, provider in PROVIDERS.items() if issubclass(provider.server, RealtimeServer))
 ROUNDING_SECONDS = 0.002  # of the log's times
+# The product's own times are not imported, or a check would follow a defect in them.
+HANG_UP_PATIENCE_SECONDS = 10 - ROUNDING_SECONDS
+SPEECH_PATIENCE_SECONDS = 10  # of silence, after which a provider is taken to have nothing more to say about speech
 
 _Event = TypeVar("_Event")
 

@@ -7,12 +7,19 @@ from typing import NamedTuple
 
 import turnlog
 from turnlog.projections.entries import CutEntry
-from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand, read_tick, received_words, words
+from turnlog.simulation.invariants.evidence import (
+    HANG_UP_PATIENCE_SECONDS,
+    ROUNDING_SECONDS,
+    Observed,
+    demand,
+    read_tick,
+    received_words,
+    words,
+)
 from turnlog.simulation.invariants.responses import entries_of
 
 ev = turnlog.events
 _POLITE_SECONDS = 5
-_HANG_UP_PATIENCE_SECONDS = 10
 
 
 class _Stretch(NamedTuple):
@@ -72,7 +79,7 @@ def phone_line(call: Observed) -> None:
         if app.hung_up_at is not None and last.event == ev.SessionEnded("closed") and not call.closed_by_app:
             closed_at = min(call.world.losses[len(call.logged(ev.ConnectionDropped)) :], default=math.inf)
             is_cut_off = played.end_tick == closed_at and played.start < last.at - ROUNDING_SECONDS
-            is_overdue = last.at > app.hung_up_at + _HANG_UP_PATIENCE_SECONDS - ROUNDING_SECONDS
+            is_overdue = last.at > app.hung_up_at + HANG_UP_PATIENCE_SECONDS
             demand(is_overdue or not is_cut_off, "steer.hang_up", f"it cut off {played}")
 
 

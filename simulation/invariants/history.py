@@ -11,6 +11,7 @@ from turnlog.core.log.values import Commit
 from turnlog.projections import entries as en
 from turnlog.simulation.invariants.evidence import (
     ACKNOWLEDGING,
+    SPEECH_PATIENCE_SECONDS,
     Observed,
     contents,
     demand,
@@ -21,8 +22,6 @@ from turnlog.simulation.invariants.evidence import (
 )
 from turnlog.simulation.invariants.exemptions import runs_on_from_interrupted_speech
 from turnlog.simulation.servers.truth import Item, Response
-
-_PLACE_SECONDS = 10  # of silence, after which Gemini is taken to have nothing more to say
 
 
 def _user_turns(call: Observed) -> list[en.UserEntry]:
@@ -98,7 +97,8 @@ def _were_sent_again(call: Observed, earlier: Item | Response, later: Item | Res
 def _could_keep_a_place(call: Observed, speech: Item | Response, reply: Response) -> bool:
     """For a transcript that trails: until the reply's turn ends, and beyond if nothing else explains the reply."""
     overtaken = any(read(bill.frame, read_tick(speech.shown)) for bill in reply.bills)
-    is_overdue = speech.shown and reply.shown and speech.shown.read_at - reply.shown.read_at >= _PLACE_SECONDS
+    trails_by = speech.shown.read_at - reply.shown.read_at if speech.shown and reply.shown else 0
+    is_overdue = trails_by >= SPEECH_PATIENCE_SECONDS
     is_speech = isinstance(speech, Item) and speech.kind == "speech"  # a send has only its receipt to show its place
     return is_speech and reply.answers == [speech] and not is_overdue and not (overtaken and call.app.inputs)
 

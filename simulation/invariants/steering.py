@@ -7,6 +7,7 @@ from turnlog.projections import entries as en
 from turnlog.simulation.invariants import endings, exemptions
 from turnlog.simulation.invariants.evidence import (
     ACKNOWLEDGING,
+    HANG_UP_PATIENCE_SECONDS,
     ROUNDING_SECONDS,
     Observed,
     contents,
@@ -22,7 +23,6 @@ from turnlog.simulation.world.steering import GIVEN_MS
 ev = turnlog.events
 _KEY_PAUSE_SECONDS = 2.49
 _FILLER_SECONDS = 0.99
-_HANG_UP_PATIENCE_SECONDS = 9.99
 
 
 def _given_to(response: Response) -> str:
@@ -140,7 +140,7 @@ def hang_up(call: Observed) -> None:
             since = (record.event for record in app.records[asked:])
             unasked = {e.response_id for e in since if isinstance(e, ev.ResponseStarted) and not e.answers}
             unheard = [cut for cut in unheard if cut.response_id not in unasked or cut.heard_ms]
-        waited = call.world.loop.time() - app.hung_up_at >= _HANG_UP_PATIENCE_SECONDS
+        waited = call.world.loop.time() - app.hung_up_at >= HANG_UP_PATIENCE_SECONDS
         demand(waited or not (cut_off or unheard), "steer.hang_up", f"it cut off {unheard or cut_off[:1]}")
 
 

@@ -7,6 +7,7 @@ from turnlog.core.log.values import Update
 from turnlog.simulation.invariants import answers, endings, exemptions, replies
 from turnlog.simulation.invariants.evidence import (
     ACKNOWLEDGING,
+    SPEECH_PATIENCE_SECONDS,
     Observed,
     contents,
     demand,
@@ -22,7 +23,6 @@ from turnlog.simulation.world.app import NO_TIMEOUT, Wait
 
 # Seconds: once its answer is over, and if none comes. Only silence ends a reply that the wire does not mark.
 _LONGEST_WAITS: dict[str, tuple[float, float]] = {"gemini": (3, 14), "gpt-live": (4, 13)}
-_SPEECH_PATIENCE_SECONDS = 10
 
 
 def hangs(call: Observed) -> None:
@@ -128,7 +128,7 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
         justified = justified or exemptions.runs_on_from_earlier_turn(call, speech)
         justified = justified or exemptions.spoken_over_a_reply(call, speech)
         justified = justified or any("turn_" in str(record.event) for record in call.timeouts)  # before its end
-        is_past = call.is_gone(speech) or wait.at > call.time_of(since) + _SPEECH_PATIENCE_SECONDS
+        is_past = call.is_gone(speech) or wait.at > call.time_of(since) + SPEECH_PATIENCE_SECONDS
         justified = justified or (is_past and exemptions.went_unanswered(call, speech, wait.at))
         demand(justified, "wait.early", f"a wait returned before the reply to the speech {speech.text}")
 
