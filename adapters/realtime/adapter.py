@@ -294,7 +294,7 @@ class RealtimeAdapter(Port):
             self._seed_cuts[response_id] = heard
 
     def abandon(self, error: Problem) -> None:
-        self.requests.outstanding.clear()
+        self.requests.abandon()
         self.speech.abandon()
         self.responses.abandon(error)
 

@@ -109,6 +109,10 @@ class Requests:
         if status != "failed":
             self._overloads.in_a_row = 0
 
+    def abandon(self) -> None:
+        self.outstanding.clear()
+        self._refusals = 0
+
     def busy(self, request: Request, error: Problem, *, explained: bool) -> None:
         """`explained`: the provider owes a reply to speech, and may be at work on it with no frame to say so."""
         self._refusals = 0 if request.raced else self._refusals + 1

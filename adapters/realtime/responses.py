@@ -123,6 +123,7 @@ class Responses:
             if (late := self._recent.get(id or "")) and late.given_up:
                 late.given_up, late.truncated = False, {}
                 self._send_truncates(late)
+                self._requests.response_ended("failed")
             return
         for index, item in enumerate(done.output or ()):
             self._item_done(response, item, index, done.status)

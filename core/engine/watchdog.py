@@ -37,6 +37,8 @@ class Watchdog:
         match event:
             case ev.TranscriptEnded(status="given_up") | ev.SpeechAbandoned(continued_as=None):
                 return
+            case ev.ReplyGivenUp(status="refused"):
+                return
             case ev.ResponseEnded(id, "interrupted", inferred=True) if id in [*self._ledger.lifecycle.responses][:-1]:
                 return  # a later response has shown that it was over
         if not isinstance(event, NO_PROGRESS):

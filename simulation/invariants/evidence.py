@@ -198,6 +198,9 @@ class Observed:
         """On xAI, pushed speech starts in the same way whether it cut a reply or was overtaken by one."""
         return sign is not None and self.push_to_talk and "speech_started" in str(sign.payload)
 
+    def may_be_cleared(self, speech: Item) -> bool:
+        return speech.sent_tick <= self.cleared_at + 1 or read(speech.shown, self.cleared_at)
+
     def is_gone(self, fact: Item | Response) -> bool:
         """Whether its connection has ended."""
         return fact.connection < len(self.world.losses)
@@ -238,9 +241,9 @@ def received_words(response: Response) -> list[str]:
 
 
 def stalls(call: Observed) -> Iterator[turnlog.Record]:
-    """And timeouts."""
+    """And whatever else the client ends by itself: timeouts, and tool rounds without end."""
     codes = ((r, getattr(getattr(r.event, "error", None), "code", "")) for r in call.app.records)
-    return (record for record, code in codes if code in ("stalled", "reply_timeout"))
+    return (record for record, code in codes if code in ("stalled", "reply_timeout", "too_many_tool_rounds"))
 
 
 def given_up(call: Observed) -> dict[str, float]:

@@ -92,5 +92,6 @@ def delegations(call: Observed) -> None:
     handed = {each.call_id for each in call.logged(ev.CallAssembled)}
     for work in call.truth.responses if "delegate" in call.settings else ():
         if work.id and work.shown and work.shown.read and work.id not in handed:
-            was_cut = any(-ROUNDING_SECONDS < min(at, call.left_at) - work.shown.read_at < 0.5 for at in ends)
+            was_cut = any(-ROUNDING_SECONDS < at - work.shown.read_at < 0.5 for at in ends)
+            was_cut |= call.left_at - work.shown.read_at < 0.5
             demand(was_cut or call.app.process, "tool.status", f"{work.id} never reached the app")

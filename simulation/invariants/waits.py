@@ -87,7 +87,7 @@ def _a_move_awaits_a_transcript(call: Observed) -> bool:
     updates = {e.id for e in events if isinstance(e, ev.InputQueued) and isinstance(e.content, Update)}
     is_moving = updates - {event.id for event in events if isinstance(event, ev.InputJoined)}
     speech = (item for item in call.truth.items if item.kind == "speech")  # one that was cleared has only a part
-    return bool(is_moving) and any(not item.transcripts or read(item.shown, call.cleared_at) for item in speech)
+    return bool(is_moving) and any(not item.transcripts or call.may_be_cleared(item) for item in speech)
 
 
 def _request_may_wait(call: Observed) -> bool:
@@ -127,10 +127,17 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
         justified = justified or endings.was_turned_down(call, since, [subject])
         justified = justified or exemptions.runs_on_from_earlier_turn(call, speech)
         justified = justified or exemptions.spoken_over_a_reply(call, speech)
-        justified = justified or any("turn_" in str(record.event) for record in call.timeouts)  # before its end
+        justified = justified or _speech_timed_out(call)
         is_past = call.is_gone(speech) or wait.at > call.time_of(since) + SPEECH_PATIENCE_SECONDS
         justified = justified or (is_past and exemptions.went_unanswered(call, speech, wait.at))
         demand(justified, "wait.early", f"a wait returned before the reply to the speech {speech.text}")
+
+
+def _speech_timed_out(call: Observed) -> bool:
+    """It can before the provider has shown its end, or has had the commit through which it was owed."""
+    commits = {event.id for event in call.logged(turnlog.events.InputJoined) if event.turn_id}
+    causes = (cause for record in call.timeouts for cause in getattr(record.event, "causes", ()))
+    return any(cause.startswith("turn_") or cause in commits for cause in causes)
 
 
 def _named(wait: Wait) -> str:
@@ -165,7 +172,7 @@ def _unanswered_speech(call: Observed, tick: int) -> Iterator[tuple[Item, answer
     for item in call.truth.items if call.detection_does("create_response") else ():
         heard = heard_transcript(item)
         known = item.kind == "speech" and read(item.shown, tick) and (heard or not call.is_gone(item))
-        cleared = item.sent_tick <= call.cleared_at + 1 or read(item.shown, call.cleared_at)
+        cleared = call.may_be_cleared(item)
         subject = answers.spoken(item)
         refused = any(subject(seeded) and read(seeded.refused) for seeded in call.truth.refused)
         owed = (

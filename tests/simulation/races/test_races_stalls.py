@@ -217,3 +217,24 @@ def test_unreadable_frames_do_not_put_the_reply_timeout_off():
         call.garble()
         call.advance(3.5)
         assert question.reply.status == "timed_out"
+
+
+def test_a_request_that_is_given_up_as_refused_does_not_put_off_the_end_of_a_stall():
+    with Call("xai") as call:
+        call.send_audio()
+        call.provider.turn_down_next_request()
+        call.request_reply()
+        do.play(call, "user_starts begin_early user_stops")
+        call.send()
+        call.advance(8.1)
+        assert [record.event.error.code for record in call.app.records if record.event.type == "connection.dropped"]
+
+
+def test_a_question_is_asked_as_soon_as_a_response_that_timed_out_has_ended():
+    with Call("azure", variants={"azure": {"slow_cancel": True}}, reply_timeout=11) as call:
+        call.send()
+        call.provider.begin()
+        call.advance(12)
+        call.send()
+        do.play(call, "say finish")
+        assert call.server.can("begin")
