@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import pybase64
 
-from turnlog.adapters import common
+from turnlog.adapters import common, seeds
 from turnlog.adapters.gemini import closes, config, following, wire
 from turnlog.adapters.gemini.calls import Call, Calls
 from turnlog.adapters.gemini.models import GeminiProfile
@@ -93,7 +93,7 @@ class GeminiAdapter(Port):
         self.adopt_turn_taking(body.get("realtimeInputConfig", {}))
         if self._resumption:
             body["sessionResumption"] = body["sessionResumption"] | {"handle": self._resumption.handle}
-        elif seed:
+        elif seed := seeds.what_fits(self, seed, self.profile.seed_tokens):
             turns = [self._turn(said) for _, said in seed]
             self._seed = [_as_one_turn(turns)] if self.profile.quoted_history else turns
             self.taking_history = self.profile.history_config and not self.profile.quoted_history
@@ -285,7 +285,9 @@ class GeminiAdapter(Port):
             self._unwritten[id] = content
         elif isinstance(content, Commit):
             self._write_context()
-            self._just_asked = self.speech.commit(id) or self._just_asked
+            if (prompt := self.speech.commit(id)) is None:
+                return  # it was refused, so it gives the model no more time
+            self._just_asked = prompt
         else:
             self.emit(ev.InputJoined(id))
         if isinstance(content, Update):

@@ -21,6 +21,7 @@ class GeminiProfile(Profile, frozen=True, kw_only=True):
     needs_user_turn: bool = False  # a `turnComplete` with no turns draws no reply
     history_config: bool = True
     quoted_history: bool = False  # it refuses model turns in a seed
+    seed_tokens: int = 96_000  # three quarters of the context: compression cannot make room within one message
     context_update: bool = True
     resumes_past_handle: bool = True  # a handle restores the latest state, not the state when it was issued
     gate_input_during_call: bool = False
@@ -48,7 +49,12 @@ MODELS = {
     "extended-thinking": _THINKING,
     r"2\.5.*native-audio": _V2_5,
     r"2\.[05]": structs.replace(
-        _V2_5, queues_typed_turns=False, background_calls=False, closes_calling_turn=True, text_output=True
+        _V2_5,
+        queues_typed_turns=False,
+        background_calls=False,
+        closes_calling_turn=True,
+        text_output=True,
+        seed_tokens=24_000,
     ),
     r"3\.1": structs.replace(_OLDER, background_calls=False),
     "robotics-er": structs.replace(_LATEST, text_output=True, audio_output=False),

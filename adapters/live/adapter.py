@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from msgspec import structs
 
-from turnlog.adapters import common
+from turnlog.adapters import common, seeds
 from turnlog.adapters.live import capture, config, wire
 from turnlog.adapters.live.audio import AudioClock
 from turnlog.adapters.live.backend import Backend
@@ -32,7 +32,6 @@ from turnlog.core.log.values import (
 )
 
 _Told = TypeVar("_Told", bound=Content | Said)
-_NO_ROOM = Problem("no_room", "later messages left no room for it in what a new connection is told")
 _ITEM_ROOM = 16_384  # half of the reported cap on a session's items, which counts their JSON
 _NOT_THE_BACKEND = (
     "input_audio",
@@ -115,14 +114,11 @@ class LiveAdapter(Port):
             self.write({"type": "session.start", "session": session | ({"input": messages} if messages else {})})
 
     def _seeded(self, seed: Seed) -> list[Json]:
-        """A prompt that is left out cannot be answered."""
-        messages, ids = config.seed_input(seed, self.profile.seed_tokens)
-        left_out = set(ids)
-        if trimmed := {id: None for id, said in seed if id in left_out or (isinstance(said, Message) and said.images)}:
-            self.emit(ev.SeedTrimmed(tuple(trimmed), "the provider takes only text, and only so much"))
-        if unseen := tuple(id for id in self.link.owed() if id in left_out):
-            self.emit(ev.ReplyGivenUp(unseen, "refused", _NO_ROOM))
-        return messages
+        if with_images := tuple(id for id, said in seed if isinstance(said, Message) and said.images):
+            self.emit(ev.SeedTrimmed(with_images, "the provider takes only text"))
+        texts = [(id, said) for id, said in seed if seeds.text_of(said)]
+        kept = seeds.what_fits(self, texts, self.profile.seed_tokens, config.SEED_MESSAGES)
+        return [config.seed_message(said) for _, said in kept]
 
     def _started(self, session: wire.Session) -> None:
         self.ready, self._session_id = True, session.id

@@ -6,13 +6,12 @@ from urllib.parse import quote
 
 from msgspec import Meta, structs
 
-from turnlog.adapters import common
-from turnlog.core import jsontext, wording
+from turnlog.adapters import common, seeds
+from turnlog.core import jsontext
 from turnlog.core.adapter import Endpoint, Profile
-from turnlog.core.log.values import Json, Message, Seed, Setup
+from turnlog.core.log.values import Json, Message, Said, Setup
 
-_SEED_MESSAGES = 128
-_TOKENS_PER_MESSAGE = 8
+SEED_MESSAGES = 128
 _APPEND_BYTES = 500  # the limit is 500 tokens, and no token is shorter than a byte
 MOST_APPENDS = 8  # for one text; the model invents user speech after very long ones
 
@@ -87,20 +86,10 @@ def configuration(profile: LiveProfile, setup: Setup) -> Json:
     return session
 
 
-def seed_input(seed: Seed, tokens: int) -> tuple[list[Json], list[str]]:
-    """Any summary and the newest messages that fit, and the ids of the rest. With no tokenizer, this estimates."""
-    messages: dict[int, Json] = {}
-    left_out: list[str] = []
-    for place, (id, said) in sorted(enumerate(seed), key=lambda each: (not wording.is_summary(each[1][1]), -each[0])):
-        role, text = (said.role, said.text) if isinstance(said, Message) else ("context", wording.tool_note(said))
-        tokens -= len(text.encode()) // 3 + 1 + _TOKENS_PER_MESSAGE
-        fits = tokens >= 0 and len(messages) < _SEED_MESSAGES
-        if fits and text:
-            content = [{"type": "output_text" if role == "assistant" else "input_text", "text": text}]
-            messages[place] = {"role": "developer" if role == "context" else role, "content": content}
-        if not fits:
-            left_out.append(id)
-    return [messages[place] for place in sorted(messages)], left_out[::-1]
+def seed_message(said: Said) -> Json:
+    role = said.role if isinstance(said, Message) else "context"
+    content = [{"type": "output_text" if role == "assistant" else "input_text", "text": seeds.text_of(said)}]
+    return {"role": "developer" if role == "context" else role, "content": content}
 
 
 def append_pieces(text: str) -> list[str]:

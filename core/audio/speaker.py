@@ -124,7 +124,9 @@ class Speaker:
         self.release()
 
     def in_words(self, cut: ev.PlaybackCut) -> ev.PlaybackCut:
-        """Given words are whole from the start, so the share of the audio that has come so far would say too much."""
+        """Words come ahead of their audio, so the share of what has been played so far would say too much."""
+        if cut.audio_ms and (withheld := self._withheld.get(cut.response_id)):
+            return structs.replace(cut, audio_ms=cut.audio_ms + int(sum(map(len, withheld)) / self._bytes_per_ms))
         if cut.response_id != self.given:
             return cut
         heard = heard_share(self.given_words, structs.replace(cut, audio_ms=self.given_ms))

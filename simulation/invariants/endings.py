@@ -1,5 +1,6 @@
 """What can end a reply without an answer, and which status each thing accounts for."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 from turnlog.core.limits import TOOL_ROUNDS
@@ -8,7 +9,7 @@ from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, read
 from turnlog.simulation.servers.truth import Item, Response
 
 _SEED_ITEMS = 128
-_FULL_SEED_CHARS = 15_000
+_FULL_SEED_CHARS = {"gpt-live": 15_000, "vertex": 39_000, "gemini": 250_000}  # a long entry more would not fit
 
 
 def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[str]:
@@ -49,11 +50,14 @@ def was_turned_down(call: Observed, tick: int, subjects: list[Subject] | None) -
 
 
 def seed_was_full(call: Observed, lacking: Subject | None = None) -> bool:
-    """A seed for GPT-Live had no room for a further message, and is without that one."""
-    seeds = [[fact for fact in facts if isinstance(fact, Item)] for facts in call.truth.conversations[1:]]
-    seeds = [seed for seed in seeds if not (lacking and any(map(lacking, seed)))]
-    is_full = any(len(seed) >= _SEED_ITEMS or sum(len(i.text) for i in seed) > _FULL_SEED_CHARS for seed in seeds)
-    return is_full and "gpt-live" in call.world.providers
+    """A seed had no room for a further message, and is without that one."""
+    for provider, facts in zip(call.world.providers[1:], call.truth.conversations[1:], strict=False):
+        seed = [fact for fact in facts if isinstance(fact, Item)]
+        is_full = sum(len(item.text) for item in seed) > _FULL_SEED_CHARS.get(provider, math.inf)
+        is_full |= provider == "gpt-live" and len(seed) >= _SEED_ITEMS
+        if is_full and not (lacking and any(map(lacking, seed))):
+            return True
+    return False
 
 
 def seed_had_blocked_speech(call: Observed) -> bool:

@@ -237,8 +237,9 @@ def speech_statuses(call: Observed) -> None:
     if len(call.world.providers) > 1 or call.provider not in ACKNOWLEDGING:
         return
     ends, ev = call.logged(turnlog.events.TranscriptEnded), turnlog.events
-    kinds = [frame.payload.get("type", "") for _, frame in call.world.reads if isinstance(frame.payload, dict)]
-    failures = sum(kind.endswith("transcription.failed") for kind in kinds)
+    frames = [frame.payload for _, frame in call.world.reads if isinstance(frame.payload, dict)]
+    idle = {frame["item_id"] for frame in frames if frame.get("type") == "input_audio_buffer.timeout_triggered"}
+    failures = sum(f.get("type", "").endswith("transcription.failed") and f["item_id"] not in idle for f in frames)
     is_right = sum(end.status == "failed" and end.error is not None for end in ends) == failures
     demand(is_right, "history.transcript_lost", f"{failures} transcripts failed, and the log has {ends}")
     for end in ends:

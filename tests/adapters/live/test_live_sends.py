@@ -1,5 +1,7 @@
 """What GPT-Live is sent, and the settings that it refuses."""
 
+import json
+
 import pytest
 from live_support import (
     DONE,
@@ -170,8 +172,10 @@ def test_a_session_is_forked_only_once_it_has_all_that_was_sent(steps, forks):
 
 @pytest.mark.parametrize(("text", "tokens", "kept"), [("abc", 20, 2), ("abc", 19, 1), ("a", 8192, 128)])
 def test_a_seed_has_the_newest_messages_that_fit(text, tokens, kept):
-    messages, left_out = config.seed_input([(str(n), Message("user", text)) for n in range(200)], tokens)
-    assert (len(messages), left_out) == (kept, [*map(str, range(200 - kept))])
+    adapter = Bench(profile={"seed_tokens": tokens}).adapter
+    adapter.open([(str(n), Message("user", text)) for n in range(200)])
+    assert len(json.loads(adapter.frames[-1])["session"]["input"]) == kept
+    assert adapter.events[-1].ids == (*map(str, range(200 - kept)),)
 
 
 def test_the_voice_gets_only_so_much_of_a_text():

@@ -568,3 +568,24 @@ def test_speech_that_a_second_drop_finds_still_waiting_is_not_sent_a_third_time(
             call.drop()
             call.advance(0.6)
         assert len(times_of(call, ev.SpeechResent)) == 1
+
+
+@pytest.mark.parametrize(("model", "count"), [("vertex:gemini-live-2.5-flash", 5), ("gemini:gemini-3.1-flash", 17)])
+def test_a_call_that_has_outgrown_geminis_context_survives_a_drop(model, count):
+    with Call(model) as call:
+        for _ in range(count):
+            call.send_pages()
+            call.heal()
+        question = call.send()
+        call.drop()
+    assert question.reply.status == "answered"
+    assert len(times_of(call, ev.ConnectionOpened)) == 2
+
+
+def test_a_commit_that_is_refused_does_not_put_off_the_end_of_geminis_silence():
+    with Call("gemini", turn_detection=None) as call:
+        call.send(respond=False)
+        call.advance(4)
+        call.commit_audio()
+        call.advance(12)
+        assert times_of(call, ev.InputJoined) == [10]

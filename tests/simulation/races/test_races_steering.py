@@ -509,3 +509,15 @@ def test_a_summary_does_not_cover_committed_speech_that_is_still_to_be_answered(
         assert [entry.kind for entry in call.session.history] == ["user"]
         call.steer.compact(0, given=True)
     assert [entry.covers for entry in call.session.history if entry.kind == "summary"] == [0]
+
+
+def test_words_whose_audio_was_waiting_behind_given_audio_do_not_count_as_heard():
+    with Call("openai", steers=True) as call:
+        call.send()
+        do.play(call, "begin call say")
+        call.steer.play(streamed=True)
+        do.play(call, "say say")
+        call.played()
+        call.interrupt()
+    cut = next(entry for entry in call.session.history if entry.kind == "cut")
+    assert len(cut.heard_text.split()) <= 1
