@@ -199,7 +199,10 @@ class RealtimeAdapter(Port):
         is_item = subject.startswith(("item", "invalid_tool_call_id"))
         request = None if is_item else next(iter(self.requests.outstanding), None)
         suspect = functools.partial(self.requests.suspect, request, error.problem)
-        may_be_item = not subject.startswith("response") and self.items.note_unnamed_error(error.problem, suspect)
+        may_be_item = not subject.startswith("response")
+        if is_item or (may_be_item and self.requests.is_ahead_of_items):
+            self.items.make_room_for_error()
+        may_be_item = may_be_item and self.items.note_unnamed_error(error.problem, suspect)
         if subject.startswith("item.") and len(self.items.unacknowledged) == 1:
             self.items.settle_unnamed_errors()  # it can be about no other
         elif not (may_be_item and self.items.acknowledges):

@@ -136,6 +136,11 @@ class Items:
         self._port.after_silence("unnamed error", UNNAMED_ERROR_SECONDS, self.settle_unnamed_errors)
         return True
 
+    def make_room_for_error(self) -> None:
+        """Errors come in order, so if this is one too many for our items, the first was about something else."""
+        if self._unnamed_errors and len(self._unnamed_errors) >= len(self.unacknowledged):
+            self._unnamed_errors.pop(0)[1]()
+
     def settle_unnamed_errors(self) -> None:
         self.passed(self.unacknowledged[: len(self._unnamed_errors)])
 

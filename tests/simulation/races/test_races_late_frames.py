@@ -611,3 +611,15 @@ def test_a_message_behind_a_request_that_was_turned_down_is_sent_again_after_a_d
         call.deliver_send()
         call.drop()
     assert question.reply.status == "answered"
+
+
+def test_a_request_and_the_message_behind_it_each_get_their_own_unnamed_error():
+    with Call("xai") as call:
+        call.hold_sends()
+        call.provider.turn_down_next_request()
+        request, message = call.request_reply(), call.send()
+        call.provider.refuse_next_item()
+        call.release()
+    errors = [record.event.error for record in call.app.records if record.event.type == "provider.error"]
+    assert message.reply.error == errors[1]
+    assert request.reply.error == (None if "rate_limit" in errors[0].code else errors[0])
