@@ -26,7 +26,7 @@ def what_fits(port: Adapter[Any], seed: Seed, tokens: int, most_messages: float 
             break
         kept.add(place)
     if left_out := {id: None for place, (id, _) in enumerate(seed) if place not in kept}:
-        port.emit(ev.SeedTrimmed(tuple(left_out), "the provider takes only so much"))
+        port.seed_losses.append(ev.SeedTrimmed(tuple(left_out), "the provider takes only so much"))
     if unseen := tuple(id for id in port.link.owed() if id in left_out):
-        port.emit(ev.ReplyGivenUp(unseen, "refused", _NO_ROOM))
+        port.seed_losses.append(ev.ReplyGivenUp(unseen, "refused", _NO_ROOM))
     return [entry for place, entry in enumerate(seed) if place in kept]

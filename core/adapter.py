@@ -145,6 +145,7 @@ class Adapter(ABC, Generic[P]):
         self.link = link
         self.clock = link.clock
         self.events: list[Event | Signal] = []
+        self.seed_losses: list[Event] = []  # logged once it is ready: after a failed dial, another may have room
         self.frames: list[bytes] = []
         self.ready = False
         self._ids_made = 0

@@ -115,7 +115,7 @@ class LiveAdapter(Port):
 
     def _seeded(self, seed: Seed) -> list[Json]:
         if with_images := tuple(id for id, said in seed if isinstance(said, Message) and said.images):
-            self.emit(ev.SeedTrimmed(with_images, "the provider takes only text"))
+            self.seed_losses.append(ev.SeedTrimmed(with_images, "the provider takes only text"))
         texts = [(id, said) for id, said in seed if seeds.text_of(said)]
         kept = seeds.what_fits(self, texts, self.profile.seed_tokens, config.SEED_MESSAGES)
         return [config.seed_message(said) for _, said in kept]

@@ -125,7 +125,7 @@ class Engine:
             (self.ledger.conversation.seed()[0], []) if resumes else seed_for(self.ledger, adapter.profile, untold)
         )
         standby.basis = (self.setup, self.ledger.conversation.seed(), untold)
-        adapter.emit(*trimmed)
+        adapter.seed_losses += trimmed
         adapter.open(seed)
 
     def can_connect(self, standby: Connection) -> bool:

@@ -45,6 +45,7 @@ class Intake:
         if connection.phase is HANDSHAKING and adapter.ready:
             connection.accept()
             self.resending.opened()
+            adapter.events[:0] = adapter.seed_losses
         while adapter.events:
             taken, adapter.events = adapter.events, []
             for item in taken:

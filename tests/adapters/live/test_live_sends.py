@@ -175,7 +175,7 @@ def test_a_seed_has_the_newest_messages_that_fit(text, tokens, kept):
     adapter = Bench(profile={"seed_tokens": tokens}).adapter
     adapter.open([(str(n), Message("user", text)) for n in range(200)])
     assert len(json.loads(adapter.frames[-1])["session"]["input"]) == kept
-    assert adapter.events[-1].ids == (*map(str, range(200 - kept)),)
+    assert adapter.seed_losses[-1].ids == (*map(str, range(200 - kept)),)
 
 
 def test_the_voice_gets_only_so_much_of_a_text():

@@ -589,3 +589,18 @@ def test_a_commit_that_is_refused_does_not_put_off_the_end_of_geminis_silence():
         call.commit_audio()
         call.advance(12)
         assert times_of(call, ev.InputJoined) == [10]
+
+
+def test_a_seed_that_no_provider_got_costs_no_question():
+    with Call(["gpt-live", "xai"]) as call:
+        questions = [call.send_pages() for _ in range(4)]
+        call.fail_over()
+    assert [question.reply.status for question in questions] == ["answered"] * 4
+
+
+def test_dials_with_a_trimmed_seed_do_not_put_off_the_reply_timeout():
+    with Call("openai", reply_timeout=5) as call:
+        question = call.send_pages()
+        call.outage(9)
+        call.advance(5.1)
+        assert question.reply.status == "timed_out" and not times_of(call, ev.SeedTrimmed)
