@@ -273,7 +273,8 @@ class Timeline(Fold):
             return
         for prompt in self._prompts_of(response):
             if prompt in self._waiting and prompt in response.waits:
-                heard = [response, *(other for other in self.responses.values() if prompt in self._prompts_of(other))]
+                audible = (other for other in self.responses.values() if not other.withheld)
+                heard = [response, *(other for other in audible if prompt in self._prompts_of(other))]
                 waits = (each.waits[prompt] for each in heard if each.waits and prompt in each.waits)
                 self.done.append(min(waits, key=lambda wait: wait.end))
             self._stop_waiting(prompt)

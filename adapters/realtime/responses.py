@@ -113,6 +113,10 @@ class Responses:
             return self.active
         return None if wire_id in self._ids else self._start(wire.Response(wire_id))
 
+    def _given_up(self, wire_id: str | None) -> _Response | None:
+        response = self._recent.get(self._ids.get(wire_id, ""))
+        return response if response and response.given_up else None
+
     def done(self, frame: wire.Frame) -> None:
         done = frame.response or wire.Response()
         wire_id = done.id or frame.response_id
@@ -120,7 +124,7 @@ class Responses:
         if id := response.id if response else self._ids.get(wire_id):
             self._bill(id, frame.usage or done.usage)
         if response is None:
-            if (late := self._recent.get(id or "")) and late.given_up:
+            if late := self._given_up(wire_id):
                 late.given_up, late.truncated = False, {}
                 self._send_truncates(late)
                 self._requests.response_ended("failed")
@@ -220,6 +224,10 @@ class Responses:
         if response := self._find(frame.response_id):
             response.audio[frame.item_id] = response.audio.get(frame.item_id, 0) + len(data)
             self._port.events.append(AudioReceived(response.id, data))
+        elif late := self._given_up(frame.response_id):  # nobody hears this, so it is truncated at its end
+            if late.heard is None:
+                late.heard = {item_id: self._length_of(size) for item_id, size in late.audio.items()}
+            late.audio[frame.item_id] = late.audio.get(frame.item_id, 0) + len(data)
 
     def text(self, frame: wire.Frame) -> None:
         if frame.delta and (response := self._find(frame.response_id)):

@@ -164,7 +164,7 @@ class Engine:
 
     def disconnect(self, ending: Ending) -> None:
         alive_at = self.connection.liveness.alive_at if self.connection else self.clock.now
-        self._release_connection()
+        self.release_connection()
         self._resending.drop(ev.ConnectionDropped(ending.reason, ending.error, ending.close_code), alive_at)
         self.speaker.playback.remote.clear()
 
@@ -185,7 +185,7 @@ class Engine:
             self.connection.leave(Ending("closed", None))
 
     def end(self, ended: ev.SessionEnded, *, had_listener: bool) -> None:
-        self._release_connection()
+        self.release_connection()
         self.microphone.drop_all()
         self._log_lost_audio("the session ended")
         if ended.reason == "hangup" and self.speaker.playback.remote:
@@ -366,7 +366,7 @@ class Engine:
             self.microphone.lost_bytes = 0
             self.ledger.record(ev.AudioDiscarded(round(lost / self.microphone.bytes_per_ms), reason))
 
-    def _release_connection(self) -> None:
+    def release_connection(self) -> None:
         if self.connection:
             self.connection.adapter.close()
             self._intake.take(self.connection)

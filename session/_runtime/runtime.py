@@ -122,6 +122,8 @@ class Runtime:
             self.move("close")
             suspends, had_listener = self.phase is SUSPENDING, self.streams.audio.was_read
             self.move("socket closed")
+            self.engine.release_connection()
+            self._publish_audio()  # a converter's last samples, which must not be recorded behind the log's end
             if suspends:
                 self.engine.suspend(had_listener=had_listener)
             else:

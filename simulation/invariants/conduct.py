@@ -115,7 +115,8 @@ def heeds_endings(call: Observed) -> None:
         if _FOR_GOOD.search(str(said)) and not (app.process or app.steers):
             name = world.providers[connection : connection + 1]
             used = sum(isinstance(record.event, ev.ConnectionOpened) for record in app.records)  # not a standby
-            is_redialled = name and name[0] in world.providers[connection + 1 : used]
+            left_standby = bool(world.standbys) and name != world.providers[-1:]  # it was dialled before the refusal
+            is_redialled = name and name[0] in world.providers[connection + 1 + left_standby : used]
             demand(not is_redialled, "call.ended", f"{name} was dialled again after {said}")
         has_hung_up = call.settings.get("call_id") and (said == Close(1000) or "'remote_hangup'" in str(said))
         if has_hung_up and not (app.process or app.error or call.closed_by_app or app.hung_up_at is not None):

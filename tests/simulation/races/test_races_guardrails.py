@@ -4,6 +4,7 @@ import pytest
 from field_support import logged, reconnect_while_the_second_word_plays, seeded_replies
 
 from turnlog import events as ev
+from turnlog.projections.latency import latency
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
 
@@ -253,3 +254,16 @@ def test_a_seeded_reply_that_is_then_blocked_is_taken_back_whole_though_part_of_
         call.check_flags(0)
         kept = seeded_replies(call)
     assert (seeded, kept) == (["first second"], [])
+
+
+def test_a_wait_ends_at_the_first_audio_that_is_released_though_a_second_try_is_held():
+    with Call("voice-live", guardrail={"hold_audio": True, "timeout": 600}, steers=True) as call:
+        call.steer.say(interruptible=False)
+        call.send_audio()
+        call.provider.begin()
+        call.advance(2)
+        do.play(call, "say user_starts begin say")
+        call.advance(2)
+        call.check_passes(0)
+        call.advance(2)
+    assert latency(call.app.records).replies[0].seconds == 4

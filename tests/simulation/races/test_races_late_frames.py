@@ -623,3 +623,11 @@ def test_a_request_and_the_message_behind_it_each_get_their_own_unnamed_error():
     errors = [record.event.error for record in call.app.records if record.event.type == "provider.error"]
     assert message.reply.error == errors[1]
     assert request.reply.error == (None if "rate_limit" in errors[0].code else errors[0])
+
+
+def test_a_converters_last_samples_are_recorded_ahead_of_the_end_of_the_log():
+    with Call("gemini", record="audio", audio_format=turnlog.AudioFormat("pcm16", 16000)) as call:
+        call.send()
+        do.play(call, "begin say finish")
+        call.close()
+    assert call.app.records[-1].event.type == "session.ended"

@@ -238,3 +238,12 @@ def test_a_question_is_asked_as_soon_as_a_response_that_timed_out_has_ended():
         call.send()
         do.play(call, "say finish")
         assert call.server.can("begin")
+
+
+def test_the_model_forgets_what_it_said_after_its_reply_had_timed_out():
+    with Call("openai", variants={"openai": {"slow_cancel": True}}, reply_timeout=11) as call:
+        call.send()
+        do.play(call, "begin say")
+        call.advance(12)
+        call.provider.say()
+    assert call.truth.responses[0].truncated_ms == 200
