@@ -45,7 +45,11 @@ class Dialer:
         return self._redials.targets
 
     def aim_at(self, targets: Sequence[Target]) -> None:
-        self._redials.targets = list(targets)
+        """A dial to the model that the call is leaving is given up, or that model would answer once more."""
+        self._redials.targets, line = list(targets), self._runtime.line
+        left = line.connection if line and line.target.model.name != targets[0].model.name else None
+        if left and left.phase is HANDSHAKING:
+            left.leave(Ending("rollover", None))
         self._wake()
 
     def react(self, event: ev.Event) -> None:

@@ -12,11 +12,13 @@ from turnlog.simulation.explore.run import Chooser, Step, T, shrink
 from turnlog.simulation.findings.triggers import triggers
 from turnlog.simulation.invariants import Violation
 from turnlog.simulation.invariants.replies import accuracy
+from turnlog.simulation.world.call import Call
 
 STEPS = range(15, 66)
 LOPSIDED_SHARE = 0.5
 LONGEST_SECONDS = 150  # of a lopsided call, whose loops can be all waiting
-MOST_RECORDS = 400  # or a loop of calls would pass the limit for one response
+MOST_RECORDS = 400
+MOST_CALLS = 120  # or a loop of them, unread, would pass the limit for one response
 MOST_FAILURES = 3  # shrinking is slow, and more would mostly be the same fault
 
 
@@ -66,10 +68,12 @@ def play_seed(provider: str, seed: str, *, typed: bool = False) -> Run:
         return run.play(step for _ in range(choose(STEPS)) if (step := run.choose(choose)))
     run = Run(choose_scene(provider, choose, boost=2))
     steps = islice(_lopsided_steps(run, choose), 2 * STEPS[-1])
-    call = run.call
-    return run.play(
-        takewhile(lambda _: call.world.loop.time() < LONGEST_SECONDS and len(call.app.records) < MOST_RECORDS, steps)
-    )
+    return run.play(takewhile(lambda _: _is_short(run.call), steps))
+
+
+def _is_short(call: Call) -> bool:
+    calls = sum(len(response.calls) for response in call.truth.responses)
+    return call.world.loop.time() < LONGEST_SECONDS and len(call.app.records) < MOST_RECORDS and calls < MOST_CALLS
 
 
 def _lopsided_steps(run: Run, choose: Chooser) -> Iterator[Step]:

@@ -53,7 +53,7 @@ def second_chance(call: Observed) -> None:
     if not (last and read(last.ended) and last.status == "completed") or call.is_gone(last):
         return
     is_first = all(made.completed for response in earlier for made in response.calls)
-    refusals = call.logged(ev.InputRejected)  # a later prompt takes over, and the app is told if that fails
+    refusals = call.logged(ev.InputRejected) or call.truth.turned_down  # a later prompt takes over, or the app is told
     was_stopped = call.cuts or call.app.flagged or call.timeouts or refusals or "limits" in call.settings
     is_broken = any(not (made.completed or made.hosted) for made in last.calls)
     demand(was_stopped or not (is_first and is_broken), "reply.retry", "nothing was said after a broken call")

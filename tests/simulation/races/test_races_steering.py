@@ -521,3 +521,14 @@ def test_words_whose_audio_was_waiting_behind_given_audio_do_not_count_as_heard(
         call.interrupt()
     cut = next(entry for entry in call.session.history if entry.kind == "cut")
     assert len(cut.heard_text.split()) <= 1
+
+
+def test_a_handoff_gives_up_a_dial_to_the_model_that_it_leaves():
+    with Call(["openai", "xai"], steers=True, record="frames") as call:
+        call.hold_frames()
+        call.drop()
+        question = call.send()
+        call.steer.hand_off()
+    assert question.reply.status == "answered"
+    assert {call.world.providers[response.connection] for response in call.truth.responses} == {"xai"}
+    assert sum(record.event.type == "connection.opened" for record in call.app.records) == 2
