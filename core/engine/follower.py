@@ -34,6 +34,7 @@ class Follower:
         self._speaker = Speaker(ledger, setup.output_format, hold_audio=False)
         self._repeats = Repeats(ledger, [])
         self._overtaken: set[str] = set()  # inputs that were unacknowledged when a later item was
+        self._unconfirmed: list[str] = []  # texts that our timers gave up on; the client's need not have
         self._configured = False
         self._early: list[bytes] = []  # a result for a call that is not yet whole, and what was sent after it
         self._early_call = ""
@@ -121,7 +122,8 @@ class Follower:
         cut_speech += [said.text for said in spoken[-1:] if isinstance(said, Message)]
         ledger.drop(ev.ConnectionDropped(ending.reason, ending.error, code))
         ledger.forget_unseeded_calls()
-        self._repeats = Repeats(ledger, self._repeats.expected + cut_speech)
+        self._repeats = Repeats(ledger, self._repeats.expected + self._unconfirmed + cut_speech)
+        self._unconfirmed = []
         self._link.serial = self._ledger.log.length
         self._adapter = self._new_adapter(self._setup, self._link)
 
@@ -213,6 +215,8 @@ class Follower:
                 in_flight = self._ledger.outbox.in_flight
                 if isinstance(item, ev.InputJoined) and isinstance(in_flight.get(item.id), Said):
                     self._overtaken.update(takewhile(item.id.__ne__, in_flight))
+                if isinstance(item, ev.InputJoined) and isinstance(said := in_flight.get(item.id), Message):
+                    self._unconfirmed = [] if item.confirmed else [*self._unconfirmed, said.text]
                 if isinstance(item, ev.InputRejected):
                     self._repeats.note_refusal(in_flight.get(item.id))
                 if isinstance(item, ev.ResponseStarted) or (isinstance(item, ev.SpeechStarted) and item.expects_reply):

@@ -103,6 +103,8 @@ def request_crossed_own_reply(call: Observed, taken_for_it: tuple[str, ...]) -> 
     own = [r for r in call.truth.responses if r.id in taken_for_it and not r.requested]
     crossed = any(refusal.sent_tick < read_tick(r.shown) for r in own for refusal in call.truth.refusals)
     crossed |= any(response.crossed_by for response in own)
+    unnamed = call.truth.turned_down if call.provider == "xai" else ()  # nothing says that the error was the request's
+    crossed |= any(read(error, read_tick(response.shown)) for error in unnamed for response in own)
     return crossed and call.provider != "gpt-live" and call.excuse("unnamed_delegation")
 
 

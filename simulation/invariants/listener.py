@@ -227,8 +227,8 @@ def context(call: Observed) -> None:
     """The cuts in history have been checked against the listener, so here they can say what was heard."""
     server = call.world.server
     heard = {entry.response_id: entry.heard_ms for entry in call.state.history if isinstance(entry, CutEntry)}
-    abandoned = given_up(call)
-    heard = {entry.id: entry.audio_ms for entry in entries_of(call) if entry.id in abandoned} | heard
+    taken = {entry.id: entry.audio_ms for entry in entries_of(call)}
+    heard = {id: taken.get(id, 0) for id in given_up(call)} | heard
     for response in server.conversation if call.truncates else ():
         if isinstance(response, Response) and response.connection == server.connection:
             generated = sum(ms for _, ms in response.audio)

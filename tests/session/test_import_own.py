@@ -122,3 +122,13 @@ def test_a_text_that_was_in_doubt_and_then_refused_is_new_when_it_comes_again():
         call.drop()
         call.send("Hello?")
     assert story(reimported(call.session.log).history).count("U Hello?") == 1
+
+
+def test_a_message_that_the_client_waited_longer_for_than_the_import_is_there_once():
+    with Call("gpt-live", call_id="rtc_1", record="frames") as call:
+        for _ in range(5):
+            call.fail_next_dial()
+        call.freeze()
+        call.send()
+        call.advance(12)
+    assert sum(entry.kind == "user" for entry in reimported(call.session.log).history) == 1
