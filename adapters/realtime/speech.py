@@ -126,7 +126,10 @@ class Speech:
                 self._expected = [id]
                 port.emit(ev.ReplyRequested((id,)))
             self._last_committed = None
-            port.after_silence(id, _COMMIT_SECONDS, lambda: self._commit_overdue(id))
+            self._await_commit(id)
+
+    def _await_commit(self, id: str) -> None:
+        self._port.after_silence(id, _COMMIT_SECONDS, lambda: self._commit_overdue(id))
 
     def _commit_overdue(self, id: str) -> None:
         """Its acknowledgement was taken for the provider's own commit, or none came, as on xAI after silence."""
@@ -157,6 +160,8 @@ class Speech:
             return
         port.stop_timer("speech")
         self._requests.speech_began()
+        if self.commit_is_unheard:
+            self._await_commit(self.commits[0])  # it is slow, and not of silence
         if known:
             known.stopped = False
             known.causes += self._responses.drop_premature(known.id)

@@ -212,11 +212,12 @@ class Resending:
         if (turn := ledger.lifecycle.turns.get(id)) is None or not is_kept:
             return False
         is_being_spoken = not (turn.commit_id or self._turns[id].stopped)
-        behind = dropwhile(id.__ne__, (entry for entry, _ in ledger.conversation.seed()[0]))
+        behind = [*dropwhile(id.__ne__, (entry for entry, _ in ledger.conversation.seed()[0]))]
         is_answered = any(reply.chars or name in ledger.audio_ms for name, reply in self._replies_to(id).items())
         is_overtaken = is_answered or any(entry not in self._turns for entry in behind)
         has_enough_words = turn.chars and (is_overtaken or self._turns[id].began_at < self._whole_since)
-        is_for_the_app = not (self._turns[id].was_owed or is_overtaken)
+        was_passed = is_answered or not ledger.lifecycle.response_ids.isdisjoint(behind)
+        is_for_the_app = not (self._turns[id].was_owed or was_passed)
         is_due = self._is_owed(id) or self._turns[id].outlasted_reply
         return (is_due or is_being_spoken or is_for_the_app) and not has_enough_words
 

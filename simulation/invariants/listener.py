@@ -84,7 +84,7 @@ class Listener:
             at = barge_ins[0].read_at if barge_ins else call.world.loop.time()
             at = min([at, *(when for when, chunk in given if chunk.clear)])  # a step can go on past it
             for number, (sooner, chunk) in enumerate(given if cleared else ()):  # a stream goes on while time passes
-                if sooner < at and chunk.response_id.startswith("given"):
+                if sooner < at and (chunk.response_id.startswith("given") or not cuts):
                     self._play(sooner, chunk)
                     given[number] = (sooner, structs.replace(chunk, clear=True))  # not to be played twice
             played_ms = app.interruptions[interruptions[0]] if interruptions else None

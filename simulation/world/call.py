@@ -244,12 +244,14 @@ class Call(WorldSteps):
         self.settle()
 
     def approve(self, which: int = 0) -> None:
-        self.app.approved[id := self.open_approvals[which]] = self.world.next_tick()
+        id = self.open_approvals[which]
+        if self.session.state != "closing":  # or the app is told that it came too late
+            self.app.approved[id] = self.world.next_tick()
         self.do(self.session.approve(id))
 
     def reject(self, which: int = 0) -> None:
         id = self.open_approvals[which]
-        if self.session.state != "closing":  # or the app is told that it came too late
+        if self.session.state != "closing":
             self.app.flagged.append((self.world.next_tick(), id))
         self.do(self.session.reject(id))
 

@@ -604,3 +604,24 @@ def test_dials_with_a_trimmed_seed_do_not_put_off_the_reply_timeout():
         call.outage(9)
         call.advance(5.1)
         assert question.reply.status == "timed_out" and not times_of(call, ev.SeedTrimmed)
+
+
+def test_speech_with_no_words_yet_is_sent_again_though_the_app_has_sent_a_message_behind_it():
+    with Call("openai", turn_detection={"type": "server_vad", "create_response": False}) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops")
+        call.send()
+        call.drop()
+        assert times_of(call, ev.SpeechResent) == [0]
+
+
+def test_a_commit_whose_speech_xai_reports_at_the_last_moment_is_not_refused():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        commit = call.commit_audio()
+        call.advance(4.9)
+        call.hold_frames()
+        call.server.proceed()
+        call.deliver_frame()
+        call.advance(0.7)
+    assert commit.reply.status == "answered"
