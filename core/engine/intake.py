@@ -107,9 +107,9 @@ class Intake:
         """After a broken call: once in a row, and only if the model is not about to speak anyway."""
         rounds = self.ledger.rounds
         (response_id, cause), *later = rounds.broken.items()
-        if response_id in just_ended and not (
-            later or response_id in rounds.blocked or self.ledger.conversation.causes()
-        ):
+        conversation = self.ledger.conversation
+        prompts = conversation.causes().keys() - {id for id, said in conversation.directions.items() if said.given}
+        if response_id in just_ended and not (later or response_id in rounds.blocked or prompts):
             is_voided = cause in rounds.calls and rounds.calls[cause].voided
             self.ledger.record(ev.ReplyWanted(response_id if is_voided else cause))
 

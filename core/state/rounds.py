@@ -39,7 +39,7 @@ class Rounds(Fold):
         # Since the user last said something, or the model answered in words:
         self.in_a_row: dict[str, None] = {}  # the responses that made calls
         self.broken: dict[str, str] = {}  # those with a broken call, each with the cause to answer for it
-        self._filler: set[str] = set()  # what tools had said meanwhile, which is no answer
+        self._filler: set[str] = set()  # what tools had said meanwhile, and given audio: neither is an answer
         self._setup = Setup(model="")
         self._round = ("", self._setup)  # as of a response's first call, which may hand off ahead of the others
 
@@ -56,7 +56,8 @@ class Rounds(Fold):
 
     @on(ev.InputQueued, ev.SpeechJoined)
     def _prompted(self, event: ev.InputQueued | ev.SpeechJoined) -> None:
-        if isinstance(event, ev.InputQueued) and isinstance(event.content, Request) and event.content.during:
+        request = event.content if isinstance(event, ev.InputQueued) else None
+        if isinstance(event, ev.InputQueued) and isinstance(request, Request) and (request.during or request.given):
             self._filler.add(event.id)
         elif isinstance(event, ev.SpeechJoined) or event.respond:
             self.in_a_row, self.broken = {}, {}

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator
 
+import turnlog
 from turnlog.core.limits import TOOL_ROUNDS
 from turnlog.simulation.invariants.answers import Subject, round_of
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, read, read_since, read_tick
 from turnlog.simulation.servers.truth import Item, Response
 
+_REPORT_SECONDS = 10  # not imported, or the check would follow a defect in the product's
 _SEED_ITEMS = 128
 _FULL_SEED_CHARS = {"gpt-live": 15_000, "vertex": 39_000, "gemini": 250_000}  # a long entry more would not fit
 
@@ -15,7 +17,8 @@ _FULL_SEED_CHARS = {"gpt-live": 15_000, "vertex": 39_000, "gemini": 250_000}  # 
 def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[str]:
     """Those that are accounted for by what has befallen these responses since `tick`."""
     work = list(work)
-    if sum(bool(response.calls) for response in work) > TOOL_ROUNDS:
+    rounds = [response for response in call.truth.responses if response.calls]
+    if any(response in work for response in rounds[TOOL_ROUNDS:]):
         yield "failed"
     if "gpt-live" in call.world.providers:
         work += filter(call.is_live_speech, call.truth.responses)  # tied to no input, so any may have been the answer
@@ -58,6 +61,13 @@ def seed_was_full(call: Observed, lacking: Subject | None = None) -> bool:
         if is_full and not (lacking and any(map(lacking, seed))):
             return True
     return False
+
+
+def reports_stopped(call: Observed, after: float = 0) -> bool:
+    """Playback was cut when something that must be heard had waited its time for the app's report."""
+    since = [sent.wait.at for sent in call.app.inputs if sent.wait and (sent.given or sent.guarded)]
+    cuts = [record.at for record in call.app.records if isinstance(record.event, turnlog.events.PlaybackCut)]
+    return bool(call.app.played and since and cuts) and cuts[-1] >= max(after, min(since) + _REPORT_SECONDS)
 
 
 def seed_had_blocked_speech(call: Observed) -> bool:

@@ -10,7 +10,6 @@ from turnlog.simulation.world.app import Input
 
 _ANSWERS = ("answered", "silent")
 _BUSY_REFUSALS = 6
-_REPORT_SECONDS = 10  # not imported, or the check would follow a defect in the product's
 
 
 def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool:
@@ -39,18 +38,11 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
         return input.may_be_empty or audio_was_lost or failed_over or any(read(item.refused) for item in refused)
     if reply.status == "interrupted" and input.guarded:
         return True  # `steer.heard` judges that
-    if reply.status == "interrupted" and _reports_stopped(call):
+    if reply.status == "interrupted" and endings.reports_stopped(call):
         return True  # the app's reports stopped, which ends all playback
     if reply.status == "blocked" and (endings.seed_had_blocked_speech(call) or call.objections_to(input.text or "")):
         return True
     return reply.status in endings.statuses(call, input.tick, work)
-
-
-def _reports_stopped(call: Observed) -> bool:
-    """Playback was cut when something that must be heard had waited its time for the app's report."""
-    since = [sent.wait.at for sent in call.app.inputs if sent.wait and (sent.given or sent.guarded)]
-    cuts = [record.at for record in call.app.records if isinstance(record.event, turnlog.events.PlaybackCut)]
-    return bool(call.app.played and since and cuts) and cuts[-1] >= min(since) + _REPORT_SECONDS
 
 
 def in_order(call: Observed, reply: turnlog.Reply) -> None:

@@ -135,6 +135,7 @@ def hang_up(call: Observed) -> None:
         cut_off = [wait for wait in app.waits if wait.to and wait.reply and wait.reply.status == "closed"]
         cut_off = [wait for wait in cut_off if wait.at < app.hung_up_at and wait.ended_at]
         has_cause = call.cuts or call.ignored_barge_ins or app.flagged or call.doubts or app.process
+        has_cause = has_cause or endings.reports_stopped(call, last.at)
         unheard = [event for event in at_end if isinstance(event, ev.PlaybackCut) and not has_cause]
         if call.provider == "gpt-live":  # it can begin to speak unasked while we wait for its last bill
             since = (record.event for record in app.records[asked:])

@@ -532,3 +532,15 @@ def test_a_handoff_gives_up_a_dial_to_the_model_that_it_leaves():
     assert question.reply.status == "answered"
     assert {call.world.providers[response.connection] for response in call.truth.responses} == {"xai"}
     assert sum(record.event.type == "connection.opened" for record in call.app.records) == 2
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.parametrize("plays_first", [False, True])
+def test_given_audio_does_not_cost_the_model_its_turn_after_a_broken_call(plays_first, streamed):
+    with Call("openai", steers=True) as call:
+        call.send()
+        call.provider.begin()
+        steps = [call.provider.call_with_broken_arguments, lambda: call.steer.play(streamed=streamed)]
+        for step in reversed(steps) if plays_first else steps:
+            step()
+    assert len(call.truth.responses) == 2
