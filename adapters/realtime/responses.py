@@ -79,6 +79,8 @@ class Responses:
         response = _Response(id, announced.id, CallAssembler(id))
         self._attribute(response, announced.metadata)
         self._requests.response_began()
+        for late in [each for each in self._recent.values() if each.given_up]:
+            self._is_over(late)  # its end may never come
         if earlier := self.active:
             port.after(earlier, _LATE_END_SECONDS, lambda: self._end(earlier, "interrupted", inferred=True))
         self.active = self._open[announced.id] = self._recent[id] = response
@@ -117,6 +119,10 @@ class Responses:
         response = self._recent.get(self._ids.get(wire_id, ""))
         return response if response and response.given_up else None
 
+    def _is_over(self, given_up: _Response) -> None:
+        given_up.given_up, given_up.truncated = False, {}
+        self._send_truncates(given_up)
+
     def done(self, frame: wire.Frame) -> None:
         done = frame.response or wire.Response()
         wire_id = done.id or frame.response_id
@@ -125,8 +131,7 @@ class Responses:
             self._bill(id, frame.usage or done.usage)
         if response is None:
             if late := self._given_up(wire_id):
-                late.given_up, late.truncated = False, {}
-                self._send_truncates(late)
+                self._is_over(late)
                 self._requests.response_ended("failed")
             return
         for index, item in enumerate(done.output or ()):
@@ -318,10 +323,13 @@ class Responses:
 
     def truncate(self, id: str, heard_ms: int) -> None:
         if response := self._recent.get(id):
-            response.heard = {}
+            earlier, response.heard = response.heard, {}
             for item_id, size in response.audio.items():
-                response.heard[item_id] = heard = min(heard_ms, self._length_of(size))
+                most = self._length_of(size) if earlier is None else earlier.get(item_id, 0)
+                response.heard[item_id] = heard = min(heard_ms, most)
                 heard_ms -= heard
+                if earlier is not None and heard < most:
+                    response.truncated.pop(item_id, None)
             self._send_truncates(response)
 
     def _send_truncates(self, response: _Response) -> None:

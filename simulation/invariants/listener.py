@@ -227,13 +227,15 @@ def context(call: Observed) -> None:
     """The cuts in history have been checked against the listener, so here they can say what was heard."""
     server = call.world.server
     heard = {entry.response_id: entry.heard_ms for entry in call.state.history if isinstance(entry, CutEntry)}
-    taken = {entry.id: entry.audio_ms for entry in entries_of(call)}
-    heard = {id: taken.get(id, 0) for id in given_up(call)} | heard
+    taken, abandoned = {entry.id: entry.audio_ms for entry in entries_of(call)}, given_up(call)
+    heard = {id: taken.get(id, 0) for id in abandoned} | heard
     for response in server.conversation if call.truncates else ():
         if isinstance(response, Response) and response.connection == server.connection:
             generated = sum(ms for _, ms in response.audio)
             kept, wanted = generated - response.truncated_ms, heard.get(response.id or "", generated)
             right = abs(kept - wanted) <= 1 or not generated or endings.reported_as_empty(response)
+            may_go_on = response.id in abandoned and response is call.truth.responses[-1]  # xAI may never end it
+            right |= may_go_on and "response.done" not in str(response.ended and response.ended.payload)
             demand(right, "audio.context", f"the provider keeps {kept} ms of {response.id}, and {wanted} was heard")
 
 

@@ -247,3 +247,23 @@ def test_the_model_forgets_what_it_said_after_its_reply_had_timed_out():
         call.advance(12)
         call.provider.say()
     assert call.truth.responses[0].truncated_ms == 200
+
+
+def test_a_reply_that_timed_out_is_truncated_again_if_the_app_had_played_less():
+    with Call("xai", variants={"xai": {"slow_cancel": True}}, reply_timeout=11) as call:
+        call.send()
+        do.play(call, "begin say")
+        call.advance(12)
+        do.play(call, "say take_cancel")
+        call.interrupt(130)
+    assert call.truth.responses[0].truncated_ms == 270
+
+
+def test_a_reply_that_timed_out_and_never_ends_is_truncated_when_the_next_begins():
+    with Call("xai", variants={"xai": {"slow_cancel": True}}, turn_detection=None, reply_timeout=11) as call:
+        call.send()
+        call.provider.begin()
+        call.advance(12)
+        call.provider.say()
+        call.send_audio()
+    assert call.truth.responses[0].truncated_ms == 200
