@@ -80,7 +80,7 @@ class Responses:
         self._attribute(response, announced.metadata)
         self._requests.response_began()
         for late in [each for each in self._recent.values() if each.given_up]:
-            self._is_over(late)  # its end may never come
+            self._truncate_given_up(late)  # its end may never come
         if earlier := self.active:
             port.after(earlier, _LATE_END_SECONDS, lambda: self._end(earlier, "interrupted", inferred=True))
         self.active = self._open[announced.id] = self._recent[id] = response
@@ -119,9 +119,10 @@ class Responses:
         response = self._recent.get(self._ids.get(wire_id, ""))
         return response if response and response.given_up else None
 
-    def _is_over(self, given_up: _Response) -> None:
-        given_up.given_up, given_up.truncated = False, {}
-        self._send_truncates(given_up)
+    def _truncate_given_up(self, late: _Response) -> None:
+        """The provider has stopped work on it."""
+        late.given_up, late.truncated = False, {}
+        self._send_truncates(late)
 
     def done(self, frame: wire.Frame) -> None:
         done = frame.response or wire.Response()
@@ -131,7 +132,7 @@ class Responses:
             self._bill(id, frame.usage or done.usage)
         if response is None:
             if late := self._given_up(wire_id):
-                self._is_over(late)
+                self._truncate_given_up(late)
                 self._requests.response_ended("failed")
             return
         for index, item in enumerate(done.output or ()):

@@ -213,10 +213,10 @@ class Follower:
                 self._ending = item.ending
             elif isinstance(item, ev.Event):
                 in_flight = self._ledger.outbox.in_flight
-                if isinstance(item, ev.InputJoined) and isinstance(in_flight.get(item.id), Said):
+                if isinstance(item, ev.InputJoined) and isinstance(said := in_flight.get(item.id), Said):
                     self._overtaken.update(takewhile(item.id.__ne__, in_flight))
-                if isinstance(item, ev.InputJoined) and isinstance(said := in_flight.get(item.id), Message):
-                    self._unconfirmed = [] if item.confirmed else [*self._unconfirmed, said.text]
+                    if isinstance(said, Message):
+                        self._unconfirmed = [] if item.confirmed else [*self._unconfirmed, said.text]
                 if isinstance(item, ev.InputRejected):
                     self._repeats.note_refusal(in_flight.get(item.id))
                 if isinstance(item, ev.ResponseStarted) or (isinstance(item, ev.SpeechStarted) and item.expects_reply):

@@ -56,11 +56,11 @@ class Rounds(Fold):
 
     @on(ev.InputQueued, ev.SpeechJoined)
     def _prompted(self, event: ev.InputQueued | ev.SpeechJoined) -> None:
-        request = event.content if isinstance(event, ev.InputQueued) else None
-        if isinstance(event, ev.InputQueued) and isinstance(request, Request) and (request.during or request.given):
-            self._filler.add(event.id)
-        elif isinstance(event, ev.SpeechJoined) or event.respond:
-            self.in_a_row, self.broken = {}, {}
+        match event:
+            case ev.InputQueued(id=id, content=Request() as request) if request.during or request.given:
+                self._filler.add(id)
+            case ev.SpeechJoined() | ev.InputQueued(respond=True):
+                self.in_a_row, self.broken = {}, {}
 
     @on(ev.ResponseEnded)
     def _response_ended(self, event: ev.ResponseEnded) -> None:
