@@ -39,7 +39,7 @@ class Lookout:
             self._end_stalled_responses(connection, error)
             self.watchdog.progress_at = now
             connection.leave(Ending("read_failed", error))  # the provider would refuse or queue another request
-        elif now >= connection.rollover.earliest:
+        elif self._is_to_move(connection, now):
             step = connection.rollover.next_step(
                 now, self.ledger, adapter, self.resending.is_quiet, self.speaker.heard_at
             )
@@ -51,6 +51,14 @@ class Lookout:
             connection.wanted_standby = connection.wanted_standby or "socket"
         else:
             connection.wanted_standby = step
+
+    def _is_to_move(self, connection: Connection, now: float) -> bool:
+        """Half a stall's time, so that a question which comes at once is moved before it has been refused for good."""
+        seconds = None if connection.adapter.setup.call_id else self.stall_seconds
+        connection.rollover.is_stuck = bool(seconds and self.watchdog.model_is_gone(now, seconds / 2))
+        if connection.rollover.is_stuck:
+            connection.rollover.at_next_pause(now)
+        return now >= connection.rollover.earliest
 
     def busy_until(self) -> float:
         """A provider may send nothing while the caller speaks, and may end a turn only once it has been heard."""

@@ -29,6 +29,7 @@ class Rollover:
         "_standby_ready_at",
         "earliest",
         "hands_off",
+        "is_stuck",
         "latest",
         "overlaps",
     )
@@ -36,6 +37,7 @@ class Rollover:
     def __init__(self, overlaps: bool) -> None:
         self.earliest = self.latest = self._standby_ready_at = math.inf
         self.hands_off = self._holds_result = False
+        self.is_stuck = False  # the provider may never finish what it has
         self.overlaps = overlaps
         self._no_standby_until = self._pause_at = -math.inf
 
@@ -77,7 +79,7 @@ class Rollover:
         """A move waits a little for a quiet microphone, since the provider may not have noticed new speech yet."""
         self._pause_at = -math.inf if self.hands_off else heard_at - UNHEARD_SECONDS  # or the old agent may answer
         at_pause = now >= self._pause_at and _between_turns(ledger, adapter)
-        at_pause = at_pause or (self._holds_result and _between_rounds(ledger))
+        at_pause = at_pause or ((self._holds_result or self.is_stuck) and _between_rounds(ledger))
         if now >= self.latest or (at_pause and not self.overlaps):
             return "leave"
         if at_pause and self._standby_ready_at <= now and (now >= self._standby_ready_at + NOISE_SECONDS or is_quiet()):

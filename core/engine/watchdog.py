@@ -7,6 +7,7 @@ has asked something further meanwhile, which would wait behind it.
 import math
 from collections.abc import Callable
 
+from turnlog.core.engine.absence import Absence
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 from turnlog.core.state.ledger import Ledger
@@ -24,16 +25,18 @@ NO_PROGRESS = (
 
 
 class Watchdog:
-    __slots__ = ("_ledger", "_timeout", "deadline", "progress_at", "stall_deadline")
+    __slots__ = ("_ledger", "_timeout", "absence", "deadline", "progress_at", "stall_deadline")
 
     def __init__(self, ledger: Ledger, timeout: float) -> None:
         self._ledger = ledger
         self._timeout = timeout
+        self.absence = Absence(ledger)
         self.progress_at = ledger.log.clock.now
         self.deadline = self.stall_deadline = math.inf
 
     def note(self, event: ev.Event) -> None:
         """Call this before the event is in the log. What a timer of ours decides is no progress."""
+        self.absence.note(event)
         match event:
             case ev.TranscriptEnded(status="given_up") | ev.SpeechAbandoned(continued_as=None):
                 return
@@ -68,6 +71,12 @@ class Watchdog:
             self.stall_deadline = min(behind) + seconds / 2
         return now >= self.stall_deadline
 
+    def model_is_gone(self, now: float, seconds: float) -> bool:
+        """Call this after `is_stalled`, whose deadline it shares."""
+        if now < (gone_at := self.absence.since + seconds):
+            self.stall_deadline = min(self.stall_deadline, gone_at)
+        return now >= gone_at
+
     def check(self, now: float, busy_until: Callable[[], float]) -> Problem | None:
         """Give up what has waited too long since the line fell quiet. Returns the reason, if there was any such."""
         ledger = self._ledger
@@ -84,6 +93,7 @@ class Watchdog:
         self.deadline = min((at for at in due.values() if at > now), default=math.inf)
         if stalled := tuple(cause for cause, at in due.items() if at <= now):
             error = Problem("reply_timeout", f"the provider made no progress for {self._timeout:g} s")
-            ledger.record(ev.ReplyGivenUp(stalled, "timed_out", error))
+            self.absence.note(given_up := ev.ReplyGivenUp(stalled, "timed_out", error))
+            ledger.record(given_up)
             return error
         return None

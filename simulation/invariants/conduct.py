@@ -1,7 +1,9 @@
 """The session leaves a connection, gives a reply up or ends the call only for a cause, and keeps to its limits."""
 
+import itertools
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 import turnlog
 from turnlog.simulation.invariants.evidence import (
@@ -38,6 +40,23 @@ def _silence_until(call: Observed, end: float) -> float:
     return end - max((frame.read_at for frame in frames if frame.read_at < end - 0.11), default=0)
 
 
+def _model_seemed_gone(call: Observed, opened_at: float, left_at: float) -> bool:
+    """On this connection it let two prompts pass without a word, or began no response for a while after a timeout."""
+    records = [record for record in call.app.records if opened_at <= record.at <= left_at]
+    silences = [r.at for r in records if isinstance(r.event, ev.ReplyGivenUp) and r.event.status == "silent"]
+    starts = ((r.at, r.event) for r in records if isinstance(r.event, ev.ResponseStarted))
+    begun = {start.response_id: at for at, start in starts if not (start.backend or start.given)}
+    audible = {record.event.response_id for record in records if isinstance(record.event, ev.AudioBegan)}
+    spoke = [at for id, at in begun.items() if id in audible]
+
+    def has_none(times: Iterable[float], start: float, end: float) -> bool:
+        return start < end <= left_at and not any(start + 1e-3 < at < end - 1e-3 for at in times)
+
+    timeouts = (record.at for record in call.timeouts if record.at >= opened_at)
+    is_stuck = any(has_none(begun.values(), at, at + _STALL_SECONDS / 2 - 0.01) for at in timeouts)
+    return is_stuck or any(has_none(spoke, *pair) for pair in itertools.pairwise(silences))
+
+
 def moves(call: Observed) -> None:
     """Each costs the caller a silence, and the model all that was not words."""
     opened_at, changed = 0.0, False
@@ -53,6 +72,7 @@ def moves(call: Observed) -> None:
                 is_warned = "'goAway'" in str(_frames_between(call, opened_at, record.at))
                 is_brief = any("lifetime" in variant for variant in call.world.variants.values())
                 is_due = is_warned or record.at - opened_at > (20 if is_brief else 400)
+                is_due = is_due or _model_seemed_gone(call, opened_at, record.at)
                 demand(changed or is_due, "call.moved", f"a good connection was left at {record.at:g}")
             case ev.ConnectionDropped(reason="read_failed", error=error) if error and error.code == "link_frozen":
                 froze = any(at <= record.at for at in call.world.freezes)
