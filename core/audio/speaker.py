@@ -21,13 +21,14 @@ class Converter(Protocol):
 
 
 class Speaker:
-    def __init__(self, ledger: Ledger, format: AudioFormat, *, hold_audio: bool) -> None:
+    def __init__(self, ledger: Ledger, format: AudioFormat, *, hold_audio: bool, records: bool = False) -> None:
         self.chunks: list[AudioChunk] = []  # the shell takes them from here
         self.converter: Converter | None = None  # from the wire's format
         self._converting: str | None = None
         self._ledger = ledger
         self._bytes_per_ms = format.bytes_per_ms
-        self._hold_audio = hold_audio
+        self._hold_audio, self._records = hold_audio, records
+        self.is_off = False  # a hang-up waits for the last bill, and what comes now would be a word cut short
         self._withheld: dict[str, list[bytes]] = {}  # until a guardrail's verdict; later responses wait behind
         self.playback = Playback(ledger.log.clock, ChainMap[str, Any](ledger.lifecycle.responses, self._withheld))
         self.given: str | None = None  # the response whose audio the app is giving; others wait behind that too
@@ -148,6 +149,8 @@ class Speaker:
             self._ledger.record(self.in_words(cut))
 
     def _play(self, response_id: str, data: bytes) -> None:
-        self.chunks.append(
-            AudioChunk(data, response_id, self.playback.add(response_id, len(data) / self._bytes_per_ms))
-        )
+        end_ms = self.playback.add(response_id, len(data) / self._bytes_per_ms)
+        if not self.is_off:
+            self.chunks.append(AudioChunk(data, response_id, end_ms))
+            if self._records:
+                self._ledger.record(ev.AudioRecorded(data, response_id))

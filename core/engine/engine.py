@@ -41,12 +41,13 @@ class Engine:
         most_responses: float = math.inf,
         mic_batch_ms: int = 0,
         hold_audio: bool = False,
+        records_audio: bool = False,
         rolls_over: bool = True,
     ) -> None:
         self.ledger = ledger
         self.clock = ledger.log.clock
         self.microphone = Microphone(self.setup.input_format, mic_batch_ms)
-        self.speaker = Speaker(ledger, self.setup.output_format, hold_audio=hold_audio)
+        self.speaker = Speaker(ledger, self.setup.output_format, hold_audio=hold_audio, records=records_audio)
         self.director = Director(ledger, self.speaker, self._cut_playback)
         self.deaf = self.director.silences_microphone  # as of the last `advance`
         self.hangs_up = False  # the shell is to end the session
@@ -108,12 +109,11 @@ class Engine:
             self._lookout.watch(connection, now)
         self.deaf = director.silences_microphone
         if self.ledger.controls.hanging_up and director.is_active:
-            self.hangs_up = director.hangs_up()
+            self.hangs_up = self.speaker.is_off = director.hangs_up()
 
     def take_audio(self) -> list[AudioChunk]:
-        """What comes while a hang-up waits for the last bill would be a word cut short."""
         chunks, self.speaker.chunks = self.speaker.chunks, []
-        return [chunk for chunk in chunks if chunk.clear] if self.hangs_up else chunks
+        return chunks
 
     # Connections
 
@@ -164,7 +164,7 @@ class Engine:
 
     def disconnect(self, ending: Ending) -> None:
         alive_at = self.connection.liveness.alive_at if self.connection else self.clock.now
-        self.release_connection()
+        self._release_connection()
         self._resending.drop(ev.ConnectionDropped(ending.reason, ending.error, ending.close_code), alive_at)
         self.speaker.playback.remote.clear()
 
@@ -185,7 +185,7 @@ class Engine:
             self.connection.leave(Ending("closed", None))
 
     def end(self, ended: ev.SessionEnded, *, had_listener: bool) -> None:
-        self.release_connection()
+        self._release_connection()
         self.microphone.drop_all()
         self._log_lost_audio("the session ended")
         if ended.reason == "hangup" and self.speaker.playback.remote:
@@ -366,7 +366,7 @@ class Engine:
             self.microphone.lost_bytes = 0
             self.ledger.record(ev.AudioDiscarded(round(lost / self.microphone.bytes_per_ms), reason))
 
-    def release_connection(self) -> None:
+    def _release_connection(self) -> None:
         if self.connection:
             self.connection.adapter.close()
             self._intake.take(self.connection)

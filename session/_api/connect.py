@@ -123,6 +123,7 @@ class _Given:
             most_responses=limits.responses or math.inf,
             mic_batch_ms=self.mic_batch_ms,
             hold_audio=any(guardrail.hold_audio for guardrail in self.checks),
+            records_audio="audio" in self.recorded,
             rolls_over=bool(self.reconnect),
         )
         arguments, log = (engine, self.projections, store, limits, self.recorded), ledger.log

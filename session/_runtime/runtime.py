@@ -122,8 +122,6 @@ class Runtime:
             self.move("close")
             suspends, had_listener = self.phase is SUSPENDING, self.streams.audio.was_read
             self.move("socket closed")
-            self.engine.release_connection()
-            self._publish_audio()  # a converter's last samples, which must not be recorded behind the log's end
             if suspends:
                 self.engine.suspend(had_listener=had_listener)
             else:
@@ -258,8 +256,6 @@ class Runtime:
     def _publish_audio(self) -> None:
         for chunk in self.engine.take_audio():
             self.streams.audio.publish((chunk,), replacing=chunk.clear)
-            if "audio" in self.recorded and chunk.data:
-                self.engine.record(ev.AudioRecorded(chunk.data, chunk.response_id))
         self.notify()
 
     def _check_limits(self) -> None:
