@@ -132,9 +132,9 @@ class Scene:
                 return "provider", f"the provider, which is busy with {' and '.join(responses)}"
             return "provider", "the provider to start a response"
         if call := self.rounds.calls.get(cause):
-            others = [other for other in self.rounds.unfinished.values() if other.response_id == call.response_id]
-            if others := [other for other in others if not other.voided]:
-                return self._wait_for(others[0].id)
+            for other in self.rounds.unfinished.values():
+                if other.response_id == call.response_id and not other.voided:
+                    return self._wait_for(other.id)
         if responses:
             return "outbox", f"the end of {' and '.join(responses)}, before a reply could be requested"
         return "outbox", "the provider to be ready for a request"
