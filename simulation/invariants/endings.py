@@ -37,7 +37,7 @@ def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[st
             yield "refused"
         speech = [item for item in response.answers if item.kind == "speech"]
         late = (*call.objections_to(response), *call.objections_to(*speech_asked_for(call, response)))
-        if any(at > tick for at in late) or call.objections_to(*speech):
+        if any(at > tick for at in late) or call.objections_to(*speech, *_speech_passed_over(call, response)):
             yield "blocked"
         # To block one response is to interrupt whichever is being spoken.
         stops = (*call.cuts, *map(read_tick, call.ignored_barge_ins), *(at for at, _ in call.app.flagged))
@@ -80,6 +80,14 @@ def speech_asked_for(call: Observed, response: Response) -> list[Item]:
     own = (r for r in call.truth.responses if not r.requested and r.status == "completed")
     answered = {item for reply in own for item in reply.answers}
     return [item for item in response.saw if item.kind == "speech" and response.requested and item not in answered]
+
+
+def _speech_passed_over(call: Observed, response: Response) -> Iterator[Item]:
+    """It is asked for, and only replies to tools' results have followed it so far."""
+    earlier = call.truth.responses[: call.truth.responses.index(response)]
+    for item in speech_asked_for(call, response):
+        if all(any(prompt.kind == "tool_result" for prompt in other.answers) for other in earlier if item in other.saw):
+            yield item
 
 
 def _by_its_end(call: Observed, response: Response) -> Iterator[str]:

@@ -40,7 +40,13 @@ def had_to_guess(call: Observed, input: Input, since: float, reply: turnlog.Repl
         or _filler_was_cut(call, input, reply)
         or (_holds_live_speech(call, reply) and _speech_was_unmarked(call, input.tick, since, work))
         or request_crossed_own_reply(call, reply.response_ids)
+        or (reply.status == "silent" and _answer_came_as_patience_ran_out(call, since))
     )
+
+
+def _answer_came_as_patience_ran_out(call: Observed, at: float) -> bool:
+    seconds = _silence_while_owed(call, call.world.loop.time() - 1e-6, at)
+    return seconds >= _SILENCE_SECONDS.get(call.provider, math.inf) and call.excuse("long_silence")
 
 
 def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | None) -> bool:

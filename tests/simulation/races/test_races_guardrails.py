@@ -267,3 +267,18 @@ def test_a_wait_ends_at_the_first_audio_that_is_released_though_a_second_try_is_
         call.check_passes(0)
         call.advance(2)
     assert latency(call.app.records).replies[0].seconds == 4
+
+
+def test_a_request_is_blocked_for_speech_that_only_a_reply_to_a_result_has_followed():
+    detection = {"type": "server_vad", "create_response": False}
+    variants = {"openai": {"slow_cancel": True}}
+    with Call("openai", variants=variants, turn_detection=detection, guardrail={"on": ["input"]}) as call:
+        call.request_reply()
+        do.play(call, "begin call finish")
+        do.talk(call)
+        call.tool_returns()
+        call.provider.begin()
+        call.check_flags()
+        do.start_talking(call)
+        request = call.request_reply()
+    assert request.reply.status == "blocked"

@@ -625,3 +625,10 @@ def test_a_commit_whose_speech_xai_reports_at_the_last_moment_is_not_refused():
         call.deliver_frame()
         call.advance(0.7)
     assert commit.reply.status == "answered"
+
+
+def test_an_answer_that_comes_just_as_patience_runs_out_finds_its_wait_over():
+    with Call("gemini") as call:
+        question = call.send()
+        call.advance(10)
+    assert question.reply.status == "silent"
