@@ -5,8 +5,10 @@ import re
 
 import pytest
 
+from turnlog.simulation.findings import script as do
 from turnlog.simulation.findings.finding import GEMINI_2_5
 from turnlog.simulation.invariants import EXEMPTIONS
+from turnlog.simulation.servers.realtime.responses import TurnedDown
 from turnlog.simulation.servers.truth import Item
 from turnlog.simulation.world.call import Call
 
@@ -199,6 +201,17 @@ def unmarked_transcript(call, two_turns):
     return [item.text for item in call.truth.items]
 
 
+@twins(GEMINI_2_5, turn_detection={"type": "server_vad", "interrupt_response": False})
+def unmarked_transcript_during_a_reply_that_speech_cannot_cut(call, two_turns):
+    speak(call, "One" if two_turns else "One two")
+    call.provider.transcribe()
+    call.provider.begin()
+    call.provider.say("Answer")
+    speak(call, "two") if two_turns else call.send_audio()
+    call.provider.transcribe()
+    return [item.text for item in call.truth.items]
+
+
 @twins("gemini:gemini-3.8-live", turn_detection=None)
 def unmarked_transcript_of_a_stalled_turn(call, said_again):
     call.server.next_speech = "Hello"
@@ -273,6 +286,30 @@ def unnamed_delegation_after_a_drop(call, request_arrives):
     call.release()
     call.provider.backend_begin()
     return prompts(call)
+
+
+@twins("xai", variants={"xai": {"echoes_metadata": False, "cancels_by_id": True}})
+def unnamed_delegation_behind_an_error_that_names_nothing(call, turned_down):
+    """Either the provider starts again after our cancel, or it drops its early reply and our request comes late."""
+    call.send_audio()
+    call.hold_sends()
+    call.request_reply()
+    call.provider.user_starts()
+    if turned_down:
+        call.provider.turn_down_next_request("internal_error")
+        call.deliver_send()
+    else:
+        call.server.emit_refusal(TurnedDown("internal_error", "The request was not taken."), None)
+    do.play(call, "begin_early delay_next_done")
+    call.interrupt()
+    if turned_down:
+        call.deliver_send()
+    call.provider.user_stops()
+    if not turned_down:
+        call.server.responses.cancel(call.server.responses.active, "turn_detected")
+        call.deliver_send()
+    call.provider.begin()
+    return call.truth.responses[-1].requested
 
 
 @twins(GEMINI_2_5)
