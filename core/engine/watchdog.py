@@ -82,14 +82,16 @@ class Watchdog:
         ledger = self._ledger
         if now < self.deadline < math.inf or self._timeout == math.inf:
             return None
-        if not ledger.conversation.causes():
+        causes = ledger.conversation.causes()
+        # The reply to one that was interrupted waits for a verdict, which comes only at its end.
+        owed = causes or dict.fromkeys(ledger.outbox.held & ledger.lifecycle.responses.keys(), self.progress_at)
+        if not owed:
             self.deadline = math.inf
             return None
         if ledger.rounds.unfinished or ledger.outbox.held - ledger.lifecycle.responses.keys():
             self.progress_at = now  # tools and checks have timeouts of their own
-        owed = ledger.conversation.causes().items()
         quiet_since = max(self.progress_at, busy_until()) if now >= self.deadline else self.progress_at
-        due = {cause: max(since, quiet_since) + self._timeout for cause, since in owed}
+        due = {cause: max(since, quiet_since) + self._timeout for cause, since in owed.items()}
         self.deadline = min((at for at in due.values() if at > now), default=math.inf)
         if stalled := tuple(cause for cause, at in due.items() if at <= now):
             error = Problem("reply_timeout", f"the provider made no progress for {self._timeout:g} s")

@@ -282,3 +282,13 @@ def test_a_request_is_blocked_for_speech_that_only_a_reply_to_a_result_has_follo
         do.start_talking(call)
         request = call.request_reply()
     assert request.reply.status == "blocked"
+
+
+def test_the_wait_for_an_interrupted_response_that_never_ends_is_over_after_the_timeout():
+    with Call("gemini", guardrail={"on": ["response"]}, reply_timeout=11) as call:
+        question = call.send()
+        do.play(call, "begin say")
+        call.interrupt()
+        call.advance(12)
+        call.check_passes()
+        assert question.reply.status == "interrupted"
