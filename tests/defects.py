@@ -681,6 +681,11 @@ def a_lost_socket_is_taken_for_a_refusal(real, adapter, code, reason):
     return ending._replace(next="give_up") if code == 1006 else ending
 
 
+@defect("call.deaf", "openai gemini", Sender, "send_audio")
+def audio_is_dropped_once_a_response_has_begun(real, sender, audio):
+    return sender._ledger.connections.proven or real(sender, audio)
+
+
 @defect("call.limit", "openai", Runtime, "_check_limits")
 def tokens_are_not_counted_against_the_limit(real, runtime):
     pass

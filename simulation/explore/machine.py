@@ -183,6 +183,9 @@ class Run(BaseRun):
             options.append((Step("fail_over", fault=True), 1.5))
         return options
 
+    def is_possible(self, step: Step) -> bool:
+        return step in ENCORES or super().is_possible(step)
+
     def script(self) -> str:
         models = self.scene.models
         opening = f"with Call({spelled([models[0] if len(models) == 1 else models], self.scene.settings)}) as call:"
@@ -285,6 +288,7 @@ APP_STEPS = [
     (Step("crash", fault=True), 0.15),
     (Step("suspend", fault=True), 0.15),
 ]
+ENCORES = (Step("ask_again"), Step("ask_again", kwargs={"spoken": True}))  # only ever the last step
 _NEW_TOOL_STEP = (Step("update", kwargs={"tools": True}), 0.15)
 _STEERING_STEPS = [
     (Step("steer.say"), 0.7),

@@ -5,9 +5,9 @@ import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 
-from turnlog.simulation.explore.machine import Run, TypedRun, choose_scene
+from turnlog.simulation.explore.machine import ENCORES, Run, TypedRun, choose_scene
 from turnlog.simulation.explore.run import Chooser, Step, T, shrink
 from turnlog.simulation.findings.triggers import triggers
 from turnlog.simulation.invariants import Violation
@@ -16,6 +16,7 @@ from turnlog.simulation.world.call import Call
 
 STEPS = range(15, 66)
 LOPSIDED_SHARE = 0.5
+ENCORE_SHARE = 0.3
 LONGEST_SECONDS = 150  # of a lopsided call, whose loops can be all waiting
 MOST_RECORDS = 400
 MOST_CALLS = 120  # or a loop of them, unread, would pass the limit for one response
@@ -63,12 +64,14 @@ def seeded(seed: str) -> Chooser:
 def play_seed(provider: str, seed: str, *, typed: bool = False) -> Run:
     """One seed gives one run, byte for byte."""
     choose = seeded(f"{provider} {seed}")
+    odds = [1 - ENCORE_SHARE, ENCORE_SHARE / 3, 2 * ENCORE_SHARE / 3]
+    encore = [] if typed else seeded(f"{provider} {seed} end")([[], *([step] for step in ENCORES)], odds)
     if typed or seeded(f"{provider} {seed} kind")([True, False], [1 - LOPSIDED_SHARE, LOPSIDED_SHARE]):
         run = (TypedRun if typed else Run)(choose_scene(provider, choose))
-        return run.play(step for _ in range(choose(STEPS)) if (step := run.choose(choose)))
+        return run.play(chain((step for _ in range(choose(STEPS)) if (step := run.choose(choose))), encore))
     run = Run(choose_scene(provider, choose, boost=2))
     steps = islice(_lopsided_steps(run, choose), 2 * STEPS[-1])
-    return run.play(takewhile(lambda _: _is_short(run.call), steps))
+    return run.play(chain(takewhile(lambda _: _is_short(run.call), steps), encore))
 
 
 def _is_short(call: Call) -> bool:

@@ -42,7 +42,7 @@ _NAMES = {
     "usage": "total attribution requests model",
     "wait": "early late hang timeout owed",
     "wire": "order duplicate lost refused setup unchecked turn",
-    "call": "moved ended limit",
+    "call": "moved ended limit deaf",
     "log": "report code reference",
     "import": "history usage",
     "tool": "once approval status",
@@ -127,6 +127,16 @@ class Judge(Observed):
 
     def after_text_cut(self, played_chars: int) -> None:
         listener.text_was_cut(self, played_chars)
+
+    @property
+    def faults_so_far(self) -> int:
+        """Of the kinds that need no step of their own, such as a lasting overload or a connection's time limit."""
+        truth = self.truth
+        failures = sum(response.status == "failed" for response in truth.responses)
+        return failures + len(truth.turned_down) + len(truth.refused) + len(truth.conversations)
+
+    def after_question(self, word: str, chunks_before: int) -> None:
+        conduct.still_answers(self, word, chunks_before)
 
     def while_idle(self, seconds: float) -> None:
         waits.late(self, seconds)

@@ -194,6 +194,17 @@ def no_wait_outlasts_the_timeout(call: Observed) -> None:
     demand(quiet < seconds + 0.6, "wait.timeout", f"a wait is open after {quiet:g} s without progress")
 
 
+def still_answers(call: Observed, word: str, chunks_before: int) -> None:
+    if call.app.ended:
+        return
+    demand(any(word in item.text for item in call.truth.items), "call.deaf", f"{word} never reached the model")
+    shown_it = (response for response in call.truth.responses if any(word in item.text for item in response.saw))
+    demand(any(response.words for response in shown_it), "call.deaf", f"{word} got no answer")
+    has_listener = call.settings.get("output") != "text" and "call_id" not in call.settings
+    was_heard = any(chunk.data for chunk in call.app.chunks[chunks_before:])
+    demand(was_heard or not has_listener, "call.deaf", f"the answer to {word} was not played")
+
+
 def blocked_stays_unanswered(call: Observed) -> None:
     """Only where a result does not prompt the model by itself."""
     blocked: set[str] = set()

@@ -19,6 +19,7 @@ from turnlog.stores import MemoryStore
 
 _HEALING_SECONDS = 45  # far below the reply timeout, so that a wait which only the timeout would end is a hang
 _HEALING_STEPS = 2000
+_MOST_TRIES = 10
 _PASSED_ON = (
     "tools",
     "guardrails",
@@ -367,6 +368,35 @@ class Call(WorldSteps):
                 self.advance(0.5)
             busy_at = world.loop.time()
         raise invariants.Violation("wait.hang", "the session and the provider keep each other busy for ever")
+
+    def ask_again(self, *, spoken: bool = False) -> None:
+        """Heal, and demand an answer to one more question. A call can owe nothing and still be of no use."""
+        self.heal()
+        self.advance(0.1)
+        for _ in range(_MOST_TRIES):
+            faults, chunks, word = self.judge.faults_so_far, len(self.app.chunks), self.word("s" if spoken else "t")
+            if not self.app.ended:
+                self._speak(word) if spoken else self.send(word)
+                self.heal()
+            if self.judge.faults_so_far == faults:  # an earlier step may have left one to strike now
+                break
+        self.judge.after_question(word, chunks)
+
+    def _speak(self, word: str) -> None:
+        detection = self.settings.get("turn_detection", {})
+        if self.app.muted:
+            self.steer.mute(False)
+        if detection is None:
+            self.server.next_speech = word  # type: ignore[attr-defined]
+        if "call_id" not in self.settings:
+            self.send_audio(400)  # more than a batch
+        if detection is None:
+            self.commit_audio()
+        elif self.connected and self.server.can("user_starts"):
+            self.provider.user_starts(word)
+            self.heal()
+            if not detection.get("create_response", True):
+                self.request_reply()
 
     @property
     def _at_rest(self) -> bool:
