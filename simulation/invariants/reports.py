@@ -114,15 +114,16 @@ class Reports:
         shown = {control.id: control for control in steered}
         cuts = (record.event for record in records if isinstance(record.event, ev.PlaybackCut))
         only_tail_was_cut = {cut.response_id for cut in cuts if 0 < cut.audio_ms - cut.heard_ms < 40}  # a converter's
+        voiced = {began.response_id for began in self._call.logged(ev.AudioBegan)}
         for id, reply in directions:
             control = shown.get(id)
             demand(control and control.status == reply.status, "report.control", f"{id} was {reply.status}: {control}")
             last = next((chunk for chunk in self._app.chunks[::-1] if chunk.response_id in reply.response_ids), None)
             pieces = [stretch for whose, stretch in heard if last and whose == last.response_id]
             if last and pieces and pieces[-1][1] < until and last.response_id not in only_tail_was_cut:
-                is_whole = (
-                    reply.status == "answered" and not last.clear and _seconds(pieces) > last.end_ms / 1000 - 0.02
-                )
+                later = reply.response_ids[reply.response_ids.index(last.response_id) + 1 :]
+                is_whole = reply.status == "answered" and not last.clear and voiced.isdisjoint(later)
+                is_whole &= _seconds(pieces) > last.end_ms / 1000 - 0.02
                 demand(shown[id].heard_in_full is is_whole, "report.control", f"{control} was heard in {pieces}")
 
     def _first_sounds(self, latency: Latency, records: list[turnlog.Record]) -> None:

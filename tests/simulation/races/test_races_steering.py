@@ -544,3 +544,16 @@ def test_given_audio_does_not_cost_the_model_its_turn_after_a_broken_call(plays_
         for step in reversed(steps) if plays_first else steps:
             step()
     assert len(call.truth.responses) == 2
+
+
+def test_a_direction_is_not_heard_in_full_if_its_second_response_is_cut_behind_given_audio():
+    with Call("openai", steers=True) as call:
+        direction = call.steer.instruct()
+        do.play(call, "begin call say finish")
+        call.tool_returns()
+        call.advance(1)
+        call.steer.play(streamed=True, then="hangs")
+        do.play(call, "begin say finish")
+        do.start_talking(call)
+    assert [cut.heard_ms for cut in call.judge.logged(ev.PlaybackCut)][:2] == [0, 0]
+    assert direction.reply.status == "answered"
