@@ -130,15 +130,26 @@ class Speech:
     def end_turns(self, causes: list[str], *, explained: bool = True, unanswered: bool = False) -> None:
         """The reply to `causes` is over or given up. One that no prompt has `explained` was to speech."""
         port = self._port
+        unrecorded = "" if unanswered else self._end_stall()
         for turn in [turn for turn in self._transcribing if turn.presumed or turn.cause in causes]:
             if turn.lingering or (not turn.text and turn.cause in self._prompts.carried):
                 continue
+            if turn.presumed and unrecorded:
+                turn.presumed, turn.text, unrecorded = False, unrecorded, ""
+                port.emit(ev.TranscriptExtended(turn.id, turn.text))
             if turn.text or unanswered or (turn.presumed and explained) or not port.setup.transcription:
                 turn.presumed &= explained
                 turn.repeated = "" if unanswered and turn.text else None
                 self._end([turn])
             else:
                 self._linger(turn, port.profile.merged_seconds)
+
+    def _end_stall(self) -> str:
+        """Returns any words that only began like the unanswered turn, and so were said anew."""
+        if (last := self._last) is None:
+            return ""
+        text, last.repeated = last.repeated or "", None
+        return "" if text.strip() == last.text.strip() else text
 
     def cut_in(self) -> None:
         """The caller has begun to speak, so text that follows is not that of a reply which is over."""

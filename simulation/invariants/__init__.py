@@ -133,6 +133,7 @@ class Judge(Observed):
         """Of the kinds that need no step of their own, such as a lasting overload or a connection's time limit."""
         truth = self.truth
         failures = sum(response.status == "failed" for response in truth.responses)
+        failures += len(self.logged(turnlog.events.Blocked))  # for flagged speech that has had no reply yet
         return failures + len(truth.turned_down) + len(truth.refused) + len(truth.conversations)
 
     def after_question(self, word: str, chunks_before: int) -> None:

@@ -77,7 +77,8 @@ def may_have_ended_unseen(call: Observed, at: float, work: list[Response]) -> bo
 
 def went_unanswered(call: Observed, speech: Item, until: float) -> bool:
     """The silence after it had lasted so long by then that no reply was awaited any more."""
-    seconds = _silence_while_owed(call, until, call.time_of(read_tick(speech.shown)))
+    starts = (r.shown.read_at for r in call.truth.responses if r.shown and r.shown.read_at < until)
+    seconds = max(_silence_while_owed(call, end, call.time_of(read_tick(speech.shown))) for end in (*starts, until))
     return seconds >= _SILENCE_SECONDS.get(call.provider_of(speech), math.inf) and call.excuse("long_silence")
 
 

@@ -199,6 +199,10 @@ def transcripts(call: Observed) -> None:
     everything = [word for turn in recorded for word in turn]
     for item in call.truth.items:
         if heard := heard_transcript(item):
+            twice = {word for word in heard if everything.count(word) > 1}
+            is_excused = twice and _transcript_may_have_shifted(call, call.truth.conversations[item.connection], item)
+            is_excused = is_excused and call.excuse("unmarked_transcript")
+            demand(not twice or is_excused, "history.phantom_turn", f"{twice} is twice in {recorded}")
             pieces = pairwise([(None, ""), *item.transcripts])  # an attached call goes on while we are away
             missed = [w for (_, old), (frame, new) in pieces if not read(frame) for w in words(new)[len(words(old)) :]]
             kept = heard in recorded if call.provider_of(item) in ACKNOWLEDGING else {*heard} <= {*everything, *missed}

@@ -22,6 +22,8 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
         failed_over = len(call.models) > 1 and reply.error is not None and reply.error.code == "unsupported"
         if reply.error and reply.error.code == "no_room":
             return endings.seed_was_full(call, answers.holding(input.text) if input.text else None)
+        if reply.error and reply.error.code == "commit_unanswered" and call.world.freezes and call.timeouts:
+            return True  # it was given up with an older reply
         prompts = [answers.holding(input.text)] if input.text else None
         if endings.was_turned_down(call, input.tick, prompts) or "refused" in endings.statuses(call, input.tick, work):
             return True

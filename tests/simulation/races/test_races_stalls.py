@@ -267,3 +267,54 @@ def test_a_reply_that_timed_out_and_never_ends_is_truncated_when_the_next_begins
         call.provider.say()
         call.send_audio()
     assert call.truth.responses[0].truncated_ms == 200
+
+
+@pytest.mark.parametrize("is_answered", [True, False])
+def test_a_transcript_that_a_stalled_gemini_repeats_is_no_part_of_the_next_turn(is_answered):
+    with Call("vertex:gemini-live-2.5-flash") as call:
+        first = do.start_talking(call)
+        call.provider.transcribe_rest()
+        call.advance(24)
+        call.send_audio()
+        call.advance(12)
+        call.provider.repeat_transcript()
+        if is_answered:
+            do.answer(call)
+        second = do.talk(call)
+    assert [text.strip() for text, _ in do.turns(call)] == [first, second]
+
+
+def test_a_commit_on_a_frozen_link_is_refused_when_an_older_reply_times_out():
+    with Call("openai", turn_detection=None, reconnect=False, reply_timeout=11) as call:
+        call.send()
+        call.advance(0.1)
+        call.freeze()
+        call.send_audio()
+        commit = call.commit_audio()
+    assert (commit.reply.status, commit.reply.error.code) == ("refused", "commit_unanswered")
+
+
+def test_speech_that_met_with_silence_is_not_awaited_after_a_later_reply_has_begun():
+    with Call(["gpt-live", "xai"], variants={"gpt-live": {"idle_frames": False}}, steers=True) as call:
+        call.advance(0.1)
+        call.steer.compact(0, given=True)
+        call.provider.user_starts()
+        call.advance(12)
+        call.fail_over()
+        call.steer.say(interruptible=False)
+        call.provider.begin()
+        call.advance(0.1)
+        wait = call.wait()
+    assert wait.reply.status == "answered"
+
+
+def test_a_turn_that_only_begins_like_one_that_gemini_left_unanswered_is_in_history():
+    with Call("vertex:gemini-live-2.5-flash") as call:
+        for words, seconds in ("Hello is anyone there", 12), ("Hello", 0):
+            call.send_audio()
+            call.provider.user_starts(words)
+            call.provider.user_stops()
+            do.transcribe(call)
+            call.advance(seconds)
+        do.answer(call)
+    assert [text.strip() for text, _ in do.turns(call)] == ["Hello is anyone there", "Hello"]
