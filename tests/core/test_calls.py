@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import turnlog
 from turnlog import events as ev
 from turnlog.core import limits
 from turnlog.core.calls import CallAssembler, Ref
@@ -283,3 +284,11 @@ def test_a_call_that_may_lack_a_piece_is_rejected_as_such(stream):
     stream.note_gap()
     stream.close(Ref("a"), "f")
     assert stream.rejected == [("a", "malformed_frame")]
+
+
+def test_a_response_with_too_many_calls_is_refused():
+    stream = Stream()
+    for number in range(limits.OPEN_CALLS):
+        stream.extend(Ref(call_id=f"c{number}"), "{")
+    with pytest.raises(turnlog.LimitError, match="tool calls in one response"):
+        stream.extend(Ref(call_id="one more"), "{")

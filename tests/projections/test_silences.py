@@ -369,3 +369,16 @@ def test_the_wait_between_filler_and_a_later_call_is_a_silence():
         do.play(call, "call backend_finish")
         call.advance(2.5)
     assert silences(call.session) == [(0, 0.1, "sound"), (0.3, 3, "sound")]
+
+
+def test_the_wait_for_an_answers_end_is_a_silence_from_the_oldest_question_that_is_still_owed():
+    call = WrittenCall()
+    response = call.model_begins(first := call.user_types("First"), "Yes", after=0)
+    call.add(2)
+    call.user_types("Second")
+    call.add(2)
+    call.user_types("Third")
+    call.add(2)
+    call.model_ends(response, first)
+    call.add(1)
+    assert silences(call.end()) == [(2.4, 5, "hangup")]

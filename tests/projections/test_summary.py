@@ -26,6 +26,7 @@ def test_a_call_in_figures():
     assert summary.turns[0] == Turn("item_1", "speech", 1.0, "answered", 2.4, 2.4)
     assert (summary.turns[-1].status, summary.turns[-1].silence, summary.turns[-1].latency) == ("open", 7, None)
     assert summary.tools[0] == ToolRun("call_3", "find_tables", 3.9, "ok", 1.4)
+    assert not summary.cost_is_whole  # nothing has priced it
 
 
 def test_condensing_keeps_texts_apart():

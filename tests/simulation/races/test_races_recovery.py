@@ -632,3 +632,35 @@ def test_an_answer_that_comes_just_as_patience_runs_out_finds_its_wait_over():
         question = call.send()
         call.advance(10)
     assert question.reply.status == "silent"
+
+
+def test_speech_is_sent_again_though_a_response_to_something_else_made_a_call():
+    with Call("openai", turn_detection={"type": "server_vad", "interrupt_response": False}) as call:
+        call.send()
+        call.provider.begin()
+        do.start_talking(call)
+        call.provider.call()
+        call.drop()
+        call.advance(0.5)
+        assert logged(call, ev.SpeechResent)
+
+
+def test_a_transcript_that_keeps_coming_is_not_given_up():
+    with Call("openai") as call:
+        call.send_audio()
+        call.provider.user_starts(words := "s1x s2x s3x")
+        call.provider.user_stops()
+        do.answer(call)
+        while do.can(call, "transcribe"):
+            call.advance(6)
+            call.provider.transcribe()
+    assert [(end.status, end.text) for end in logged(call, ev.TranscriptEnded)] == [("final", words)]
+
+
+def test_the_wait_for_a_goodbye_on_a_quiet_link_counts_from_its_last_sign_of_life():
+    with Call("gpt-live", steers=True, variants={"gpt-live": {"idle_frames": False}}) as call:
+        call.freeze()
+        call.advance(2)
+        call.steer.change_voice()
+        call.advance(1.5)
+        assert times_of(call, ev.ConnectionDropped) == [3]

@@ -557,3 +557,21 @@ def test_a_direction_is_not_heard_in_full_if_its_second_response_is_cut_behind_g
         do.start_talking(call)
     assert [cut.heard_ms for cut in call.judge.logged(ev.PlaybackCut)][:2] == [0, 0]
     assert direction.reply.status == "answered"
+
+
+def test_given_audio_does_not_wait_for_a_backend_that_is_still_at_work():
+    with Call("gpt-live", steers=True) as call:
+        call.send()
+        do.start_work(call)
+        call.steer.play()
+        assert any(chunk.response_id.startswith("given_") for chunk in call.app.chunks)
+
+
+def test_a_note_waits_for_an_interrupted_gemini_reply_that_is_still_being_generated():
+    with Call("gemini", steers=True) as call:
+        call.send()
+        do.play(call, "begin say")
+        call.interrupt()
+        sent = len(call.world.written)
+        call.steer.send_context()
+        assert len(call.world.written) == sent
