@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from turnlog.adapters.live.port import Port
 from turnlog.core.log import events as ev
 
+_MOST_PARTS = 4  # into which pauses may have cut one question
+
 
 @dataclass(slots=True, eq=False)
 class Turn:
@@ -27,7 +29,8 @@ class Caller:
     def __init__(self, port: Port) -> None:
         self._port = port
         self.turn: Turn | None = None
-        self._unanswered = ""  # the words of the last turn, if the model has done nothing since
+        # What a repeat could be, if the model has done nothing since: the last turn, the last two, and so on
+        self._unanswered: list[str] = []
 
     def fragment(self, text: str, start_ms: float, end_ms: float) -> str | None:
         """Returns the id of a turn that thereby enters the log."""
@@ -43,7 +46,7 @@ class Caller:
         port.after("caller quiet", port.profile.quiet_ms / 1000, self.end_turn)
         if turn.logged:
             port.emit(ev.TranscriptExtended(turn.id, text))
-        elif not self._unanswered.startswith(turn.text.strip()):
+        elif not any(words.startswith(turn.text.strip()) for words in self._unanswered):
             self._log(turn, expects_reply=turn.reply_began_ms is None)
             return turn.id
         return None
@@ -55,14 +58,17 @@ class Caller:
 
     def model_took_turn(self, at_ms: float) -> None:
         if self.turn is None:
-            self._unanswered = ""
+            self._unanswered = []
         elif self.turn.reply_began_ms is None:
             self.turn.reply_began_ms = at_ms
 
     def end_turn(self) -> None:
         if turn := self.turn:
-            if not turn.logged and turn.text.strip() != self._unanswered:
+            self.turn, said = None, turn.text.strip()
+            if not turn.logged and said not in self._unanswered:
                 self._log(turn, expects_reply=False)  # it only began like the last one
             if turn.logged:
                 self._port.emit(ev.TranscriptEnded(turn.id, "final"))
-            self.turn, self._unanswered = None, turn.text.strip() if turn.reply_began_ms is None else ""
+                self._unanswered = [said, *(f"{earlier} {said}" for earlier in self._unanswered)][:_MOST_PARTS]
+            if turn.reply_began_ms is not None:
+                self._unanswered = []

@@ -199,7 +199,8 @@ def transcripts(call: Observed) -> None:
     everything = [word for turn in recorded for word in turn]
     for item in call.truth.items:
         if heard := heard_transcript(item):
-            twice = {word for word in heard if everything.count(word) > 1}
+            was_away = call.goes_on_without_us and call.is_gone(item)  # a repeat may be all that the next one hears
+            twice = {word for word in heard if everything.count(word) > 1 and not was_away}
             is_excused = twice and _transcript_may_have_shifted(call, call.truth.conversations[item.connection], item)
             is_excused = is_excused and call.excuse("unmarked_transcript")
             demand(not twice or is_excused, "history.phantom_turn", f"{twice} is twice in {recorded}")

@@ -318,3 +318,11 @@ def test_a_turn_that_only_begins_like_one_that_gemini_left_unanswered_is_in_hist
             call.advance(seconds)
         do.answer(call)
     assert [text.strip() for text, _ in do.turns(call)] == ["Hello is anyone there", "Hello"]
+
+
+def test_a_question_that_a_pause_cut_in_two_is_not_recorded_again_when_gpt_live_repeats_it():
+    with Call("gpt-live") as call:
+        words = do.start_talking(call)
+        call.advance(12)
+        do.play(call, "transcribe user_stops repeat_transcript")
+    assert [text.strip() for text, _ in do.turns(call)] == words.split()
