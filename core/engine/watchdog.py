@@ -97,5 +97,6 @@ class Watchdog:
             error = Problem("reply_timeout", f"the provider made no progress for {self._timeout:g} s")
             self.absence.note(given_up := ev.ReplyGivenUp(stalled, "timed_out", error))
             ledger.record(given_up)
+            self.progress_at = self.progress_at if causes else now  # in an outage it stays open
             return error
         return None

@@ -179,3 +179,14 @@ def test_work_that_is_taken_for_over_after_a_reconnect_gives_an_inferred_reply()
         do.play(call, "backend_begin call_with_broken_arguments")
         call.advance(35)
     assert question.reply.inferred
+
+
+def test_held_work_that_times_out_in_an_outage_is_not_given_up_again_at_each_step():
+    with Call("gpt-live", call_id="rtc_1", guardrail={"on": ["response"]}, reply_timeout=11) as call:
+        call.send()
+        do.start_work(call)
+        call.outage(30)
+        call.advance(11.1)
+        for _ in range(5):
+            call.send(respond=False)
+        assert len(logged(call, ev.ReplyGivenUp)) == 2  # the question, and the work that its wait is held for
