@@ -32,6 +32,10 @@ class Playout:
         while (behind := piece.behind) and behind.start < piece.end and not behind.status:
             behind.start, behind.end = piece.end, round(piece.end + behind.seconds, 4)
             piece = behind
+        if behind and behind.cut_at is not None and not piece.status:  # it was cut before this length was known
+            late = max(0.0, min(piece.end - behind.start, behind.cut_at - behind.end))
+            for span in filter(None, (behind, behind.unheard)):
+                span.start, span.end = round(span.start + late, 4), round(span.end + late, 4)
 
     def cut(self, cut: ev.PlaybackCut, seq: int, at: float) -> None:
         if not (last := self.latest.get(cut.response_id)) or last.status == "cut":

@@ -109,3 +109,12 @@ def test_words_whose_last_audio_came_after_a_short_gap_and_was_cut_are_not_heard
         call.provider.say()
     [said] = controls(turnlog.replay(call.session.log).records())
     assert (said.status, said.heard_in_full) == ("answered", False)
+
+
+def test_audio_that_is_cut_behind_a_response_of_unknown_length_is_moved_once_that_is_known():
+    call = WrittenCall()
+    first = call.model_begins(call.user_types("Hello"), after=0)
+    call.add(ev.AudioBegan(first), ev.ResponseStarted("behind"), ev.AudioBegan("behind"))
+    call.ledger.audio_ms |= {first: 400, "behind": 400}
+    call.add(0.7, ev.PlaybackCut("behind", 300, 400), ev.ResponseEnded(first, "completed"))
+    assert playback(call.log) == [(0.3, 0.7, ""), (0.7, 1.0, "cut")]
