@@ -5,6 +5,7 @@ from field_support import logged
 
 import turnlog
 from turnlog import events as ev
+from turnlog.projections.explain import explain
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
 
@@ -190,3 +191,14 @@ def test_held_work_that_times_out_in_an_outage_is_not_given_up_again_at_each_ste
         for _ in range(5):
             call.send(respond=False)
         assert len(logged(call, ev.ReplyGivenUp)) == 2  # the question, and the work that its wait is held for
+
+
+def test_a_reply_is_explained_as_generating_once_its_playback_has_begun():
+    with Call("xai", call_id="rtc_1") as call:
+        do.play(call, "user_starts user_stops begin")
+        call.hold_frames()
+        call.provider.say()
+        while not logged(call, ev.AudioBegan):
+            call.deliver_frame()
+        call.advance(0.1)
+    assert [stage.kind for stage in explain(call.app.records)[0].stages] == ["generation"]

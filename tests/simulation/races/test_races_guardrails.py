@@ -292,3 +292,14 @@ def test_the_wait_for_an_interrupted_response_that_never_ends_is_over_after_the_
         call.advance(12)
         call.check_passes()
         assert question.reply.status == "interrupted"
+
+
+def test_a_reply_to_later_speech_falls_with_speech_whose_request_was_turned_down():
+    with Call("voice-live", guardrail={"on": ["input"]}) as call:
+        call.send_audio()
+        call.provider.turn_down_next_request()
+        call.commit_audio()
+        do.start_talking(call)
+        do.play(call, "transcribe user_stops begin call finish transcribe transcribe")
+        call.check_flags()
+        assert call.wait().reply.status == "blocked"
