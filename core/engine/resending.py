@@ -209,6 +209,8 @@ class Resending:
     def _is_worth_resending(self, id: str) -> bool:
         ledger, cause = self._ledger, self._cause_of(id)
         is_kept = not self._turns[id].commit or any(piece == cause for _, piece in self._kept)
+        if not ledger.connections.setup.turn_detection and all(each.stopped for each in self._turns.values()):
+            is_kept &= any(isinstance(piece, str) for _, piece in self._kept)  # or nothing would end it again
         if (turn := ledger.lifecycle.turns.get(id)) is None or not is_kept:
             return False
         is_being_spoken = not (turn.commit_id or self._turns[id].stopped)

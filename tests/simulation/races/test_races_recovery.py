@@ -664,3 +664,17 @@ def test_the_wait_for_a_goodbye_on_a_quiet_link_counts_from_its_last_sign_of_lif
         call.steer.change_voice()
         call.advance(1.5)
         assert times_of(call, ev.ConnectionDropped) == [3]
+
+
+def test_pushed_speech_whose_commit_was_given_up_is_not_sent_again_with_nothing_to_end_it():
+    with Call(["vertex", "xai"], turn_detection=None, steers=True) as call:
+        call.fail_next_dial()
+        call.request_reply()
+        call.send_audio()
+        call.provider.crash()
+        direction = call.steer.instruct()
+        call.send_audio()
+        call.fail_next_dial()
+        call.commit_audio()
+        call.advance(35)
+    assert len(logged(call, ev.SpeechResent)) == 1 and direction.reply.status in ("answered", "silent")
