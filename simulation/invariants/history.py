@@ -203,6 +203,9 @@ def transcripts(call: Observed) -> None:
             twice = {word for word in heard if everything.count(word) > 1 and not was_away}
             is_excused = twice and _transcript_may_have_shifted(call, call.truth.conversations[item.connection], item)
             is_excused = is_excused and call.excuse("unmarked_transcript")
+            if twice and call.provider_of(item) == "gpt-live":  # the caller spoke on right behind a repeat
+                runs_on = any(turn[: len(heard)] == heard != turn for turn in recorded) and heard in recorded
+                is_excused = runs_on and call.excuse("short_pause")
             demand(not twice or is_excused, "history.phantom_turn", f"{twice} is twice in {recorded}")
             pieces = pairwise([(None, ""), *item.transcripts])  # an attached call goes on while we are away
             missed = [w for (_, old), (frame, new) in pieces if not read(frame) for w in words(new)[len(words(old)) :]]

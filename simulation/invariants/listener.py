@@ -83,9 +83,11 @@ class Listener:
             self._least, self._most = 0, 0 if cuts else self._most
             at = barge_ins[0].read_at if barge_ins else call.world.loop.time()
             at = min([at, *(when for when, chunk in given if chunk.clear)])  # a step can go on past it
+            streams = any(chunk.response_id.startswith("given") for chunk in chunks)  # and may let others play
             for number, (sooner, chunk) in enumerate(given if cleared else ()):  # a stream goes on while time passes
-                if sooner < at and (chunk.response_id.startswith("given") or not cuts):
+                if sooner < at and (streams or not cuts):
                     self._play(sooner, chunk)
+                    self._most = 0 if cuts else self._most
                     given[number] = (sooner, structs.replace(chunk, clear=True))  # not to be played twice
             played_ms = app.interruptions[interruptions[0]] if interruptions else None
             self._stop(at, played_ms, cleared, [event for event in logged if isinstance(event, ev.PlaybackCut)])

@@ -80,7 +80,8 @@ def _read_times(call: Observed, response: Response) -> list[float]:
 
 def _runs_on(call: Observed, earlier: Response, later: Response) -> bool:
     """The silence between two stretches is short. It counts anew when a backend finishes, and half in mid-sentence."""
-    end, start = _read_times(call, earlier)[-1], _read_times(call, later)[0]
+    end = _read_times(call, earlier)[-1]
+    start = min(frame.read_at for frame, _ in (*later.words, *later.audio))  # its sound can be ahead of its words
     ends = [response.ended for response in call.truth.responses if response.id]
     marks = [end, *(at for at, frame in call.world.reads if end < at < start and frame in ends), start]
     mid_sentence = "So " in "".join(text for _, text in earlier.words).rpartition(".")[2]

@@ -631,3 +631,16 @@ def test_a_converters_last_samples_are_recorded_ahead_of_the_end_of_the_log():
         do.play(call, "begin say finish")
         call.close()
     assert call.app.records[-1].event.type == "session.ended"
+
+
+def test_speech_runs_on_if_its_sound_comes_in_time_though_its_words_do_not():
+    with Call("gpt-live", variants={"gpt-live": {"audio_leads": True, "idle_frames": False}}) as call:
+        question = call.steer.say()
+        call.advance(0.7)
+        do.play(call, "begin say finish")
+        call.advance(1.4)
+        call.hold_frames()
+        call.provider.speak_unprompted()
+        call.deliver_frame()
+        call.advance(0.7)
+    assert len(question.reply.response_ids) == 1 and call.judge.exemptions["short_pause"]

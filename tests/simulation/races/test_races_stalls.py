@@ -326,3 +326,13 @@ def test_a_question_that_a_pause_cut_in_two_is_not_recorded_again_when_gpt_live_
         call.advance(12)
         do.play(call, "transcribe user_stops repeat_transcript")
     assert [text.strip() for text, _ in do.turns(call)] == words.split()
+
+
+def test_speech_right_behind_a_repeat_is_one_turn_with_it_on_gpt_live():
+    with Call("gpt-live") as call:
+        do.start_talking(call)
+        call.provider.transcribe()
+        call.advance(12)
+        do.play(call, "user_stops repeat_transcript")
+        do.start_talking(call)
+    assert len(do.turns(call)) == 2 and call.judge.exemptions["short_pause"]

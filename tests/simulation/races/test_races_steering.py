@@ -575,3 +575,15 @@ def test_a_note_waits_for_an_interrupted_gemini_reply_that_is_still_being_genera
         sent = len(call.world.written)
         call.steer.send_context()
         assert len(call.world.written) == sent
+
+
+def test_a_reply_that_waited_behind_a_failed_stream_is_cut_ahead_of_the_next_given_audio():
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", turn_detection=None, steers=True) as call:
+        call.send()
+        call.provider.begin()
+        call.steer.play(streamed=True, then="raises")
+        do.play(call, "say expire")
+        call.drop(1001, after_frames=True)
+        call.steer.play(streamed=True)
+        call.send_audio()
+    assert [cut.heard_ms for cut in logged(call, ev.PlaybackCut)][:2] == [50, 0]
