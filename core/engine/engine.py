@@ -77,7 +77,7 @@ class Engine:
         if (connection := self.connection) is None:
             return own
         if connection.phase is OPEN:
-            return min(own, connection.deadline, self._resending.deadline, self._watchdog.stall_deadline)
+            own = min(own, self._resending.deadline, self._watchdog.stall_deadline, self._watchdog.gone_deadline)
         return min(own, connection.deadline)
 
     def advance(self) -> None:

@@ -25,14 +25,14 @@ NO_PROGRESS = (
 
 
 class Watchdog:
-    __slots__ = ("_ledger", "_timeout", "absence", "deadline", "progress_at", "stall_deadline")
+    __slots__ = ("_ledger", "_timeout", "absence", "deadline", "gone_deadline", "progress_at", "stall_deadline")
 
     def __init__(self, ledger: Ledger, timeout: float) -> None:
         self._ledger = ledger
         self._timeout = timeout
         self.absence = Absence(ledger)
         self.progress_at = ledger.log.clock.now
-        self.deadline = self.stall_deadline = math.inf
+        self.deadline = self.stall_deadline = self.gone_deadline = math.inf
 
     def note(self, event: ev.Event) -> None:
         """Call this before the event is in the log. What a timer of ours decides is no progress."""
@@ -48,7 +48,7 @@ class Watchdog:
             self.progress_at = self._ledger.log.clock.now
 
     def stop(self) -> None:
-        self._timeout = self.deadline = self.stall_deadline = math.inf
+        self._timeout = self.deadline = self.stall_deadline = self.gone_deadline = math.inf
         self.progress_at = self._ledger.log.clock.now
 
     def is_stalled(self, now: float, seconds: float, heard_until: float) -> bool:
@@ -72,9 +72,8 @@ class Watchdog:
         return now >= self.stall_deadline
 
     def model_is_gone(self, now: float, seconds: float) -> bool:
-        """Call this after `is_stalled`, whose deadline it shares."""
-        if now < (gone_at := self.absence.since + seconds):
-            self.stall_deadline = min(self.stall_deadline, gone_at)
+        gone_at = self.absence.since + seconds
+        self.gone_deadline = gone_at if now < gone_at else math.inf
         return now >= gone_at
 
     def check(self, now: float, busy_until: Callable[[], float]) -> Problem | None:
