@@ -781,8 +781,8 @@ def the_providers_own_tool_is_taken_not_to_have_run(real, ledger):
 
 
 @defect("audio.unchecked", "openai", Speaker, "__init__")
-def audio_is_never_held(real, speaker, ledger, format, *, hold_audio):
-    real(speaker, ledger, format, hold_audio=False)
+def audio_is_never_held(real, speaker, ledger, format, *, hold_audio, **others):
+    real(speaker, ledger, format, hold_audio=False, **others)
 
 
 @defect("log.reference", "openai", Intake, "record")
