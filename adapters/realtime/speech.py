@@ -203,10 +203,12 @@ class Speech:
 
     def _commit_turn(self, item_id: str | None) -> None:
         port, turn = self._port, self._turns.get(item_id) if item_id else self.open
-        if (turn and turn.committed) or (item_id and turn is None and item_id in self._turns):
+        is_repeat = (turn and turn.committed) or (item_id and turn is None and item_id in self._turns)
+        ours = bool(self.commits) and not (is_repeat or (turn and turn.stopped))
+        if self.detecting and not ours:  # with push-to-talk it is a late one of ours, and more audio may have followed
             self.buffered_ms = 0
+        if is_repeat:
             return
-        ours = bool(self.commits) and not (turn and turn.stopped)
         turn = turn or self._new_turn(item_id, self._replies_itself and not ours)
         self._supersede(turn)
         self.open, turn.committed = None, True
@@ -218,7 +220,7 @@ class Speech:
             port.stop_timer(self.commits[0])
             port.emit(ev.InputJoined(self.commits.pop(0), turn_id=turn.id))
         else:
-            self.buffered_ms, self._last_committed = 0, turn.id
+            self._last_committed = turn.id
         self._items.speech_is_last = True
         if ours and self.commit_starts_reply:
             if self.reply_expected:

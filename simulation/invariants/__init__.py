@@ -166,7 +166,8 @@ class Judge(Observed):
     def after_close(self) -> None:
         for check in (
             *(responses.lifecycle, responses.contents, replies.lost, listener.lengths),
-            *(history.turns, history.transcripts, history.rejections, history.tool_pairing, history.order),
+            *(history.turns, history.doubled_speech, history.transcripts, history.rejections),
+            *(history.tool_pairing, history.order),
             *(seeds.nothing_blocked, seeds.errors_withheld, wire.delivery, wire.confirmations),
             *(tools.runs, tools.hosted_runs, tools.outcomes, bills.totals, bills.by_response, bills.by_model),
             *(conduct.moves, conduct.ending, conduct.timeouts, conduct.checked_first),

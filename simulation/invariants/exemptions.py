@@ -45,8 +45,11 @@ def had_to_guess(call: Observed, input: Input, since: float, reply: turnlog.Repl
 
 
 def _answer_came_as_patience_ran_out(call: Observed, at: float) -> bool:
-    seconds = _silence_while_owed(call, call.world.loop.time() - 1e-6, at)
-    return seconds >= _SILENCE_SECONDS.get(call.provider, math.inf) and call.excuse("long_silence")
+    return _outlasts_patience(call, call.provider, _silence_while_owed(call, call.world.loop.time() - 1e-6, at))
+
+
+def _outlasts_patience(call: Observed, provider: str, seconds: float) -> bool:
+    return seconds >= _SILENCE_SECONDS.get(provider, math.inf) and call.excuse("long_silence")
 
 
 def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | None) -> bool:
@@ -62,8 +65,8 @@ def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | 
         return call.excuse("long_silence")
     now = call.world.loop.time()  # a connection that was left after a silence may have sent an end as it closed
     moved = "gpt-live" in former and any(getattr(r.event, "reason", "") == "rollover" for r in call.app.records)
-    if moved and _silence_while_owed(call, now, at) >= _SILENCE_SECONDS["gpt-live"]:
-        return call.excuse("long_silence")
+    if moved and _outlasts_patience(call, "gpt-live", _silence_while_owed(call, now, at)):
+        return True
     if any(_silence_before(call, record.at, at) >= _STALL_SECONDS for record in stalls(call)):
         return call.excuse("long_silence")
     return _turn_was_ambiguous(call, tick) or prompt_followed_hosted_call(call, tick)
@@ -71,22 +74,20 @@ def could_not_tell(call: Observed, tick: int, at: float, work: list[Response] | 
 
 def may_have_ended_unseen(call: Observed, at: float, work: list[Response]) -> bool:
     """Some of it went on while we were away, and nothing has come of it since."""
-    is_split, seconds = any(map(call.is_split, work)), _SILENCE_SECONDS.get(call.provider, math.inf)
-    return is_split and _silence_since(call, at) >= seconds and call.excuse("long_silence")
+    return any(map(call.is_split, work)) and _outlasts_patience(call, call.provider, _silence_since(call, at))
 
 
 def went_unanswered(call: Observed, speech: Item, until: float) -> bool:
     """The silence after it had lasted so long by then that no reply was awaited any more."""
     starts = (r.shown.read_at for r in call.truth.responses if r.shown and r.shown.read_at < until)
     seconds = max(_silence_while_owed(call, end, call.time_of(read_tick(speech.shown))) for end in (*starts, until))
-    return seconds >= _SILENCE_SECONDS.get(call.provider_of(speech), math.inf) and call.excuse("long_silence")
+    return _outlasts_patience(call, call.provider_of(speech), seconds)
 
 
 def was_not_repeated(call: Observed, at: float) -> bool:
     """The provider cut words short, was asked for them again, and has said nothing since."""
     said = (frame.read_at for response in call.truth.responses for frame, _ in response.words if frame.read)
-    seconds = call.world.loop.time() - max([at, *said])
-    return seconds >= _SILENCE_SECONDS.get(call.provider, math.inf) and call.excuse("long_silence")
+    return _outlasts_patience(call, call.provider, call.world.loop.time() - max([at, *said]))
 
 
 def _silence_while_owed(call: Observed, end: float, owed_at: float) -> float:
@@ -136,8 +137,8 @@ def _speech_went_on(call: Observed, since: int) -> bool:
     """A piece came so long after the one before that it may as well have begun a new turn."""
     for speech in (item for item in call.truth.items if item.kind == "speech" and call.provider_of(item) == "gemini"):
         for (earlier, _), (piece, _) in itertools.pairwise(speech.transcripts):
-            if read_since(since, piece) and piece.read_at - earlier.read_at >= _SILENCE_SECONDS["gemini"]:
-                return call.excuse("long_silence")
+            if read_since(since, piece) and _outlasts_patience(call, "gemini", piece.read_at - earlier.read_at):
+                return True
     return False
 
 

@@ -194,19 +194,32 @@ def turns(call: Observed) -> None:
         demand(len(wordless) <= len(speech) + len(commits), "history.phantom_turn", detail)
 
 
+def _spoken_words(call: Observed) -> list[list[str]]:
+    return [words(turn.text) for turn in _user_turns(call) if turn.spoken]
+
+
+def doubled_speech(call: Observed) -> None:
+    recorded = _spoken_words(call)
+    doubled = {word for word, count in Counter(itertools.chain(*recorded)).items() if count > 1}
+    for item in call.truth.items if doubled else ():
+        heard = heard_transcript(item)
+        was_away = call.goes_on_without_us and call.is_gone(item)  # a repeat may be all that the next one hears
+        if was_away or not (twice := doubled.intersection(heard)):
+            continue
+        if call.provider_of(item) == "gpt-live":  # the caller spoke on right behind a repeat
+            runs_on = any(turn[: len(heard)] == heard != turn for turn in recorded) and heard in recorded
+            is_excused = runs_on and call.excuse("short_pause")
+        else:
+            has_shifted = _transcript_may_have_shifted(call, call.truth.conversations[item.connection], item)
+            is_excused = has_shifted and call.excuse("unmarked_transcript")
+        demand(is_excused, "history.phantom_turn", f"{twice} is twice in {recorded}")
+
+
 def transcripts(call: Observed) -> None:
-    recorded = [words(turn.text) for turn in _user_turns(call) if turn.spoken]
-    everything = [word for turn in recorded for word in turn]
+    recorded = _spoken_words(call)
+    everything = {*itertools.chain(*recorded)}
     for item in call.truth.items:
         if heard := heard_transcript(item):
-            was_away = call.goes_on_without_us and call.is_gone(item)  # a repeat may be all that the next one hears
-            twice = {word for word in heard if everything.count(word) > 1 and not was_away}
-            is_excused = twice and _transcript_may_have_shifted(call, call.truth.conversations[item.connection], item)
-            is_excused = is_excused and call.excuse("unmarked_transcript")
-            if twice and call.provider_of(item) == "gpt-live":  # the caller spoke on right behind a repeat
-                runs_on = any(turn[: len(heard)] == heard != turn for turn in recorded) and heard in recorded
-                is_excused = runs_on and call.excuse("short_pause")
-            demand(not twice or is_excused, "history.phantom_turn", f"{twice} is twice in {recorded}")
             pieces = pairwise([(None, ""), *item.transcripts])  # an attached call goes on while we are away
             missed = [w for (_, old), (frame, new) in pieces if not read(frame) for w in words(new)[len(words(old)) :]]
             kept = heard in recorded if call.provider_of(item) in ACKNOWLEDGING else {*heard} <= {*everything, *missed}

@@ -383,19 +383,18 @@ class Call(WorldSteps):
         self.judge.after_question(word, chunks)
 
     def _speak(self, word: str) -> None:
-        detection = self.settings.get("turn_detection", {})
         if self.app.muted:
             self.steer.mute(False)
-        if detection is None:
+        if self.judge.push_to_talk:
             self.server.next_speech = word  # type: ignore[attr-defined]
         if "call_id" not in self.settings:
             self.send_audio(400)  # more than a batch
-        if detection is None:
+        if self.judge.push_to_talk:
             self.commit_audio()
         elif self.connected and self.server.can("user_starts"):
             self.provider.user_starts(word)
             self.heal()
-            if not detection.get("create_response", True):
+            if not self.judge.detection_does("create_response"):
                 self.request_reply()
 
     @property

@@ -644,3 +644,14 @@ def test_speech_runs_on_if_its_sound_comes_in_time_though_its_words_do_not():
         call.deliver_frame()
         call.advance(0.7)
     assert len(question.reply.response_ids) == 1 and call.judge.exemptions["short_pause"]
+
+
+def test_a_commit_that_is_acknowledged_late_does_not_cost_the_speech_that_followed_it():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        call.commit_audio()
+        call.send_audio()
+        call.advance(12)
+        second = call.commit_audio()
+        call.provider.notice_speech()
+    assert second.reply.status == "answered"
