@@ -274,7 +274,7 @@ class Obligations(Fold):
     @on(ev.InputRejected)
     def _rejected(self, event: ev.InputRejected) -> None:
         self._lose_call(event.id, "refused", event.error)
-        self._withdraw(event.id, "refused", event.error)
+        self._withdraw(event.id, "refused", event.error, event.inferred)
 
     @on(ev.CallVoided)
     def _voided(self, event: ev.CallVoided) -> None:
@@ -328,11 +328,12 @@ class Obligations(Fold):
         waiting = self._waiting_on(causes)
         self._give_up([d for d in self._debts.values() if d in waiting or id in d.responses], "blocked", event.error)
 
-    def _withdraw(self, cause: str, status: str, error: Problem | None) -> None:
+    def _withdraw(self, cause: str, status: str, error: Problem | None, inferred: bool = False) -> None:
         debts = self._waiting_on([cause])
         for debt in debts:
             debt.waits_on.remove(cause)
             debt.status, debt.error = status, error or debt.error
+            debt.inferred |= inferred
         self._settle(debts)
 
     def _give_up(self, debts: list[_Debt], status: str, error: Problem | None, inferred: bool = False) -> None:

@@ -57,7 +57,7 @@ class Speech:
         self.commits: list[str] = []
         self._last_committed: str | None = None  # by the provider, since our latest commit
         self._expected: list[str] | None = None  # the causes of a reply that the provider is about to start
-        self.buffered_ms = 0.0
+        self.buffered_ms = self._ms_before_request = 0.0
         self.last_audio_at = -math.inf
 
     @property
@@ -117,7 +117,7 @@ class Speech:
             if not self.detecting:
                 self.last_audio_at = -math.inf  # nobody is speaking
         else:
-            self.buffered_ms = 0
+            self.buffered_ms = self._ms_before_request = 0
             self.commits.append(id)
             if self.open:
                 self.open.commit_sent = True
@@ -138,10 +138,10 @@ class Speech:
             self._port.emit(ev.InputJoined(id, turn_id=self._last_committed))
         else:
             self._items.speech_is_last |= id in self.commits  # or it is only late, and a request would cross it
-            self.commit_refused(_EMPTY if self._port.profile.commit_replies else _UNANSWERED, id)
+            self.commit_refused(_EMPTY if self._port.profile.commit_replies else _UNANSWERED, id, inferred=True)
 
     def clear(self) -> None:
-        self.buffered_ms, self._items.speech_is_last = 0, False
+        self.buffered_ms, self._ms_before_request, self._items.speech_is_last = 0, 0, False
         self._port.write({"type": "input_audio_buffer.clear"})
 
     def before_request(self) -> None:
@@ -151,6 +151,7 @@ class Speech:
             if self.buffered_ms:
                 self._port.emit(ev.AudioDiscarded(round(self.buffered_ms), "cleared, so that a request is heard"))
             self.clear()
+        self._ms_before_request = self.buffered_ms
 
     # Receiving
 
@@ -205,8 +206,10 @@ class Speech:
         port, turn = self._port, self._turns.get(item_id) if item_id else self.open
         is_repeat = (turn and turn.committed) or (item_id and turn is None and item_id in self._turns)
         ours = bool(self.commits) and not (is_repeat or (turn and turn.stopped))
-        if self.detecting and not ours:  # with push-to-talk it is a late one of ours, and more audio may have followed
-            self.buffered_ms = 0
+        is_by_request = self._ms_before_request > 0
+        if not ours:  # with push-to-talk a request made it, or it is a late one of ours; more audio may have followed
+            self.buffered_ms = 0 if self.detecting else self.buffered_ms - self._ms_before_request
+            self._ms_before_request = 0
         if is_repeat:
             return
         turn = turn or self._new_turn(item_id, self._replies_itself and not ours)
@@ -225,7 +228,7 @@ class Speech:
         if ours and self.commit_starts_reply:
             if self.reply_expected:
                 self.expect_reply([])
-        elif self.commit_starts_reply:  # one that we had given up
+        elif self.commit_starts_reply and not is_by_request:  # one that we had given up
             self.expect_reply([turn.id])
         elif ours and turn.causes:
             port.emit(ev.RequestLapsed(tuple(turn.causes), "the app committed first"))
@@ -233,12 +236,12 @@ class Speech:
             self.expect_reply(turn.causes)
         self._await_transcript(turn)
 
-    def commit_refused(self, error: Problem, id: str | None = None) -> None:
+    def commit_refused(self, error: Problem, id: str | None = None, *, inferred: bool = False) -> None:
         """With no id, it is the oldest."""
         if (id := id or next(iter(self.commits), "")) in self.commits:
             self.commits.remove(id)
             self._expected = None if self.commit_starts_reply else self._expected
-            self._port.emit(ev.InputRejected(id, error))
+            self._port.emit(ev.InputRejected(id, error, inferred))
 
     def cleared(self, frame: wire.Frame | None = None) -> None:
         self._port.stop_timer("speech")
@@ -311,7 +314,7 @@ class Speech:
     def abandon(self) -> None:
         self._expected = None
         while self.commits:
-            self.commit_refused(_UNANSWERED)
+            self.commit_refused(_UNANSWERED, inferred=True)
 
     def _new_turn(self, item_id: str | None, expects_reply: bool) -> _Turn:
         id = self._port.new_id("turn")

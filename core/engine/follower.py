@@ -147,7 +147,8 @@ class Follower:
         # A commit of silence may get no answer at all, and a capture with no timings never shows it to be overdue.
         for id, content in self._ledger.outbox.in_flight.copy().items():
             if isinstance(content, Commit) and id in self._overtaken and not self._ledger.lifecycle.turn_for_commit():
-                self._ledger.record(ev.InputRejected(id, Problem("commit_unanswered", "the provider passed over it")))
+                error = Problem("commit_unanswered", "the provider passed over it")
+                self._ledger.record(ev.InputRejected(id, error, inferred=True))
         self._overtaken.clear()
 
     def _retell(self, said: Said, respond: bool) -> None:

@@ -15,7 +15,7 @@ from turnlog.core.engine.keypad import Keypad
 from turnlog.core.engine.resending import Resending
 from turnlog.core.engine.watchdog import Watchdog
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import CHARS_PER_MS, Commit, Content, Problem, Request
+from turnlog.core.log.values import CHARS_PER_MS, Commit, Content, Request
 from turnlog.core.state.ledger import Ledger
 
 SAME_BREATH_SECONDS = 0.05  # between a commit and the request that goes with it
@@ -26,7 +26,7 @@ class _LastCommit:
     id: str
     at: float
     request: str | None = None
-    error: Problem | None = None
+    refusal: ev.InputRejected | None = None
 
 
 @dataclass(slots=True)
@@ -75,7 +75,7 @@ class Intake:
         if not isinstance(event, ev.TextGenerated):
             self.resending.note(event)
         if isinstance(event, ev.InputRejected) and self.commit and self.commit.id == event.id:
-            self.commit.error = event.error
+            self.commit.refusal = event
             self._refuse_request_of(self.commit)
         return None
 
@@ -124,8 +124,8 @@ class Intake:
 
     def _refuse_request_of(self, commit: _LastCommit) -> None:
         """If voice detection took the speech, that has its reply."""
-        if commit.request and commit.error and commit.request not in self.ledger.outbox.asked:
-            self.ledger.record(ev.InputRejected(commit.request, commit.error))
+        if commit.request and commit.refusal and commit.request not in self.ledger.outbox.asked:
+            self.ledger.record(structs.replace(commit.refusal, id=commit.request))
 
 
 def _message_of(output: Any) -> str:

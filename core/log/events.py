@@ -116,6 +116,7 @@ class InputJoined(Event, frozen=True, tag="input.joined"):
 class InputRejected(Event, frozen=True, tag="input.rejected"):
     id: str
     error: Problem
+    inferred: bool = False  # from silence, so the provider may have taken it after all
 
 
 class InputDiscarded(Event, frozen=True, tag="input.discarded"):

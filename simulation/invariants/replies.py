@@ -37,7 +37,8 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
         calls = {made.id for response in work for made in response.calls}
         signs = [*calls, input.text] if input.text else calls  # a hosted call's result can go as text
         refused = (i for i in call.truth.refused if i.call_id in calls or any(sign in i.text for sign in signs))
-        return input.may_be_empty or audio_was_lost or failed_over or any(read(item.refused) for item in refused)
+        is_empty = input.may_be_empty or _a_request_took_its_speech(call, input)
+        return is_empty or audio_was_lost or failed_over or any(read(item.refused) for item in refused)
     if reply.status == "interrupted" and input.guarded:
         return True  # `steer.heard` judges that
     if reply.status == "interrupted" and endings.reports_stopped(call):
@@ -45,6 +46,12 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
     if reply.status == "blocked" and (endings.seed_had_blocked_speech(call) or call.objections_to(input.text or "")):
         return True
     return reply.status in endings.statuses(call, input.tick, work)
+
+
+def _a_request_took_its_speech(call: Observed, commit: Input) -> bool:
+    """On xAI one commits the buffer, or has to follow a clear."""
+    later = call.world.written[commit.spoken_after :] if commit.spoken_after is not None else []
+    return "xai" in call.world.providers and any(frame.startswith(b'{"type":"response.create"') for frame in later)
 
 
 def in_order(call: Observed, reply: turnlog.Reply) -> None:
@@ -151,6 +158,9 @@ def guesses(call: Observed) -> None:
     has_guessed = any(end.inferred for end in call.logged(turnlog.events.ResponseEnded))  # it may have had no content
     for reply in () if has_guessed else call.app.replies:
         is_fact = not reply.response_ids and reply.status in ("refused", "closed", "timed_out")
+        code = reply.error.code if reply.error and reply.status == "refused" else ""
+        demand(reply.inferred or code != "commit_unanswered", "reply.inferred", f"{reply} rests on a silence")
+        is_fact &= code != "commit_unanswered" and not (code.endswith("commit_empty") and "xai" in call.world.providers)
         demand(not (is_fact and reply.inferred), "reply.inferred", f"{reply} was no guess")
     starts = {response.id: str(response.shown.payload) for response in call.truth.responses if response.shown}
     named = {id for id, frame in starts.items() if id and "'client_event_id': 'ask" in frame}

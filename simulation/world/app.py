@@ -50,6 +50,7 @@ class Input:
     respond: bool
     wait: Wait | None = None
     may_be_empty: bool = False  # a commit that the provider would have no speech for
+    spoken_after: int | None = None  # how many frames had been written when the speech of a commit ended
     direction: str = ""  # the words or the instructions of one
     given: bool = False
     guarded: bool = False

@@ -78,6 +78,7 @@ class Call(WorldSteps):
         if url := provider_named(self.models[0].partition(":")[0].removeprefix("azure-")).url:
             self.settings.setdefault("url", url)
         self._spoken_on: object = None  # the connection whose buffer has speech in it
+        self._spoken_after = 0
         self._uncommitted = False
         self.judge = invariants.Judge(self.app, self.models, self.settings, self.tool, self.guardrail)
         self.app.start(self.app.hold_open(turnlog.connect(self.models, **self.settings)))
@@ -139,23 +140,25 @@ class Call(WorldSteps):
         self.judge.sounds += [self.world.loop.time()] * loud * -(-ms // 500)
         self.judge.pauses += not loud
         is_heard = loud and ms >= 100 and not self.app.steers  # a control may silence it
-        self._spoken_on = self.world.pipe if is_heard else self._spoken_on
+        if is_heard:
+            self._spoken_on, self._spoken_after = self.world.pipe, len(self.world.written)
         audio = (sound.hum if loud else sound.silence)(ms, format.encoding, format.rate)
         self.judge.microphone += audio * (self.session.state in ("connected", "reconnecting"))
         with self.judge.watching_microphone(loud):
             self.do(self.session.send_audio(audio))
 
     def commit_audio(self, *, respond: bool = True) -> Input | None:
-        # With voice detection, or on xAI, the provider too takes audio out of the buffer.
-        ours_alone = self.settings.get("turn_detection", True) is None and "xai" not in self.world.providers
+        ours_alone = self.judge.push_to_talk  # voice detection too takes audio out of the buffer
         spoken, self._spoken_on = self._spoken_on, None
         self._uncommitted &= not respond
         may_be_empty = not (ours_alone and self.world.pipe and spoken is self.world.pipe)
-        return self.queue(self.session.commit_audio(respond), None, respond, may_be_empty=may_be_empty)
+        commit = self.session.commit_audio(respond)
+        return self.queue(commit, None, respond, may_be_empty=may_be_empty, spoken_after=self._spoken_after)
 
     def request_reply(self) -> Input | None:
-        may_be_empty = any(sent.may_be_empty for sent in self.app.inputs[-1:])
-        return self.queue(self.session.request_reply(), None, True, may_be_empty=may_be_empty)
+        last = self.app.inputs[-1] if self.app.inputs else None  # a request shares the fate of a commit before it
+        notes = {"may_be_empty": last.may_be_empty, "spoken_after": last.spoken_after} if last else {}
+        return self.queue(self.session.request_reply(), None, True, **notes)
 
     def clear_audio(self) -> None:
         self._spoken_on, self.judge.cleared_at = None, self.world.next_tick()

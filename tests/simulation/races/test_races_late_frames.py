@@ -655,3 +655,24 @@ def test_a_commit_that_is_acknowledged_late_does_not_cost_the_speech_that_follow
         second = call.commit_audio()
         call.provider.notice_speech()
     assert second.reply.status == "answered"
+
+
+def test_a_commit_that_only_silence_refuses_says_that_this_is_a_guess():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        commit, request = call.commit_audio(), call.request_reply()
+        call.advance(12)
+    assert (commit.reply.status, commit.reply.inferred) == ("refused", True)
+    assert request.reply.status == "answered" or request.reply.inferred
+
+
+def test_after_a_request_that_took_pushed_speech_the_next_turn_goes_out_at_once():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        request = call.request_reply()
+        call.advance(1.5)
+        do.play(call, "begin say finish")
+        assert request.reply.status == "answered"
+        call.send_audio()
+        commit = call.commit_audio()
+        assert logged(call, ev.InputSent)[-1].id == commit.id
