@@ -249,6 +249,11 @@ def a_reply_has_all_that_was_ever_said(real, obligations, status, batch):
     return real(obligations, status, [dataclasses.replace(debt, responses=said) for debt in batch])
 
 
+@defect("reply.text", "xai", RealtimeSpeech, "take_committed_speech")
+def speech_that_our_response_took_up_is_answered_again(real, speech):
+    return ()
+
+
 @defect("reply.status", "openai gemini", Obligations, "_outcome")
 def a_reply_that_was_cut_off_counts_as_answered(real, obligations, event, generation):
     status, error = real(obligations, event, generation)

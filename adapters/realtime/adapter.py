@@ -51,6 +51,7 @@ class RealtimeAdapter(Port):
         self.hosted = HostedCalls(self, self.items, lambda causes: self.speech.expect_reply(causes))
         hooks = SpeechHooks(
             lambda: self.speech.take_expected_reply(),
+            lambda: self.speech.take_committed_speech(),
             lambda: self.speech.response_ended(),
             lambda: self.speech.may_start_a_reply,
             lambda: self.speech.commit_is_unheard,
@@ -203,7 +204,7 @@ class RealtimeAdapter(Port):
         if is_item or (may_be_item and self.requests.is_ahead_of_items):
             self.items.make_room_for_error()
         may_be_item = may_be_item and self.items.note_unnamed_error(error.problem, suspect)
-        if subject.startswith("item.") and len(self.items.unacknowledged) == 1:
+        if subject.startswith("item.") and self.items.only_the_oldest_is_an_item:
             self.items.settle_unnamed_errors()  # it can be about no other
         elif not (may_be_item and self.items.acknowledges):
             suspect()

@@ -136,6 +136,10 @@ class Items:
         self._port.after_silence("unnamed error", UNNAMED_ERROR_SECONDS, self.settle_unnamed_errors)
         return True
 
+    @property
+    def only_the_oldest_is_an_item(self) -> bool:
+        return [sent for sent in self.unacknowledged if sent.content_key != _UPDATE] == self.unacknowledged[:1] != []
+
     def make_room_for_error(self) -> None:
         """Errors come in order, so if this is one too many for our items, the first was about something else."""
         if self._unnamed_errors and len(self._unnamed_errors) >= len(self.unacknowledged):

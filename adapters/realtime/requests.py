@@ -22,6 +22,7 @@ from turnlog.core.log.values import Json, Problem
 
 METADATA_KEY = "turnlog_request"
 _NAME_PREFIX = "ask"
+_SPEECH_START_SECONDS = 0.25
 _MOST_REFUSALS = 5  # in a row, with no response in sight that would explain them
 
 
@@ -31,6 +32,7 @@ class Request:
     causes: ev.Causes
     follows: list[Sent]  # unacknowledged when it was sent; its response shows that the server got past them
     amid_speech: bool = False  # then speech-to-speech puts items off until after its next response (its source)
+    is_directed: bool = False  # it has instructions of its own, and answers nothing else
     raced: bool = False  # another response began after it was sent
     unseen: ev.Causes = ()  # the messages that were put off
 
@@ -47,11 +49,11 @@ class Requests:
         self._guessed: Request | None = None  # the last to be claimed by order; its own response may be still to come
         self._refusals = 0  # in a row
         self._overloads = Overloads(port)
-        self._busy_until = self._overloaded_until = -math.inf
+        self._busy_until = self._overloaded_until = self._speech_due_until = -math.inf
 
     @property
     def paused(self) -> bool:
-        return self._port.clock.now < max(self._busy_until, self._overloaded_until)
+        return self._port.clock.now < max(self._busy_until, self._overloaded_until, self._speech_due_until)
 
     @property
     def is_ahead_of_items(self) -> bool:
@@ -62,7 +64,8 @@ class Requests:
         port = self._port
         name = port.new_id(f"{_NAME_PREFIX}{port.link.tag}")
         known_as = port.followed_names[0] if port.followed_names else name
-        self.outstanding.append(Request(known_as, causes, self._items.unacknowledged.copy(), amid_speech))
+        follows, is_directed = self._items.unacknowledged.copy(), "instructions" in (settings or {})
+        self.outstanding.append(Request(known_as, causes, follows, amid_speech, is_directed))
         response = {
             "metadata": {METADATA_KEY: name},
             **({"tool_choice": "none"} if port.link.rounds.must_answer() else {}),
@@ -95,8 +98,13 @@ class Requests:
         self._guessed = self._claim(self.outstanding[0], in_doubt)
         return self._guessed
 
+    def expect_speech(self) -> None:
+        """A response was cut for speech whose start is yet to be read, and a request would talk over that."""
+        self._speech_due_until = self._port.wake_in("speech due", _SPEECH_START_SECONDS)
+
     def speech_began(self) -> None:
         """Word of it may have crossed a request on the wire."""
+        self._speech_due_until = -math.inf
         for request in self.outstanding:
             request.amid_speech = True
 

@@ -8,6 +8,7 @@ it, and frames for one that has ended add only its bill, a cut, or a hosted call
 
 What a response answers is decided at its start, by the best evidence: our name in its metadata, then speech that the
 provider answers by itself, then the order of our requests. The last is a guess, which a refusal or a name can undo.
+A response of ours that begins behind a commit answers that speech too, or the caller would be answered twice.
 """
 
 from collections.abc import Callable
@@ -52,6 +53,7 @@ class _Response:
 
 class SpeechHooks(NamedTuple):
     take_expected_reply: Callable[[], ev.Causes | None]
+    take_committed_speech: Callable[[], ev.Causes]
     response_ended: Callable[[], None]
     may_start_a_reply: Callable[[], bool]
     commit_is_unheard: Callable[[], bool]
@@ -92,11 +94,14 @@ class Responses:
         return response
 
     def _attribute(self, response: _Response, metadata: Json | None) -> None:
-        response.otherwise, self.overdue = () if metadata else self.overdue, ()
+        overdue, self.overdue = self.overdue, ()
+        response.otherwise = () if metadata else overdue
         may_owe_more, self._may_owe_more = self._may_owe_more, False
         is_late = response.otherwise and self._speech.commit_is_unheard()
         if request := self._requests.claim_by_name(metadata):
-            response.answers = request.answered
+            speech = () if request.is_directed else (*overdue, *self._speech.take_committed_speech())
+            further = (cause for cause in speech if cause not in request.causes and cause not in self._hosted)
+            response.answers = (*request.answered, *further)
         elif not (metadata or is_late) and (expected := self._speech.take_expected_reply()) is not None:
             response.answers = expected
             response.inferred = any(cause in self._hosted for cause in expected)
@@ -139,17 +144,21 @@ class Responses:
             self._item_done(response, item, index, done.status)
         details = done.status_details if isinstance(done.status_details, wire.StatusDetails) else wire.StatusDetails()
         status, error = _STATUSES.get(done.status or "", "completed"), None
+        may_be_cut = self._port.profile.eager_turns and done.output == [] and status == "completed"
         has_output = response.texts or response.audio or len(response.calls)
         if status in ("failed", "incomplete"):
             error = details.error.problem if details.error else Problem(details.reason or f"response_{status}")
         elif details.reason == "tool_calls" and not len(response.calls):
             status, error = "failed", Problem("calls_missing", "the response ended in tool calls, but has none")
-        elif self._port.profile.eager_turns and done.output == [] and has_output:
+        elif may_be_cut and has_output:
             status = "interrupted"  # how xAI reports a barge-in
         elif status == "completed" and response.texts and not response.audio and self._port.expects_audio:
             error = _NO_AUDIO  # reported of OpenAI's older models, after a seed that has the assistant's text
-        if details.reason == "turn_detected" and response is self.active and not response.barged_in:
+        precedes_speech = response is self.active and not response.barged_in
+        if precedes_speech and details.reason == "turn_detected":
             self.barge_in()  # speech-to-speech sends this first; by `speech_started` nothing is open to cut
+        if precedes_speech and (response.barged_in or (may_be_cut and self._port.setup.turn_detection)):
+            self._requests.expect_speech()
         untried = not (response.texts or response.audio or response.items or response.cancelled)
         again = error and untried and self._requests.ask_again((response.id, *response.answers), error)
         self._end(response, status, error, final=not again)

@@ -301,6 +301,11 @@ class Speech:
             causes, turn.causes = (causes or []) + turn.causes, []
         return None if causes is None else tuple(causes)
 
+    def take_committed_speech(self) -> ev.Causes:
+        """Where a response of ours begins in place of the reply that voice detection would have started."""
+        turns = {turn.id for turn in self._turns.values() if turn} if self.detecting and self._expected else set()
+        return (self.take_expected_reply() or ()) if turns.intersection(self._expected or ()) else ()
+
     def _commit_is_implied(self) -> bool:
         """Where no commit has ever been announced, a reply that nobody asked for shows that there was one."""
         port, turn = self._port, self.open

@@ -24,7 +24,7 @@ from turnlog.simulation.invariants.exemptions import runs_on_from_interrupted_sp
 from turnlog.simulation.servers.truth import Item, Response
 
 
-def _user_turns(call: Observed) -> list[en.UserEntry]:
+def user_turns(call: Observed) -> list[en.UserEntry]:
     history = call.state.history
     late = {entry.turn_id: entry.text for entry in history if isinstance(entry, en.TranscriptEntry)}
     turns = [entry for entry in history if isinstance(entry, en.UserEntry)]
@@ -164,7 +164,7 @@ def _known_at(call: Observed, fact: Item | Response) -> float:
 
 
 def turns(call: Observed) -> None:
-    recorded = _user_turns(call)
+    recorded = user_turns(call)
     typed = Counter(word for turn in recorded if not turn.spoken for word in words(turn.text))
     sent = {word for input in call.app.inputs for word in words(input.text or "")}
     events = (record.event for record in call.app.records)
@@ -195,7 +195,7 @@ def turns(call: Observed) -> None:
 
 
 def _spoken_words(call: Observed) -> list[list[str]]:
-    return [words(turn.text) for turn in _user_turns(call) if turn.spoken]
+    return [words(turn.text) for turn in user_turns(call) if turn.spoken]
 
 
 def doubled_speech(call: Observed) -> None:
@@ -229,7 +229,7 @@ def transcripts(call: Observed) -> None:
 def rejections(call: Observed) -> None:
     accepted = {word for item in call.truth.items for word in contents(item)}
     accepted |= {word for item in call.truth.items for _, text in item.transcripts for word in words(text)}
-    typed = (turn for turn in _user_turns(call) if not turn.spoken)  # speech was said, though its retelling is refused
+    typed = (turn for turn in user_turns(call) if not turn.spoken)  # speech was said, though its retelling is refused
     recorded = {word for turn in typed for word in words(turn.text)}
     for item in call.truth.refused:
         if item.kind == "text" and read(item.refused):
@@ -275,7 +275,7 @@ def speech_statuses(call: Observed) -> None:
 
 def others_messages(call: Observed) -> None:
     """What another party to an attached call adds is the user's, and is there once."""
-    recorded = Counter(turn.text for turn in _user_turns(call))
+    recorded = Counter(turn.text for turn in user_turns(call))
     for item in call.truth.items:
         if item.kind == "text" and re.fullmatch(r"p\d+x", item.text):
             count, shown = recorded[item.text], item.shown

@@ -143,7 +143,7 @@ OPENAI = {
     ),
     "a commit that is given up with its reply is refused": (
         [speaks, commit, lambda adapter: adapter.abandon(Problem("late"))],
-        [ev.InputRejected("c", UNANSWERED)],
+        [ev.InputRejected("c", UNANSWERED, True)],
     ),
     "the start of a turn that is over is a repeat": ([*SPOKEN, speech("speech_started")], HEARD),
     "the commit of an idle timeout is no turn, and its reply is not ours": (

@@ -55,7 +55,7 @@ DETECTED = {
     ),
     "a commit that nothing answers is refused, whatever was committed before": (
         [*SPOKEN, created(), speaks, commit, 5],
-        [*HEARD, ev.ResponseStarted("r", (TURN,)), ev.InputRejected("c", UNANSWERED)],
+        [*HEARD, ev.ResponseStarted("r", (TURN,)), ev.InputRejected("c", UNANSWERED, True)],
     ),
     "a commit that crossed the provider's own does not hold up the request for its reply": (
         [speaks, STARTED, STOPPED, commit, COMMITTED, 3, 2],
@@ -184,11 +184,11 @@ PUSHED_TO_XAI = {
     ),
     "a commit of silence gets no answer, and no reply is expected": (
         [speaks, commit, 5, created()],
-        [ASKED, ev.InputRejected("c", EMPTY), ev.ResponseStarted("r")],
+        [ASKED, ev.InputRejected("c", EMPTY, True), ev.ResponseStarted("r")],
     ),
     "a commit that was only late still has its reply": (
         [speaks, commit, 5, COMMITTED, created()],
-        [ASKED, ev.InputRejected("c", EMPTY), *PUSHED[:3], ev.ResponseStarted("r", (TURN,))],
+        [ASKED, ev.InputRejected("c", EMPTY, True), *PUSHED[:3], ev.ResponseStarted("r", (TURN,))],
     ),
 }
 
@@ -211,7 +211,7 @@ def test_speech(model, setup, script, events):
 
 def test_with_push_to_talk_a_commit_that_nothing_answers_is_refused():
     adapter = ready(turn_detection=None)
-    assert play(adapter, [speaks, commit, COMMITTED, commit_again, 5]) == [*PUSHED, ev.InputRejected("d", UNANSWERED)]
+    assert play(adapter, [speaks, commit, COMMITTED, commit_again, 5]) == [*PUSHED, ev.InputRejected("d", UNANSWERED, True)]
 
 
 def test_an_old_cough_does_not_settle_a_later_turn():

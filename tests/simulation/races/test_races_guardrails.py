@@ -79,7 +79,7 @@ def test_a_trailing_transcript_that_seems_a_barge_in_cuts_audio_that_is_still_he
     assert call.judge.exemptions["unmarked_transcript"] and not call.app.chunks
 
 
-def test_a_message_is_blocked_with_speech_that_an_earlier_request_may_have_answered():
+def test_flagged_speech_blocks_the_response_that_took_it_up_and_no_later_one():
     with Call("azure:gpt-realtime", guardrail={"timeout": 600, "fail": "open"}) as call:
         call.send(image=True)
         call.check_passes(0)
@@ -94,7 +94,7 @@ def test_a_message_is_blocked_with_speech_that_an_earlier_request_may_have_answe
         call.check_passes(0)
         call.advance(12)
         call.check_flags(0)
-    assert call.app.inputs[-1].reply.status == "blocked"
+    assert [sent.reply.status for sent in call.app.inputs[1:]] == ["blocked", "answered"]
 
 
 def test_nothing_is_heard_while_a_suspended_call_waits_for_its_frozen_link_to_close():

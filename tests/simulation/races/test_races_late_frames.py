@@ -207,7 +207,7 @@ def test_a_response_that_names_a_request_answers_it_though_another_was_taken_for
         call.provider.begin()
         call.send()
         call.advance(0.7)
-    assert (len(call.truth.responses), call.app.inputs[0].reply.text) == (2, "w32x")
+    assert (len(call.truth.responses), call.app.inputs[0].reply.text) == (2, call.truth.responses[1].words[0][1])
 
 
 def test_a_late_answer_seems_filler_of_the_work_that_is_under_way():
@@ -338,6 +338,8 @@ def test_a_response_amid_a_turn_that_may_get_several_is_only_guessed_to_be_ours(
         call.provider.begin_early()
         call.interrupt()
         call.provider.begin_early()
+        call.deliver_frame()
+        call.advance(0.3)  # the request goes, since no speech has followed that end
     assert question.reply.inferred
 
 
@@ -676,3 +678,41 @@ def test_after_a_request_that_took_pushed_speech_the_next_turn_goes_out_at_once(
         call.send_audio()
         commit = call.commit_audio()
         assert logged(call, ev.InputSent)[-1].id == commit.id
+
+
+def test_an_unnamed_error_about_an_item_is_not_held_open_for_an_update_behind_it():
+    with Call("xai") as call:
+        call.provider.refuse_next_item()
+        call.hold_sends()
+        question = call.send()
+        call.update()
+        call.deliver_send()
+        assert question.reply.status == "refused"
+
+
+@pytest.mark.parametrize("provider", ["openai", "xai"])
+@pytest.mark.parametrize("delay", [0, 4])
+def test_a_caller_whose_turn_our_response_took_up_is_not_answered_again(provider, delay):
+    with Call(provider) as call:
+        call.send_audio()
+        call.provider.user_starts()
+        call.advance(2)  # the microphone has paused, so a request does not wait
+        call.send()
+        call.provider.user_stops()
+        call.advance(delay)
+        do.play(call, "begin say finish")
+        assert not call.session.owed
+        call.advance(4)
+    assert len(call.truth.responses) == 1
+
+
+@pytest.mark.parametrize(
+    ("provider", "variant"), [("openai", {"cancel_precedes_start": True}), ("xai", {"barge_in_completes": True})]
+)
+def test_no_reply_is_asked_for_between_a_cut_and_the_start_of_the_speech_that_made_it(provider, variant):
+    with Call(provider, variants={provider: variant}) as call:
+        call.send()
+        call.send()
+        call.send_audio()
+        call.provider.user_starts()
+        assert len(logged(call, ev.ReplyRequested)) == 1

@@ -1,0 +1,44 @@
+"""The reply to what the caller said holds its own answer, unless it says that it is a guess."""
+
+import turnlog
+from turnlog.simulation.invariants import answers
+from turnlog.simulation.invariants.evidence import (
+    Observed,
+    demand,
+    heard_transcript,
+    read,
+    read_tick,
+    received_words,
+    words,
+)
+from turnlog.simulation.invariants.history import user_turns
+from turnlog.simulation.servers.truth import Item, Response
+
+
+def own_text(call: Observed) -> None:
+    """A turn is known by its transcript, which can come after its reply. So this is called at the end."""
+    settled = call.state._projections.obligations.settled
+    commits = {join.turn_id: join.id for join in call.logged(turnlog.events.InputJoined)}
+    for turn in user_turns(call):
+        reply, said = settled.get(commits.get(turn.id, turn.id)), {*words(turn.text)}
+        speech = [item for item in call.truth.items if said.intersection(heard_transcript(item))]
+        if not (speech and reply) or reply.inferred or reply.status in ("blocked", "closed", "timed_out"):
+            continue
+        shares = [share for item in speech for share in answers.true_answer(call, [answers.spoken(item)]).items()]
+        if any(_leaves_it_owed(call, response, item) for response, _ in shares for item in speech):
+            continue
+        got, answer = {*words(reply.text)}, {word for response, _ in shares for word in received_words(response)}
+        # It may be answered once more after it was settled, as in a seed. `wait.early` judges when that was.
+        last = max((read_tick(r.shown) for r, _ in shares if got.intersection(received_words(r))), default=0)
+        certain = (r for r, share in shares if share.certain and read(r.shown, last + 1) and reply.status == "answered")
+        wrong = got - answer | {word for response in certain for word in received_words(response)} - got
+        demand(not wrong, "reply.text", f"the reply to {turn.text} ({reply.text!r}) differs in {sorted(wrong)}")
+
+
+def _leaves_it_owed(call: Observed, response: Response, speech: Item) -> bool:
+    """It had the speech before it, but was told what to say, or on xAI was asked for before the caller had ended."""
+    if not (response.requested and speech in response.answers):
+        return False
+    since = (frame for _, frame in call.world.reads if not read(frame, read_tick(speech.shown)))
+    has_ended = any("speech_stopped" in str(frame.payload) for frame in since if read(frame, read_tick(response.shown)))
+    return bool(response.instructions) or (call.provider_of(response) == "xai" and not has_ended)
