@@ -211,7 +211,10 @@ def test_speech(model, setup, script, events):
 
 def test_with_push_to_talk_a_commit_that_nothing_answers_is_refused():
     adapter = ready(turn_detection=None)
-    assert play(adapter, [speaks, commit, COMMITTED, commit_again, 5]) == [*PUSHED, ev.InputRejected("d", UNANSWERED, True)]
+    assert play(adapter, [speaks, commit, COMMITTED, commit_again, 5]) == [
+        *PUSHED,
+        ev.InputRejected("d", UNANSWERED, True),
+    ]
 
 
 def test_an_old_cough_does_not_settle_a_later_turn():
