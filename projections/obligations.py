@@ -74,6 +74,7 @@ class _Generation:
     rejection: Problem | None = None
     cut: bool = False
     blocked: bool = False
+    is_reported: bool = False  # it is in a reply that was given up ahead of its end
     lost_call: tuple[str, Problem | None] | None = None  # the status and error of one that will get no answer
 
 
@@ -191,12 +192,14 @@ class Obligations(Fold):
     @on(ev.ResponseEnded)
     def _response_ended(self, event: ev.ResponseEnded) -> None:
         id = event.response_id
-        generation = self._generations.pop(id, None) or _Generation(())
+        generation = self._generations.pop(id, None) or _Generation((), is_reported=True)
         calls = [call for call in generation.calls if call in self.causes()]
         if event.status in ("lost", "failed") and not (calls or event.final):
             return  # it is asked for again
         taken = {id, *event.answers}
         status, error = self._outcome(event, generation)
+        if taken.isdisjoint(self.causes()) and event.final and not generation.is_reported:
+            self._open(id, "response", generation.blocked)  # it has turned out not to answer what it seemed to
         debts = self._waiting_on(taken)
         to_be_heard = (self._debts[owed] for owed, request in self.directions.items() if request.must_be_heard)
         if event.audio_ms and not generation.cut and any(d in debts or id in d.guessed_in for d in to_be_heard):
@@ -338,7 +341,10 @@ class Obligations(Fold):
 
     def _give_up(self, debts: list[_Debt], status: str, error: Problem | None, inferred: bool = False) -> None:
         for debt in debts:
-            debt.responses += [id for id, open in self._generations.items() if {id, *open.answers} & {*debt.waits_on}]
+            for id, generation in self._generations.items():
+                if {id, *generation.answers} & {*debt.waits_on}:
+                    debt.responses.append(id)
+                    generation.is_reported = True
             debt.waits_on, debt.status, debt.error = [], status, error or debt.error
             debt.inferred |= inferred
         self._settle(debts)

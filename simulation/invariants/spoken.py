@@ -22,7 +22,8 @@ def own_text(call: Observed) -> None:
     for turn in user_turns(call):
         reply, said = settled.get(commits.get(turn.id, turn.id)), {*words(turn.text)}
         speech = [item for item in call.truth.items if said.intersection(heard_transcript(item))]
-        if not (speech and reply) or reply.inferred or reply.status in ("blocked", "closed", "timed_out"):
+        is_whole = speech and all(said.issuperset(heard_transcript(item)) for item in speech)  # a pause can split one
+        if not (is_whole and reply) or reply.inferred or reply.status in ("blocked", "closed", "timed_out"):
             continue
         shares = [share for item in speech for share in answers.true_answer(call, [answers.spoken(item)]).items()]
         if any(_leaves_it_owed(call, response, item) for response, _ in shares for item in speech):

@@ -716,3 +716,11 @@ def test_no_reply_is_asked_for_between_a_cut_and_the_start_of_the_speech_that_ma
         call.send_audio()
         call.provider.user_starts()
         assert len(logged(call, ev.ReplyRequested)) == 1
+
+
+def test_a_response_that_turns_out_not_to_answer_what_it_seemed_to_is_a_reply_of_its_own():
+    with Call("gemini:gemini-2.5-flash", turn_detection={"type": "server_vad", "interrupt_response": False}) as call:
+        call.send_audio()
+        call.send()
+        do.play(call, "begin user_starts say")
+    assert [reply.text for reply in call.app.replies] == [response.words[0][1] for response in call.truth.responses]
