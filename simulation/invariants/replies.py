@@ -89,7 +89,10 @@ def contents(call: Observed) -> None:
 def own_text(call: Observed, input: Input, since: float, reply: turnlog.Reply) -> None:
     said = (each for response in call.truth.responses for each in response.words)
     older = {word for frame, text in said if read(frame, input.tick) for word in words(text)} & {*words(reply.text)}
-    demand(not (older and input.text), "reply.text", f"{older} had been said before {input.text} was sent")
+    may_have_joined = reply.inferred and not input.text  # a reply to speech can begin ahead of the app's commit
+    demand(
+        not older or may_have_joined, "reply.text", f"{older} had been said before {input.text or input.id} was sent"
+    )
     if input.text and reply.status != "blocked":
         got, (answer, filler) = {*words(reply.text)}, _own_words(call, input.text)
         shares = answers.true_answer(call, [answers.holding(input.text)]) if reply.status in _ANSWERS else {}

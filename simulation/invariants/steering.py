@@ -14,6 +14,8 @@ from turnlog.simulation.invariants.evidence import (
     demand,
     is_near,
     read,
+    read_tick,
+    received_words,
     words,
 )
 from turnlog.simulation.servers.truth import Item, Response
@@ -51,6 +53,8 @@ def own_reply(call: Observed, input: Input, wait: Wait, reply: turnlog.Reply) ->
     elif reply.status == "answered" and not reply.inferred:
         directed = [r for r in call.truth.responses if input.direction in _given_to(r)]
         demand(directed, "steer.direction", f"no response had {input.direction}, and its reply is {reply}")
+        others = {*words(reply.text)}.difference(*map(received_words, directed))
+        demand(not others or reply.tool_calls, "steer.direction", f"{others} were not said for {input.direction}")
     if (input.given or input.guarded) and reply.status == "answered" and own and not call.app.played:
         heard_at = own[0][0] + ms / 1000
         demand(wait.ended_at > heard_at - ROUNDING_SECONDS, "steer.heard", f"{reply} was settled before it was heard")
@@ -134,7 +138,9 @@ def hang_up(call: Observed) -> None:
         at_end = [record.event for record in app.records[asked:] if record.at == last.at]
         cut_off = [wait for wait in app.waits if wait.to and wait.reply and wait.reply.status == "closed"]
         cut_off = [wait for wait in cut_off if wait.at < app.hung_up_at and wait.ended_at]
-        has_cause = call.cuts or call.ignored_barge_ins or app.flagged or call.doubts or app.process
+        earlier = max((frame.read_tick or 0 for at, frame in call.world.reads if at < last.at), default=0)
+        stops = (*call.cuts, *call.doubts, *map(read_tick, call.ignored_barge_ins))
+        has_cause = any(tick > earlier for tick in stops) or app.flagged or app.process
         has_cause = has_cause or endings.reports_stopped(call, last.at)
         unheard = [event for event in at_end if isinstance(event, ev.PlaybackCut) and not has_cause]
         if call.provider == "gpt-live":  # it can begin to speak unasked while we wait for its last bill
