@@ -22,7 +22,7 @@ from turnlog.core.log.values import Json, Problem
 
 METADATA_KEY = "turnlog_request"
 _NAME_PREFIX = "ask"
-_SPEECH_START_SECONDS = 0.25
+SPEECH_START_SECONDS = 0.25
 _MOST_REFUSALS = 5  # in a row, with no response in sight that would explain them
 
 
@@ -100,7 +100,7 @@ class Requests:
 
     def expect_speech(self) -> None:
         """A response was cut for speech whose start is yet to be read, and a request would talk over that."""
-        self._speech_due_until = self._port.wake_in("speech due", _SPEECH_START_SECONDS)
+        self._speech_due_until = self._port.wake_in("speech due", SPEECH_START_SECONDS)
 
     def speech_began(self) -> None:
         """Word of it may have crossed a request on the wire."""

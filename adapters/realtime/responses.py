@@ -19,7 +19,7 @@ from turnlog.adapters import common
 from turnlog.adapters.realtime import wire
 from turnlog.adapters.realtime.hosted import HostedCalls
 from turnlog.adapters.realtime.port import Port
-from turnlog.adapters.realtime.requests import Request, Requests
+from turnlog.adapters.realtime.requests import SPEECH_START_SECONDS, Request, Requests
 from turnlog.core import limits
 from turnlog.core.adapter import AudioReceived, BargedIn, Ending, Failed, RemotePlayback
 from turnlog.core.calls import CallAssembler, Ref
@@ -48,6 +48,7 @@ class _Response:
     truncated: dict[str | None, int] = field(default_factory=dict)  # by item, the bytes that it had by then
     cancelled: bool = False
     barged_in: bool = False
+    is_empty: bool = False  # its end has been read, and waits for the speech that may have cut it
     given_up: bool = False  # by us, while the provider is still at work on it
 
 
@@ -79,6 +80,7 @@ class Responses:
     def _start(self, announced: wire.Response) -> _Response:
         port, id = self._port, self._port.fresh_id(announced.id or self._port.new_id("resp"))
         response = _Response(id, announced.id, CallAssembler(id))
+        self._end_empty()
         self._attribute(response, announced.metadata)
         self._requests.response_began()
         for late in [each for each in self._recent.values() if each.given_up]:
@@ -159,11 +161,19 @@ class Responses:
             self.barge_in()  # speech-to-speech sends this first; by `speech_started` nothing is open to cut
         if precedes_speech and (response.barged_in or (may_be_cut and self._port.setup.turn_detection)):
             self._requests.expect_speech()
+            if status == "completed":  # it has nothing, and only what follows shows whether it was cut
+                response.is_empty = response.cancelled = True
+                self._port.after(response, SPEECH_START_SECONDS, self._end_empty)
+                return
         untried = not (response.texts or response.audio or response.items or response.cancelled)
         again = error and untried and self._requests.ask_again((response.id, *response.answers), error)
         self._end(response, status, error, final=not again)
         if details.error and details.error.fatal:
             self._port.emit(Failed(Ending("provider_error", error, "give_up")))
+
+    def _end_empty(self, status: str = "completed") -> None:
+        if self.active and self.active.is_empty:
+            self._end(self.active, status, inferred=status != "completed")
 
     def _end(
         self,
@@ -219,6 +229,7 @@ class Responses:
             self._end(response, "failed", error, inferred=True)
 
     def close(self) -> None:
+        self._end_empty()
         for earlier in [response for response in self._open.values() if response is not self.active]:
             self._end(earlier, "interrupted", inferred=True)  # a later one has shown that it was over
         for response in self._open.values():
@@ -324,6 +335,7 @@ class Responses:
         if self.active:
             self.active.barged_in = True
         self._port.emit(BargedIn())
+        self._end_empty("interrupted")
 
     def cancel(self, id: str) -> None:
         if (response := self.active) and response.id == id and not response.cancelled:

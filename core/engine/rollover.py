@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from turnlog.core.adapter import Adapter, Expiring
+from turnlog.core.log.values import Message
 from turnlog.core.state.ledger import Ledger
 
 ROLLOVER_SECONDS = 120  # how long before a connection's end to start looking for a pause between turns
@@ -15,6 +16,7 @@ FORCED_ROLLOVER_SECONDS = 2  # and when to stop looking
 HANDOFF_SECONDS = 15  # how long a tool's result may wait for a pause in which to hand off
 LEAD_SECONDS = 3  # before a move with no pause, to open the socket
 NOISE_SECONDS = 2  # sound that lasts this long and starts no turn is no speech
+RECEIPT_SECONDS = 1  # a handoff waits for word of a message, which may never come. The next connection gets it again
 RETRY_SECONDS = 5
 UNHEARD_SECONDS = 2  # of a reply may be left to play: only its own connection can be told of a cut, but a dial is slow
 
@@ -71,14 +73,18 @@ class Rollover:
             return self.earliest
         listening = now + 0.1 if self._standby_ready_at < math.inf else math.inf
         changes = (self.latest - LEAD_SECONDS, self._no_standby_until, self._pause_at, listening)
-        return min([self.latest, *(at for at in changes if at > now)])
+        return min([self.latest, *(at for at in (*changes, self._receipts_until) if at > now)])
+
+    @property
+    def _receipts_until(self) -> float:
+        return self.earliest + RECEIPT_SECONDS if self.hands_off else math.inf
 
     def next_step(
         self, now: float, ledger: Ledger, adapter: Adapter[Any], is_quiet: Callable[[], bool], heard_at: float
     ) -> Step:
         """A move waits a little for a quiet microphone, since the provider may not have noticed new speech yet."""
         self._pause_at = -math.inf if self.hands_off else heard_at - UNHEARD_SECONDS  # or the old agent may answer
-        at_pause = now >= self._pause_at and _between_turns(ledger, adapter)
+        at_pause = now >= self._pause_at and _between_turns(ledger, adapter, now < self._receipts_until)
         at_pause = at_pause or ((self._holds_result or self.is_stuck) and _between_rounds(ledger))
         if now >= self.latest or (at_pause and not self.overlaps):
             return "leave"
@@ -97,9 +103,10 @@ def _between_rounds(ledger: Ledger) -> bool:
     return lifecycle.responses.keys() <= ledger.paused_responses() and lifecycle.wordless.isdisjoint(lifecycle.turns)
 
 
-def _between_turns(ledger: Ledger, adapter: Adapter[Any]) -> bool:
+def _between_turns(ledger: Ledger, adapter: Adapter[Any], awaits_receipts: bool) -> bool:
     lifecycle, outbox = ledger.lifecycle, ledger.outbox
-    if lifecycle.responses or lifecycle.turns or outbox.in_flight or adapter.holds_input():
+    is_sending = any(awaits_receipts or not isinstance(sent, Message) for sent in outbox.in_flight.values())
+    if lifecycle.responses or lifecycle.turns or is_sending or adapter.holds_input():
         return False
     if any(call.hosted for call in ledger.rounds.unfinished.values()):
         return False  # it would end with its connection

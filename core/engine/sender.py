@@ -104,7 +104,8 @@ class Sender:
             elif earlier not in conversation.causes():
                 holds = request.must_be_heard and bool(conversation.unheard)
             elif self._is_being_answered(earlier) if request.given else earlier in outbox.asked:
-                holds = request.given or not frees_result
+                was_cut_unseen = self._commit_is_due() and not self._is_being_answered(earlier)  # by the open turn
+                holds = request.given or not (frees_result or was_cut_unseen)
             else:
                 has_commit = self._microphone.has_marks and not self._goes_with_audio(Commit())
                 holds = not ((has_commit and not self._adapter.takes_direction()) or frees_result)

@@ -6,7 +6,14 @@ from collections.abc import Iterable, Iterator
 import turnlog
 from turnlog.core.limits import TOOL_ROUNDS
 from turnlog.simulation.invariants.answers import Subject, round_of
-from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, read, read_since, read_tick
+from turnlog.simulation.invariants.evidence import (
+    ACKNOWLEDGING,
+    SPEECH_START_SECONDS,
+    Observed,
+    read,
+    read_since,
+    read_tick,
+)
 from turnlog.simulation.servers.truth import Item, Response
 
 _REPORT_SECONDS = 10  # not imported, or the check would follow a defect in the product's
@@ -121,3 +128,10 @@ def reported_as_empty(response: Response) -> bool:
     end = response.ended.payload if response.ended else None
     has_output = bool(response.words) or any(not made.hosted for made in response.calls)
     return isinstance(end, dict) and end.get("response", {}).get("output") == [] and has_output
+
+
+def is_just_ahead_of_speech(call: Observed, response: Response) -> bool:
+    """Its end was read, and then at once the start of a turn."""
+    end = response.ended
+    starts = (frame for frame in call.truth.barge_ins if read(end) and read_since(read_tick(end), frame))
+    return end is not None and any(start.read_at - end.read_at <= SPEECH_START_SECONDS for start in starts)

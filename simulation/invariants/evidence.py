@@ -28,7 +28,7 @@ EXEMPTIONS = {
     "second_answer": "Gemini answered one result of a batch, and nothing says that another answer will follow.",
     "merged_prompts": "Gemini or xAI had two prompts, and nothing says whether a reply took up one or both.",
     "unmarked_transcript": "A piece of Gemini's transcript names no turn, and could belong to either of two.",
-    "unnamed_cut": "Gemini cut a reply short, and nothing says whether a tool's result or the caller did that.",
+    "unnamed_cut": "Gemini or xAI ended a reply, and nothing says whether the caller cut it short.",
     "out_of_turn": "Gemini answered a later prompt while an earlier one was due, and a reply names no prompt.",
     "unnamed_delegation": "The provider began work of its own while a request was due, and no frame says whose it is.",
     "unseen_prompt": "Gemini began a reply to something else while the app's own prompt was due, and did not say so.",
@@ -41,6 +41,7 @@ ROUNDING_SECONDS = 0.002  # of the log's times
 # The product's own times are not imported, or a check would follow a defect in them.
 HANG_UP_PATIENCE_SECONDS = 10 - ROUNDING_SECONDS
 SPEECH_PATIENCE_SECONDS = 10  # of silence, after which a provider is taken to have nothing more to say about speech
+SPEECH_START_SECONDS = 0.25 + ROUNDING_SECONDS  # after the end of a response that it cut
 
 _Event = TypeVar("_Event")
 

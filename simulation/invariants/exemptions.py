@@ -5,7 +5,7 @@ import math
 
 import turnlog
 from turnlog.simulation.invariants.answers import Subject, holding, work_for
-from turnlog.simulation.invariants.endings import statuses
+from turnlog.simulation.invariants.endings import is_just_ahead_of_speech, statuses
 from turnlog.simulation.invariants.evidence import (
     Observed,
     last_frame,
@@ -40,6 +40,7 @@ def had_to_guess(call: Observed, input: Input, since: float, reply: turnlog.Repl
         or _filler_was_cut(call, input, reply)
         or (_holds_live_speech(call, reply) and _speech_was_unmarked(call, input.tick, since, work))
         or request_crossed_own_reply(call, reply.response_ids)
+        or any(speech_followed_an_empty_end(call, r) for r in call.truth.responses if r.id in reply.response_ids)
         or (reply.status == "silent" and _answer_came_as_patience_ran_out(call, since))
     )
 
@@ -123,6 +124,12 @@ def prompt_followed_hosted_call(call: Observed, tick: int) -> bool:
     to_speech = (r.saw for r in later if not r.requested and any(item.kind == "speech" for item in r.answers))
     taken_up = itertools.chain(*to_speech, *(r.answers for r in later if r.requested))
     return any(item.call_id in hosted for item in taken_up) and call.excuse("merged_prompts")
+
+
+def speech_followed_an_empty_end(call: Observed, response: Response) -> bool:
+    """xAI ends a response that the caller cut before its first word just as it ends one that had nothing to say."""
+    is_empty = call.provider_of(response) == "xai" and response.status == "completed" and not response.words
+    return is_empty and is_just_ahead_of_speech(call, response) and call.excuse("unnamed_cut")
 
 
 # Gemini

@@ -6,7 +6,8 @@ from collections import Counter
 
 import turnlog
 from turnlog.projections import entries as en
-from turnlog.simulation.invariants.endings import reported_as_empty
+from turnlog.simulation.invariants import exemptions
+from turnlog.simulation.invariants.endings import is_just_ahead_of_speech, reported_as_empty
 from turnlog.simulation.invariants.evidence import (
     Observed,
     demand,
@@ -134,7 +135,9 @@ def statuses(call: Observed) -> None:
         entry, allowed = entries[response.id or ""], _ENDINGS[response.status]
         if reported_as_empty(response):
             allowed = _ENDINGS["cancelled"]
-        elif not response.words and call.provider_of(response) == "xai":
+        elif entry.inferred and exemptions.speech_followed_an_empty_end(call, response):
+            allowed += ("interrupted",)
+        elif not (response.words or is_just_ahead_of_speech(call, response)) and call.provider_of(response) == "xai":
             allowed += ("completed",)  # its cut looks the same
         is_over_on_xai = call.provider_of(response) == "xai" and call.is_gone(response)
         if is_over_on_xai and "response.done" not in str(response.ended and response.ended.payload):

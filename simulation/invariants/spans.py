@@ -9,6 +9,7 @@ from turnlog.projections.timeline import Timeline
 from turnlog.simulation.invariants.evidence import (
     ACKNOWLEDGING,
     ROUNDING_SECONDS,
+    SPEECH_START_SECONDS,
     Observed,
     Violation,
     demand,
@@ -66,9 +67,9 @@ def _response(call: Observed, response: Response, span: sp.Response, guessed: se
 
 
 def _known_to_be_over(call: Observed, response: Response, ended: Frame) -> float:
-    """Where its last sign leaves a doubt, only the next reply shows that it is."""
+    """Where its last sign leaves a doubt, only what follows shows that it is."""
     if not call.may_not_have_cut(ended):
-        return ended.read_at
+        return ended.read_at + SPEECH_START_SECONDS * (call.provider_of(response) == "xai" and not response.words)
     later = [other.shown for other in call.truth.responses[call.truth.responses.index(response) + 1 :]]
     return min((shown.read_at for shown in later if shown and shown.read), default=math.inf) + LATE_END_SECONDS
 

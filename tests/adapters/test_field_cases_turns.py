@@ -262,6 +262,7 @@ def test_f17_an_empty_success_is_not_a_failure(provider):
         call.provider.begin()
         call.provider.finish_empty()
         do.end_reply(call)
+        call.advance(0.3)  # on xAI a cut looks the same, until no speech follows
 
         assert (sent.reply.status, sent.reply.error) == ("silent", None)
         assert do.responses(call) == []

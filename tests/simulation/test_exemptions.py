@@ -244,6 +244,17 @@ def unnamed_cut(call, by_the_caller):
     return len(call.truth.barge_ins)
 
 
+@twins("xai", variants={"xai": {"barge_in_completes": True}})
+def unnamed_cut_before_the_first_word(call, by_the_caller):
+    call.send_audio()
+    call.send("Question")
+    call.provider.begin()
+    if not by_the_caller:
+        call.provider.finish_empty()
+    call.provider.user_starts("Stop")
+    return call.truth.responses[0].status
+
+
 @twins(GEMINI_2_5, options={"proactivity": {"proactiveAudio": True}})
 def out_of_turn(call, declines):
     call.send("First")

@@ -240,7 +240,7 @@ class XaiSpeech(Speech):
         if interrupted and not interrupted.begun:
             self._responses.start(interrupted)
         if interrupted and self._line.variant.barge_in_completes:
-            cut = any(output.open for output in interrupted.outputs)
+            cut = not interrupted.outputs or any(output.open for output in interrupted.outputs)
             for output in interrupted.outputs:
                 self._items.unlink(output.entry)
             self._responses.retire(interrupted, "cancelled" if cut else "completed")

@@ -587,3 +587,27 @@ def test_a_reply_that_waited_behind_a_failed_stream_is_cut_ahead_of_the_next_giv
         call.steer.play(streamed=True)
         call.send_audio()
     assert [cut.heard_ms for cut in logged(call, ev.PlaybackCut)][:2] == [50, 0]
+
+
+def test_words_that_must_be_heard_are_said_though_xai_reports_their_cut_as_an_empty_reply():
+    with Call("xai", steers=True) as call:
+        call.send_audio()
+        notice = call.steer.say(interruptible=False)
+        call.provider.user_starts()
+    assert (notice.reply.status, notice.reply.text) == ("answered", call.truth.responses[-1].words[0][1])
+
+
+def test_a_pushed_turn_that_cut_a_direction_before_its_first_word_is_committed_at_once():
+    with Call("gemini:gemini-3.1-flash-live-preview", turn_detection=None, steers=True) as call:
+        call.steer.say()
+        call.send_audio()
+        commit = call.commit_audio()
+        assert logged(call, ev.InputSent)[-1].id == commit.id
+
+
+def test_a_handoff_does_not_wait_out_a_note_that_gemini_never_acknowledges():
+    with Call("gemini", steers=True) as call:
+        call.send("Note", respond=False)
+        call.steer.change_voice()
+        call.advance(1.1)
+        assert [[item.text for item in facts] for facts in call.truth.conversations] == [["Note"], ["Note"]]
