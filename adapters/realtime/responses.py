@@ -96,12 +96,11 @@ class Responses:
         return response
 
     def _attribute(self, response: _Response, metadata: Json | None) -> None:
-        overdue, self.overdue = self.overdue, ()
-        response.otherwise = () if metadata else overdue
+        response.otherwise, self.overdue = () if metadata else self.overdue, ()
         may_owe_more, self._may_owe_more = self._may_owe_more, False
         is_late = response.otherwise and self._speech.commit_is_unheard()
         if request := self._requests.claim_by_name(metadata):
-            speech = () if request.is_directed else (*overdue, *self._speech.take_committed_speech())
+            speech = () if request.is_directed else self._speech.take_committed_speech()
             further = (cause for cause in speech if cause not in request.causes and cause not in self._hosted)
             response.answers = (*request.answered, *further)
         elif not (metadata or is_late) and (expected := self._speech.take_expected_reply()) is not None:

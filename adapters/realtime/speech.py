@@ -362,8 +362,8 @@ class Speech:
         self._port.after("own reply", _OWN_REPLY_SECONDS, self._reply_overdue)
 
     def _reply_overdue(self) -> None:
-        """A turn that is committed during another response may get no reply of its own."""
-        if self._expected is not None and self._responses.active:
+        """A turn that is committed during another response may get no reply of its own, or have ours for one."""
+        if self._expected is not None and (self._responses.active or (self.detecting and self._requests.outstanding)):
             self.expect_reply([])
         elif self._expected is not None:
             causes, self._expected = self._expected, None

@@ -56,6 +56,8 @@ def true_answer(call: Observed, prompt: list[Subject]) -> dict[Response, Share]:
             asked_of = [*taken, *_ahead_of_given_words(response)]
             items = [i for i in items if i in asked_of or response.connection or i.kind in ("context", "speech")]
             asked = items and response.requested and response.status != "failed" and _over(call, response)
+            is_empty = call.provider_of(response) == "xai" and not (response.words or response.calls)
+            asked = asked and not (is_empty and call.is_gone(response))  # it may have been cut, for all that was read
             whole = [each for each in prompts if asked and all(any(map(s, taken)) for s in each)]
             answered = [each for each in answered if each in whole]
             prompts = [each for each in prompts if each not in whole]

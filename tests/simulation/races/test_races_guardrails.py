@@ -303,3 +303,15 @@ def test_a_reply_to_later_speech_falls_with_speech_whose_request_was_turned_down
         do.play(call, "transcribe user_stops begin call finish transcribe transcribe")
         call.check_flags()
         assert call.wait().reply.status == "blocked"
+
+
+def test_a_question_is_not_blocked_for_earlier_speech_whose_reply_never_began():
+    with Call("xai", guardrail={"timeout": 600}) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops transcribe transcribe transcribe")
+        call.check_flags(0)
+        call.advance(2)
+        question = call.send()
+        call.check_passes(0)
+        call.advance(2)
+    assert question.reply.status == "answered"
