@@ -47,6 +47,7 @@ class Resending:
         self._turns: dict[str, _Turn] = {}  # those that are not safe
         self._whole_since = -math.inf  # a turn that began before has lost some of its audio
         self._again: list[bytes | str] = []  # for the next connection that opens
+        self._retold: dict[str, str] = {}  # the cause of each message that stands for a turn
         self.awaited: list[str] = []  # the turns that are to be heard again
         self.deadline = math.inf
 
@@ -106,6 +107,8 @@ class Resending:
                 self._turns[id].was_owed |= event.id in self._ledger.conversation.causes()
             case ev.InputRejected(id=id):
                 self._kept = deque((at, b"" if piece == id else piece) for at, piece in self._kept)
+                if (cause := self._retold.pop(id, "")) in self._ledger.conversation.causes():
+                    self._ledger.record(ev.ReplyGivenUp((cause,), "refused", event.error))
             case ev.SpeechAbandoned():
                 if (turn := self._turns.pop(event.turn_id, None)) and event.continued_as in self._turns:
                     self._turns[event.continued_as or ""].began_at = turn.began_at
@@ -179,7 +182,7 @@ class Resending:
     def drop(self, dropped: ev.ConnectionDropped, alive_at: float) -> None:
         ledger = self._ledger
         is_news = not self._again
-        unheard = self._words_of(self.awaited) if is_news and not dropped.ends_process else []
+        unheard = self._words_of(self.awaited) if is_news and not dropped.ends_process else {}
         if dropped.ends_process:
             self._again, self.awaited = [], []
         elif is_news:
@@ -242,10 +245,13 @@ class Resending:
         self._ledger.end_turns(awaited, _UNHEARD)
         self._tell(words)
 
-    def _words_of(self, turn_ids: list[str]) -> list[str]:
-        ledger = self._ledger
-        return [ledger.conversation.transcript(id).strip() for id in turn_ids if id not in ledger.rounds.blocked]
+    def _words_of(self, turn_ids: list[str]) -> dict[str, str]:
+        """By the cause through which each is owed."""
+        ledger, turns = self._ledger, self._ledger.lifecycle.turns
+        told = (id for id in turn_ids if id in turns and id not in ledger.rounds.blocked)
+        return {turns[id].commit_id or id: ledger.conversation.transcript(id).strip() for id in told}
 
-    def _tell(self, texts: list[str]) -> None:
-        for text in filter(None, texts):
-            self._ledger.queue(Message("transcribed", text), False)
+    def _tell(self, words: dict[str, str]) -> None:
+        for cause, text in words.items():
+            if text:
+                self._retold[self._ledger.queue(Message("transcribed", text), False)] = cause

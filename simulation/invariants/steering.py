@@ -138,7 +138,9 @@ def hang_up(call: Observed) -> None:
         at_end = [record.event for record in app.records[asked:] if record.at == last.at]
         cut_off = [wait for wait in app.waits if wait.to and wait.reply and wait.reply.status == "closed"]
         cut_off = [wait for wait in cut_off if wait.at < app.hung_up_at and wait.ended_at]
-        earlier = max((frame.read_tick or 0 for at, frame in call.world.reads if at < last.at), default=0)
+        earlier = max(
+            (read_tick(frame) for at, frame in call.world.reads if at < last.at - ROUNDING_SECONDS), default=0
+        )
         stops = (*call.cuts, *call.doubts, *map(read_tick, call.ignored_barge_ins))
         has_cause = any(tick > earlier for tick in stops) or app.flagged or app.process
         has_cause = has_cause or endings.reports_stopped(call, last.at)

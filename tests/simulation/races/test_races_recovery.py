@@ -678,3 +678,10 @@ def test_pushed_speech_whose_commit_was_given_up_is_not_sent_again_with_nothing_
         call.commit_audio()
         call.advance(35)
     assert len(logged(call, ev.SpeechResent)) == 1 and direction.reply.status in ("answered", "silent")
+
+
+def test_a_turn_is_refused_with_the_message_that_retells_it():
+    with Call("xai") as call:
+        call.send_audio()
+        do.play(call, "user_starts transcribe expire refuse_next_item")
+    assert call.app.replies[0].status == "refused"
