@@ -29,7 +29,7 @@ class Prompt:
     batch: str | None = None  # for background results, the response that made the calls
     after_filler: bool = False  # the results of a response that had spoken
     overlapped: bool = False  # it was due when a generation began, so the server may have merged it in
-    follows_others: bool = False  # speech during which one was sent, which only its start would have cut
+    follows_others: bool = False  # speech during which one was sent or overdue, which only its start would have cut
     seen_by: str | None = None  # a finished reply that may have answered it
     at: float = 0
     holds_until: float = math.inf

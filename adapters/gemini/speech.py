@@ -108,11 +108,9 @@ class Speech:
             text = last.repeated = last.repeated + text
             if last.text.strip().startswith(text.strip()):
                 return None
-            last.repeated = None
+            last.repeated = "" if self._marked else None  # there, the words become that turn's
         if turn is None and last and self._marked:
-            self._join(last)
-            last.text += text
-            port.emit(ev.TranscriptRevised(last.id, last.text), ev.TranscriptEnded(last.id, "final"))
+            self._extend_ended(last, text)
             return None
         if turn is None:
             self._transcribing.append(turn := self._new_turn())
@@ -127,6 +125,11 @@ class Speech:
             self._linger(turn, ROUND_TRIP_SECONDS)
         return turn.id if was_presumed and not turn.lingering else None
 
+    def _extend_ended(self, turn: _Turn, text: str) -> None:
+        self._join(turn)
+        turn.text += text
+        self._port.emit(ev.TranscriptRevised(turn.id, turn.text), ev.TranscriptEnded(turn.id, "final"))
+
     def end_turns(self, causes: list[str], *, explained: bool = True, unanswered: bool = False) -> None:
         """The reply to `causes` is over or given up. One that no prompt has `explained` was to speech."""
         port = self._port
@@ -139,7 +142,7 @@ class Speech:
                 port.emit(ev.TranscriptExtended(turn.id, turn.text))
             if turn.text or unanswered or (turn.presumed and explained) or not port.setup.transcription:
                 turn.presumed &= explained
-                turn.repeated = "" if unanswered and turn.text else None
+                turn.repeated = "" if unanswered and (turn.text or self._marked) else None
                 self._end([turn])
             else:
                 self._linger(turn, port.profile.merged_seconds)
@@ -149,7 +152,10 @@ class Speech:
         if (last := self._last) is None:
             return ""
         text, last.repeated = last.repeated or "", None
-        return "" if text.strip() == last.text.strip() else text
+        is_new = text.strip() not in ("", last.text.strip())
+        if is_new and self._marked:
+            self._extend_ended(last, text)
+        return text if is_new and not self._marked else ""
 
     def cut_in(self) -> None:
         """The caller has begun to speak, so text that follows is not that of a reply which is over."""
@@ -170,7 +176,7 @@ class Speech:
         self._transcribing.append(turn)
         port.emit(ev.SpeechStopped(turn.id))
         prompt = Prompt("speech", [turn.cause], port.speech_interrupts)
-        prompt.follows_others = self._prompts.added > turn.prompts_before
+        prompt.follows_others = self._prompts.added > turn.prompts_before or self._prompts.due != self._prompts.owed
         self._prompts.add(prompt, first=port.detects_voice)
         return prompt
 

@@ -64,6 +64,7 @@ class Backend:
         self._echoed = False  # this server returns our event ids, so work without one is not from our request
         self.has_message = False  # one that no request has followed
         self._begun_earlier, self._came_back = set(port.link.past.worked_on), bool(port.link.past.frames_read)
+        self._asked_earlier = [cause for cause in port.link.past.asked_for if not self._has_begun(cause)]
         # How many responses had begun when a drop or a timeout left a request unaccounted for.
         self._lost_track_at = 0 if self._came_back else None
         awaited = list(port.link.awaited_calls()) if port.setup.call_id else []
@@ -107,14 +108,26 @@ class Backend:
         """An attached call has gone on with what it had begun before we reconnected. Returns the other causes."""
         if not self._port.setup.call_id:
             return causes
-        begun = [c for c in causes if c in self._begun_earlier or c.startswith(("turn_", "speech_"))]
+        begun = [*filter(self._has_begun, causes)]
         if self._working:
             self._working[0].answers += begun
         else:
             self._voice.make_due(begun, may_be_delegated=True)
         return tuple(cause for cause in causes if cause not in begun)
 
+    def _has_begun(self, cause: str) -> bool:
+        return cause in self._begun_earlier or cause.startswith(("turn_", "speech_"))
+
+    def _grant_earlier_request(self) -> list[str]:
+        """An attached call began on it while we were away. To ask again would give the caller the answer twice."""
+        causes, self._asked_earlier = self._asked_earlier, []
+        if causes:
+            self._begun_earlier.update(causes)
+            self._paused.pop(None, None)
+        return causes
+
     def request(self, causes: ev.Causes, name: str | None) -> None:
+        self._asked_earlier = []
         if self._paused and (earlier := next((request for request in self._requests if request.continues), None)):
             earlier.causes += causes  # it was not refused, so it has waited for these calls too
         else:
@@ -154,10 +167,14 @@ class Backend:
         spoken = [] if request else self._voice.delegated(offset_ms)
         if not (request or spoken or self._echoed):  # some gateways strip the id
             request = next((r for r in self._requests if not r.continues), None)
+        may_be_earlier = not (request or spoken) and (echo.startswith("ask") if echo else self._port.profile.azure)
+        earlier = self._grant_earlier_request() if may_be_earlier else []
         causes = self._grant(request) if request else spoken
         for cause in causes if echo else ():
             self._receipts.arrived(cause)
-        self._start(delegation.response_id, delegation.id, causes, guessed=bool(request and not echo))
+        self._start(
+            delegation.response_id, delegation.id, causes + earlier, guessed=bool(request or earlier) and not echo
+        )
 
     def _grant(self, request: _Request) -> list[str]:
         self._requests.remove(request)
@@ -218,7 +235,8 @@ class Backend:
             self._end(announced, None)  # it was adopted, and would be given the items of this one
         delegation = delegation or next(reversed(self._paused), None)
         asked = [] if self.open_calls else [r for r in self._requests if r.continues] or self._requests
-        self._start(wire_id, delegation, self._grant(asked[0]) if asked else [], guessed=bool(asked))
+        causes = self._grant(asked[0]) if asked else [] if self.open_calls else self._grant_earlier_request()
+        self._start(wire_id, delegation, causes, guessed=bool(causes))
 
     def _content(self, work: _Work, event: wire.BackendEvent) -> None:
         self._port.stop_timer(("adopted", work))  # it is still going

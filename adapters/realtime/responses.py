@@ -141,6 +141,8 @@ class Responses:
                 self._truncate_given_up(late)
                 self._requests.response_ended("failed")
             return
+        if response.is_empty:
+            return  # a repeat
         for index, item in enumerate(done.output or ()):
             self._item_done(response, item, index, done.status)
         details = done.status_details if isinstance(done.status_details, wire.StatusDetails) else wire.StatusDetails()

@@ -4,7 +4,7 @@ from msgspec import structs
 
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, on
-from turnlog.core.log.values import Json, Setup, Update
+from turnlog.core.log.values import Json, Request, Setup, Update
 
 _REMEMBERED_FRAMES = 1000
 
@@ -17,6 +17,8 @@ class Connections(Fold):
         self.metered_seconds = 0.0  # billed since the provider's running total last began from zero
         self.frames_read: dict[str, None] = {}  # the newest, on an attached call
         self.worked_on: set[str] = set()  # causes that an attached call's backend has taken, and need not be asked for
+        self.asked_for: list[str] = []  # those that it has been asked to take; a drop may have hidden that it did
+        self._directions: set[str] = set()  # which go to the voice
         self.tools_were_updated = False  # by `update()`, so the log says which are on
         self.handed_over = False  # the last process suspended or ended the call, and left nothing open
         # A crash can lose the end of the log, and its input ids are then given out again. This tells them apart.
@@ -28,7 +30,14 @@ class Connections(Fold):
     def _queued(self, event: ev.InputQueued) -> None:
         if self._crashed_at is not None and self.setup.call_id:
             self.crash_before[event.id] = self._crashed_at
+        if self.setup.call_id and isinstance(event.content, Request) and event.content.is_direction:
+            self._directions.add(event.id)
         self._update_follows = isinstance(event.content, Update)
+
+    @on(ev.ReplyRequested)
+    def _requested(self, event: ev.ReplyRequested) -> None:
+        if self.setup.call_id and self._directions.isdisjoint(event.causes):
+            self.asked_for = [*event.causes]
 
     @on(ev.ConnectionDropped, ev.SessionEnded)
     def _left(self, event: ev.ConnectionDropped | ev.SessionEnded) -> None:
@@ -54,6 +63,7 @@ class Connections(Fold):
         self.proven |= not event.given
         if event.backend and self.setup.call_id:
             self.worked_on.update(event.answers, [event.response_id])
+            self.asked_for = [cause for cause in self.asked_for if cause not in event.answers]
 
     @on(ev.ProfileAdjusted)
     def _adjusted(self, event: ev.ProfileAdjusted) -> None:

@@ -158,7 +158,7 @@ class Runner:
         if self._rounds.blocked & {call.response_id, call.made_in}:
             return failure("blocked", "A safety check stopped this call. It did not run.")
         if call.voided:
-            return failure("cancelled", "The provider cancelled the call before it ran.")
+            return failure("cancelled", "The call was cancelled before it ran.")
         if isinstance(call.approval, ev.ApprovalDecided) and not call.approval.approved:
             return failure("rejected", f"The call was not approved, and did not run: {call.approval.reason}")
         if call.rounds_too_many:

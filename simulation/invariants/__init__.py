@@ -181,7 +181,7 @@ class Judge(Observed):
             *(microphone.recordings, microphone.pauses, tools.delegations),
             *(hearing.words_before_cuts, hearing.phone_line, hearing.given_audio_waits),
             *(diagnostics.refusals, wire.behind_directions, microphone.resent_whole, replies.guesses),
-            *(recovery.resent_once, exports.messages, exports.transcript, spoken.own_text),
+            *(recovery.resent_once, exports.messages, exports.transcript, spoken.own_text, wire.asked_once),
             *(steering.directions, steering.notes, steering.asides, steering.idles, steering.captions),
         ):
             check(self)

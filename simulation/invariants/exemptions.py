@@ -345,11 +345,10 @@ def _request_crossed_further_work(call: Observed, input: Input, taken_for_it: tu
 
 
 def _delegations_may_be_swapped(call: Observed) -> bool:
-    """On Azure, one for speech came between a request and its own. From there on they can be off by one."""
-    if not (server := call.world.servers.get("gpt-live")) or not server.variant.azure:  # type: ignore[attr-defined]
-        return False
+    """One for speech came between a request and its own, and none had named a request. They can be off by one."""
     work = [r for r in call.truth.responses if r.id and call.provider_of(r) == "gpt-live" and read(r.shown)]
-    for for_speech in (r for r in work if r.answers and all(item.kind == "speech" for item in r.answers)):
+    unnamed = itertools.takewhile(lambda r: not (r.shown and "'client_event_id': 'ask" in str(r.shown.payload)), work)
+    for for_speech in (r for r in unnamed if r.answers and all(item.kind == "speech" for item in r.answers)):
         began = read_tick(for_speech.shown)
         for input in (input for input in call.app.inputs if input.respond and input.tick < began):
             if not any(read(r.shown, began) and r in work for r in work_for(call, input) if _is_for(r, input)):

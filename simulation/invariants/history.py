@@ -207,7 +207,8 @@ def doubled_speech(call: Observed) -> None:
         if was_away or not (twice := doubled.intersection(heard)):
             continue
         if call.provider_of(item) == "gpt-live":  # the caller spoke on right behind a repeat
-            runs_on = any(turn[: len(heard)] == heard != turn for turn in recorded) and heard in recorded
+            others = {word for turn in recorded if {*turn} <= {*heard} for word in turn}  # pauses can split the first
+            runs_on = any(turn[: len(heard)] == heard != turn for turn in recorded) and others == {*heard}
             is_excused = runs_on and call.excuse("short_pause")
         else:
             has_shifted = _transcript_may_have_shifted(call, call.truth.conversations[item.connection], item)

@@ -101,6 +101,10 @@ class Reports:
             demand(is_quiet, "report.silence", f"{stretch} holds some of {sounds}")
         if any(isinstance(record.event, ev.SpeechStarted) for record in self._app.records):
             return  # the caller's speech is no silence either
+        if "call_id" in self._call.settings:  # nor are words whose audio went by while we were away
+            unseen = (r for r in self._call.truth.responses if not any(frame.read for frame, _ in r.audio))
+            times = ([frame.read_at for frame, _ in response.words if frame.read] for response in unseen)
+            sounds = sounds + [(each[0], each[-1]) for each in times if each]
         for id, wait, reply in self._waits:
             is_unanswered = reply.status == "closed" and not (reply.response_ids or self._call.truth.responses)
             if (at := until if is_unanswered else self._first_given(reply.response_ids)) and wait.at < at <= until:

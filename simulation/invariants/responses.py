@@ -28,6 +28,7 @@ _STATUSES = {
     ev.ToolFinished: "ok error timed_out cancelled rejected blocked not_run unknown",
     ev.CallVoided: "interrupted failed blocked",
 }
+_NO_ROOM = "response_input_buffer_full"
 _MISHAPS = ("failed", "incomplete", "lost")
 _ENDINGS = {  # by the truth's status
     "completed": ("completed",),
@@ -142,6 +143,9 @@ def statuses(call: Observed) -> None:
         is_over_on_xai = call.provider_of(response) == "xai" and call.is_gone(response)
         if is_over_on_xai and "response.done" not in str(response.ended and response.ended.payload):
             allowed += ("lost",)  # it never ends a reply that speech cut
+        earlier = (frame for _, frame in call.world.reads if read(frame, read_tick(response.ended)))
+        if response.status == "failed" and call.is_gone(response) and any(_NO_ROOM in str(f.payload) for f in earlier):
+            allowed += ("lost",)  # an error that names nothing may follow from the one that ended the connection
         demand(entry.status in allowed, "response.status", f"{entry.id} was {response.status}, not {entry.status}")
         demand(entry.error or entry.status not in _MISHAPS, "response.status", f"{entry} has no error")
         reasons = re.findall(r"'(?:code|reason)': '(\w+)'", str(response.ended and response.ended.payload))

@@ -156,8 +156,10 @@ def hang_up(call: Observed) -> None:
 def handoff(call: Observed) -> None:
     """Called at rest."""
     app = call.app
+    retried: list[str | None] = []
     for response in call.truth.responses if not (call.push_to_talk and call.spoke) else ():
         ids, handed_on = [item.call_id for item in response.answers], app.handoffs.get(response.connection)
+        ids, retried = ids + retried, [None] * (response.status == "failed" and None in ids + retried)
         is_for_more = None in ids or response.instructions or endings.speech_asked_for(call, response)
         demand(is_for_more or handed_on not in ids, "steer.handoff", f"the agent that was leaving answered {handed_on}")
     if app.handed_to and app.session.model == app.handed_to:

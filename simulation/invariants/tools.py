@@ -4,7 +4,7 @@ from collections import Counter
 
 import turnlog
 from turnlog.projections.entries import ToolResultEntry
-from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand, read, stalls
+from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand, given_up, read, stalls
 from turnlog.simulation.world.app import Job
 
 ev = turnlog.events
@@ -80,7 +80,7 @@ def _reasons_not_to_run(call: Observed, id: str, logged_at: float) -> set[str]:
         "not_run": not was_whole or logged_at >= app.records[-1].at or len(call.made) > _ROUNDS,
         "rejected": call.tool.approval and id not in app.approved,
         "blocked": call.guardrail and app.flagged,
-        "cancelled": read(made.voided),
+        "cancelled": read(made.voided) or any(r.id in given_up(call) for r in call.truth.responses if made in r.calls),
         "error": not is_offered or not str(made.arguments).startswith("{'key': '"),
     }
     return {status for status, holds in reasons.items() if holds}

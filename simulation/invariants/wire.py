@@ -49,6 +49,18 @@ def delivery(call: Observed) -> None:
         demand(unknowable and call.excuse("unacknowledged_send"), "wire.lost", f"{input.text} never arrived")
 
 
+def asked_once(call: Observed) -> None:
+    """An attached call goes on with a request while we are away. Once that shows, it is not asked for again."""
+    work = {response.id: response for response in call.truth.responses if response.id and response.requested}
+    texts, shown = {sent.id: sent.text for sent in _typed(call)}, list[Item]()
+    for event in (record.event for record in call.app.records) if call.goes_on_without_us else ():
+        if isinstance(event, ev.ResponseStarted) and not event.answers and event.response_id in work:
+            shown += work[event.response_id].answers
+        elif isinstance(event, ev.ReplyRequested):
+            again = [id for id in event.causes if any(id == i.call_id or texts.get(id) == i.text for i in shown)]
+            demand(not again, "wire.duplicate", f"a reply to {again} was asked for, though the work on it had shown")
+
+
 def refusals(call: Observed, start: int) -> None:
     for refusal in call.truth.refusals[start:]:
         crossed = refusal.warning is not None and not read(refusal.warning, refusal.sent_tick)

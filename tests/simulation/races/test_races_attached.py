@@ -202,3 +202,29 @@ def test_a_reply_is_explained_as_generating_once_its_playback_has_begun():
             call.deliver_frame()
         call.advance(0.1)
     assert [stage.kind for stage in explain(call.app.records)[0].stages] == ["generation"]
+
+
+@pytest.mark.parametrize("model", ["gpt-live:gpt-live-1", "azure-gpt-live:gpt-live-1"])
+@pytest.mark.parametrize("after", ["message", "result", "result with no receipt"])
+def test_a_reply_that_began_behind_a_frozen_link_is_not_asked_for_again(model, after):
+    with Call(model, variants={"gpt-live": {"azure": model.startswith("azure")}}, call_id="rtc_1") as call:
+        asked = call.send()
+        if after != "message":
+            do.play(call, "backend_begin call backend_finish")
+            if after != "result":
+                call.hold_frames()
+            call.tool_returns()
+        call.freeze()
+        do.play(call, "backend_begin backend_finish begin say")
+    [spoken] = [response for response in call.truth.responses if response.words]
+    assert asked.reply.text == "".join(text for _, text in spoken.words)
+    assert call.app.replies == [asked.reply]
+
+
+def test_a_request_that_a_frozen_link_took_is_made_again_though_other_work_began_meanwhile():
+    with Call("azure-gpt-live:gpt-live-1", variants={"gpt-live": {"azure": True}}, call_id="rtc_1") as call:
+        call.freeze()
+        asked = call.send()
+        do.play(call, "user_starts user_stops delegate backend_finish")
+    for_speech, for_message = (response.id for response in call.truth.responses if response.id)
+    assert for_message in asked.reply.response_ids and for_speech not in asked.reply.response_ids

@@ -3,6 +3,7 @@
 import pytest
 from field_support import logged
 
+import turnlog
 from turnlog import events as ev
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
@@ -336,3 +337,36 @@ def test_speech_right_behind_a_repeat_is_one_turn_with_it_on_gpt_live():
         do.play(call, "user_stops repeat_transcript")
         do.start_talking(call)
     assert len(do.turns(call)) == 2 and call.judge.exemptions["short_pause"]
+
+
+def test_a_late_transcript_that_gemini_repeats_is_recorded_once():
+    with Call("gemini:gemini-3.8-live", turn_detection=None) as call:
+        call.send_audio()
+        call.commit_audio()
+        call.advance(12)
+        call.provider.transcribe_rest()
+        call.advance(36)
+        call.provider.repeat_transcript()
+    assert turnlog.to_messages(call.session.history)[0]["content"] == call.truth.items[0].text
+
+
+def test_a_reply_to_pushed_speech_is_a_guess_while_gemini_may_answer_an_overdue_message():
+    variants = {"vertex": {"every_turn_completes": False}}
+    with Call("vertex:gemini-live-2.5-flash", variants=variants, turn_detection=None) as call:
+        call.send()
+        call.advance(35)
+        call.send_audio()
+        call.provider.begin()
+        committed = call.commit_audio()
+        call.advance(4)
+    assert committed.reply.inferred
+
+
+def test_an_empty_end_that_xai_repeats_does_not_put_the_reply_off():
+    with Call("xai") as call:
+        asked = call.send()
+        do.play(call, "begin finish_empty")
+        call.advance(0.2)
+        call.provider.repeat_done()
+        call.advance(0.1)
+        assert asked.reply.status == "silent"
