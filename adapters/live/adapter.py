@@ -409,8 +409,8 @@ class LiveAdapter(Port):
     def flush(self) -> None:
         if self._tools_forbidden and not self._backend.busy:
             self._forbid_tools(False)
-        if self._backend.can_continue and not (self.following or self._ending):
-            self.request(())  # nobody awaits these results, but they block all other work
+        if self._backend.is_forsaken and not (self.following or self._ending):
+            self.request(())  # or its results would block all other work
         if self._for_voice and self._takes_prompt:
             self._tell_voice()
 

@@ -64,7 +64,7 @@ class Backend:
         self._echoed = False  # this server returns our event ids, so work without one is not from our request
         self.has_message = False  # one that no request has followed
         self._begun_earlier, self._came_back = set(port.link.past.worked_on), bool(port.link.past.frames_read)
-        self._asked_earlier = [cause for cause in port.link.past.asked_for if not self._has_begun(cause)]
+        self._asked_earlier = port.link.past.requests
         # How many responses had begun when a drop or a timeout left a request unaccounted for.
         self._lost_track_at = 0 if self._came_back else None
         awaited = list(port.link.awaited_calls()) if port.setup.call_id else []
@@ -98,6 +98,12 @@ class Backend:
         """It does not wait for a request for new work, which may be queued behind it."""
         return bool(self._paused) and not (self._working or self.open_calls)
 
+    @property
+    def is_forsaken(self) -> bool:
+        """It can continue, and nobody awaits that."""
+        paused = (call for calls in self._paused.values() for call in calls)
+        return self.can_continue and {*self._port.link.owed()}.isdisjoint(paused)
+
     def in_hand(self) -> list[str]:
         """The causes of the work that has visibly begun."""
         working = [cause for work in self._working for cause in (*work.answers, work.id)]
@@ -118,16 +124,20 @@ class Backend:
     def _has_begun(self, cause: str) -> bool:
         return cause in self._begun_earlier or cause.startswith(("turn_", "speech_"))
 
-    def _grant_earlier_request(self) -> list[str]:
+    def _grant_earlier_request(self, *, continues: bool) -> list[str]:
         """An attached call began on it while we were away. To ask again would give the caller the answer twice."""
-        causes, self._asked_earlier = self._asked_earlier, []
-        if causes:
-            self._begun_earlier.update(causes)
+        link = self._port.link
+        untaken = {cause for cause in link.owed() if not self._has_begun(cause)} - link.past.worked_on
+        requests = filter(None, ([cause for cause in asked if cause in untaken] for asked in self._asked_earlier))
+        causes = min(requests, key=lambda asked: link.rounds.calls.keys().isdisjoint(asked) == continues, default=[])
+        self._begun_earlier.update(causes)
+        if causes and continues:
             self._paused.pop(None, None)
+        for request in self._requests:  # it may have been made again
+            request.causes = tuple(cause for cause in request.causes if cause not in causes)
         return causes
 
     def request(self, causes: ev.Causes, name: str | None) -> None:
-        self._asked_earlier = []
         if self._paused and (earlier := next((request for request in self._requests if request.continues), None)):
             earlier.causes += causes  # it was not refused, so it has waited for these calls too
         else:
@@ -164,17 +174,21 @@ class Backend:
         ours = (r for r in self._requests if (r.name == echo if echo else self._port.profile.azure or not r.name))
         request = next(ours, None)
         self._echoed |= bool(echo)
-        spoken = [] if request else self._voice.delegated(offset_ms)
-        if not (request or spoken or self._echoed):  # some gateways strip the id
+        was_ours = (echo or "").startswith("ask")
+        causes = [] if request or was_ours else self._voice.delegated(offset_ms)
+        if not (request or causes or self._echoed):  # some gateways strip the id
             request = next((r for r in self._requests if not r.continues), None)
-        may_be_earlier = not (request or spoken) and (echo.startswith("ask") if echo else self._port.profile.azure)
-        earlier = self._grant_earlier_request() if may_be_earlier else []
-        causes = self._grant(request) if request else spoken
-        for cause in causes if echo else ():
-            self._receipts.arrived(cause)
-        self._start(
-            delegation.response_id, delegation.id, causes + earlier, guessed=bool(request or earlier) and not echo
-        )
+        is_for_speech = bool(causes)
+        if request:
+            causes = self._grant(request)
+            for cause in causes if echo else ():
+                self._receipts.arrived(cause)
+        elif not is_for_speech and (was_ours or self._port.profile.azure):
+            causes = self._grant_earlier_request(continues=False)
+        for waiting in self._requests if self._came_back else ():
+            waiting.continues = False  # the work that we thought it would continue is over
+        is_guess = bool(request or causes) and not (is_for_speech or echo)
+        self._start(delegation.response_id, delegation.id, causes, guessed=is_guess)
 
     def _grant(self, request: _Request) -> list[str]:
         self._requests.remove(request)
@@ -235,8 +249,9 @@ class Backend:
             self._end(announced, None)  # it was adopted, and would be given the items of this one
         delegation = delegation or next(reversed(self._paused), None)
         asked = [] if self.open_calls else [r for r in self._requests if r.continues] or self._requests
-        causes = self._grant(asked[0]) if asked else [] if self.open_calls else self._grant_earlier_request()
-        self._start(wire_id, delegation, causes, guessed=bool(causes))
+        causes = self._grant(asked[0]) if asked else []
+        causes += [] if asked or self.open_calls else self._grant_earlier_request(continues=True)
+        self._start(wire_id, delegation, causes, guessed=bool(asked or causes))
 
     def _content(self, work: _Work, event: wire.BackendEvent) -> None:
         self._port.stop_timer(("adopted", work))  # it is still going

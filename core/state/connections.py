@@ -7,6 +7,7 @@ from turnlog.core.log.records import Fold, on
 from turnlog.core.log.values import Json, Request, Setup, Update
 
 _REMEMBERED_FRAMES = 1000
+_REMEMBERED_REQUESTS = 8
 
 
 class Connections(Fold):
@@ -17,7 +18,7 @@ class Connections(Fold):
         self.metered_seconds = 0.0  # billed since the provider's running total last began from zero
         self.frames_read: dict[str, None] = {}  # the newest, on an attached call
         self.worked_on: set[str] = set()  # causes that an attached call's backend has taken, and need not be asked for
-        self.asked_for: list[str] = []  # those that it has been asked to take; a drop may have hidden that it did
+        self.requests: list[ev.Causes] = []  # the latest that it was sent; a drop may hide that it took one
         self._directions: set[str] = set()  # which go to the voice
         self.tools_were_updated = False  # by `update()`, so the log says which are on
         self.handed_over = False  # the last process suspended or ended the call, and left nothing open
@@ -37,7 +38,7 @@ class Connections(Fold):
     @on(ev.ReplyRequested)
     def _requested(self, event: ev.ReplyRequested) -> None:
         if self.setup.call_id and self._directions.isdisjoint(event.causes):
-            self.asked_for = [*event.causes]
+            self.requests = [*self.requests, event.causes][-_REMEMBERED_REQUESTS:]
 
     @on(ev.ConnectionDropped, ev.SessionEnded)
     def _left(self, event: ev.ConnectionDropped | ev.SessionEnded) -> None:
@@ -63,7 +64,6 @@ class Connections(Fold):
         self.proven |= not event.given
         if event.backend and self.setup.call_id:
             self.worked_on.update(event.answers, [event.response_id])
-            self.asked_for = [cause for cause in self.asked_for if cause not in event.answers]
 
     @on(ev.ProfileAdjusted)
     def _adjusted(self, event: ev.ProfileAdjusted) -> None:

@@ -53,11 +53,15 @@ def asked_once(call: Observed) -> None:
     """An attached call goes on with a request while we are away. Once that shows, it is not asked for again."""
     work = {response.id: response for response in call.truth.responses if response.id and response.requested}
     texts, shown = {sent.id: sent.text for sent in _typed(call)}, list[Item]()
+    begun: set[str] = set()  # a request for these is only logged
     for event in (record.event for record in call.app.records) if call.goes_on_without_us else ():
-        if isinstance(event, ev.ResponseStarted) and not event.answers and event.response_id in work:
-            shown += work[event.response_id].answers
+        if isinstance(event, ev.ResponseStarted) and event.response_id in work:
+            shown += () if event.answers else work[event.response_id].answers
+            begun.update(event.answers)
         elif isinstance(event, ev.ReplyRequested):
-            again = [id for id in event.causes if any(id == i.call_id or texts.get(id) == i.text for i in shown)]
+            again = [
+                id for id in {*event.causes} - begun if any(id == i.call_id or texts.get(id) == i.text for i in shown)
+            ]
             demand(not again, "wire.duplicate", f"a reply to {again} was asked for, though the work on it had shown")
 
 

@@ -219,7 +219,7 @@ def test_a_replayed_receipt_settles_the_last_connections_send():
     rows = [
         ([receipt("receipt_1_1-tag-request"), receipt("receipt_1_2-tag-c"), STARTED], ["joined c", "connection.opened"])
     ]
-    check(bench, [*rows, (backend("completed", "r"), ["completed r: a"]), (flushes, ["> create"])])
+    check(bench, [*rows, (backend("completed", "r"), ["completed r: a"]), (asks("c"), ["> create"])])
 
 
 @pytest.mark.parametrize(

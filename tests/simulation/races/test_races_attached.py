@@ -228,3 +228,46 @@ def test_a_request_that_a_frozen_link_took_is_made_again_though_other_work_began
         do.play(call, "user_starts user_stops delegate backend_finish")
     for_speech, for_message = (response.id for response in call.truth.responses if response.id)
     assert for_message in asked.reply.response_ids and for_speech not in asked.reply.response_ids
+
+
+def test_a_request_that_was_made_again_is_answered_by_the_work_that_began_first():
+    with Call("gpt-live", call_id="rtc_1") as call:
+        asked = call.send()
+        call.drop()
+        do.play(call, "backend_begin")
+    assert asked.reply.response_ids[0] == call.truth.responses[0].id
+
+
+def test_results_that_are_ready_along_with_a_direction_are_answered_once():
+    with Call("gpt-live", call_id="rtc_1", steers=True) as call:
+        call.request_reply()
+        call.steer.say()
+        do.play(call, "backend_begin call_several")
+        call.crash()
+    assert len([response for response in call.truth.responses if response.id]) == 2
+
+
+def test_a_request_that_continues_nothing_does_not_stand_in_for_a_later_continuation():
+    with Call("gpt-live", call_id="rtc_1") as call:
+        do.play(call, "user_starts user_stops delegate user_starts user_stops delegate")
+        asked = call.send()
+        do.play(call, "call backend_finish call_in_further_response backend_fail_without_terminal")
+        call.drop(1001, after_frames=True)
+        call.tool_returns()
+        do.play(call, "backend_begin call_several")
+    assert asked.reply.status == "answered"
+
+
+def test_a_request_that_was_queued_behind_a_tool_round_is_not_made_again_after_a_drop():
+    with Call("gpt-live", call_id="rtc_1") as call:
+        call.fail_next_dial()
+        call.send()
+        call.drop()
+        second = call.send()
+        call.advance(0.7)
+        do.play(call, "backend_begin call backend_finish")
+        call.tool_returns()
+        call.provider.backend_begin()
+        call.drop()
+    *_, last = work = [response for response in call.truth.responses if response.id]
+    assert len(work) == 3 and last.id in second.reply.response_ids
