@@ -45,6 +45,7 @@ class _Speech:
     voiced_until_ms: float = -math.inf  # the voice can go on for a second after a fragment
     quiet_ms: float = 0  # of audio, since its last sound
     quiet_since: float = 0  # on the clock, since the audio stops when ours does
+    awaited_since: float = 0  # when an answer last became due that may follow within this stretch
     mid_sentence: bool = False  # numbers and codes alone make no sentence
     silenced: bool = False
     predates_prompt: bool = False
@@ -175,7 +176,8 @@ class Voice:
         if speech := self.speech:
             will_go_on = speech.mid_sentence and not speech.silenced and speech.past_caller_ms > _GIVES_WAY_MS
             seconds = self._port.profile.quiet_ms / 1000 * (2 if will_go_on else 1)
-            self._port.after("quiet", speech.quiet_since + seconds - self._port.clock.now, self.end_speech)
+            since = speech.quiet_since if speech.silenced else max(speech.quiet_since, speech.awaited_since)
+            self._port.after("quiet", since + seconds - self._port.clock.now, self.end_speech)
 
     def silence(self, response_id: str) -> bool:
         """The app has cut this response. True if the voice may still be saying it."""
@@ -209,7 +211,7 @@ class Voice:
         self.due = list(dict.fromkeys([*self.due, *causes]))
         self._undelegated += causes if may_be_delegated else ()
         if self.speech and self.speech.is_filler and not self.speech.silenced:
-            self.speech.quiet_since = self._port.clock.now  # the answer may follow within this stretch
+            self.speech.awaited_since = self._port.clock.now
             self._count_silence()
         self._await_speech()
 

@@ -346,7 +346,8 @@ class Call(WorldSteps):
         unreported += sum(sent.breaks_off for sent in self.app.inputs)
         busy_at = world.loop.time()
         end = busy_at + _HEALING_SECONDS + 11 * unreported + 3 * len(self.session.owed)  # they take turns
-        if any(sent.given or sent.guarded for sent in self.app.inputs):  # it is owed until it has been heard
+        is_guarded = any(sent.given or sent.guarded for sent in self.app.inputs)
+        if is_guarded or self.app.hung_up_at is not None:  # these wait until all has been heard
             end += self.app.audio_seconds
         for _ in range(_HEALING_STEPS):
             if world.loop.time() >= end or self.app.ended:

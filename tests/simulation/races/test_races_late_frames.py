@@ -724,3 +724,17 @@ def test_a_response_that_turns_out_not_to_answer_what_it_seemed_to_is_a_reply_of
         call.send()
         do.play(call, "begin user_starts say")
     assert [reply.text for reply in call.app.replies] == [response.words[0][1] for response in call.truth.responses]
+
+
+def test_filler_that_is_interrupted_long_after_its_last_sound_does_not_take_the_start_of_the_answer():
+    variants = {"gpt-live": {"sentences": True, "audio_leads": True, "idle_frames": False}}
+    with Call("gpt-live", variants=variants, delegate=True) as call:
+        call.send()
+        do.play(call, "delegate begin")
+        call.advance(0.7)
+        call.provider.say()
+        call.advance(1.8)
+        call.tool_returns()
+        call.advance(0.7)
+        call.interrupt()
+    assert len({chunk.response_id for chunk in call.app.chunks if chunk.data}) == 2
