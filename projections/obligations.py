@@ -107,9 +107,9 @@ class Obligations(Fold):
         return list(self._debts)
 
     @property
-    def committed_turns(self) -> list[str]:
-        """Those whose reply is owed through a commit."""
-        return [debt.turn_id for debt in self._debts.values() if debt.turn_id]
+    def committed_turns(self) -> dict[str, str]:
+        """Those whose reply is owed through a commit, by that commit."""
+        return {debt.id: debt.turn_id for debt in self._debts.values() if debt.turn_id}
 
     def causes(self) -> dict[str, float]:
         if self._causes is None:

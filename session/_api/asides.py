@@ -78,7 +78,7 @@ class Asides:
     async def compact(self, summary: str | None, keep_last: int) -> Reply:
         runtime, history, outbox = self._runtime, self._history, self._runtime.ledger.outbox
         owed = runtime.projections.obligations
-        unsettled = {*owed.open_ids, *owed.committed_turns, *owed.causes(), *outbox.held}
+        unsettled = {*owed.open_ids, *owed.committed_turns.values(), *owed.causes(), *outbox.held}
         covers, reply = coverable(history.entries, keep_last, unsettled), Reply("answered", summary or "")
         if summary is None:
             if covers <= self._covered:

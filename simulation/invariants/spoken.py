@@ -39,9 +39,12 @@ def own_text(call: Observed) -> None:
 
 
 def _leaves_it_owed(call: Observed, response: Response, speech: Item) -> bool:
-    """It had the speech before it, but was told what to say, or on xAI was asked for before the caller had ended."""
+    """It had the speech before it, but was told what to say, had been given up, or on xAI was asked for too early."""
     if not (response.requested and speech in response.answers):
         return False
+    starts = (start for start in call.logged(turnlog.events.ResponseStarted) if start.response_id == response.id)
+    if call.timeouts and not any(start.answers for start in starts):
+        return True
     since = (frame for _, frame in call.world.reads if not read(frame, read_tick(speech.shown)))
     has_ended = any("speech_stopped" in str(frame.payload) for frame in since if read(frame, read_tick(response.shown)))
     return bool(response.instructions) or (call.provider_of(response) == "xai" and not has_ended)

@@ -118,6 +118,7 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
         justified = justified or exemptions.runs_on_from_interrupted_speech(call, response)
         justified = justified or (reply.inferred and exemptions.request_crossed_own_reply(call, reply.response_ids))
         justified = justified or exemptions.seemed_filler_of_failed_work(call, response)
+        justified = justified or exemptions.speech_followed_an_empty_end(call, response)
         over_it = (item for item in call.truth.items if item.kind == "speech" and item not in response.saw)
         justified = justified or (reply.inferred and any(exemptions.spoken_over_a_reply(call, i) for i in over_it))
         demand(justified, "wait.early", f"a wait returned before the end of {response.id or [*contents(response)]}")
@@ -139,7 +140,10 @@ def _speech_timed_out(call: Observed) -> bool:
     """It can before the provider has shown its end, or has had the commit through which it was owed."""
     commits = {event.id for event in call.logged(turnlog.events.InputJoined) if event.turn_id}
     causes = (cause for record in call.timeouts for cause in getattr(record.event, "causes", ()))
-    return any(cause.startswith("turn_") or cause in commits for cause in causes)
+    given_up = (event for event in call.logged(turnlog.events.ReplyGivenUp) if commits.intersection(event.causes))
+    errors = (event.error.code for event in given_up if event.error and call.timeouts)
+    was_shut_out = "conversation_already_has_active_response" in errors  # by the reply that timed out
+    return was_shut_out or any(cause.startswith("turn_") or cause in commits for cause in causes)
 
 
 def _named(wait: Wait) -> str:

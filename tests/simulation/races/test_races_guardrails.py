@@ -315,3 +315,14 @@ def test_a_question_is_not_blocked_for_earlier_speech_whose_reply_never_began():
         call.check_passes(0)
         call.advance(2)
     assert question.reply.status == "answered"
+
+
+def test_committed_speech_that_was_blocked_gets_no_reply_after_a_crash():
+    with Call("openai", guardrail={}, turn_detection=None) as call:
+        call.send_audio()
+        call.commit_audio()
+        do.play(call, "transcribe transcribe transcribe")
+        call.check_flags()
+        call.crash()
+    assert [reply.status for reply in call.app.replies] == ["blocked"]
+    assert not call.app.chunks
