@@ -161,8 +161,7 @@ class LiveAdapter(Port):
 
     def close(self) -> None:
         self._backend.close()
-        if self.setup.call_id:
-            self._voice.end_if_paused()
+        self._voice.end_if_paused()
         if self._ending and self._ending.next == "hang_up":
             self._voice.caller.end_turn()
 

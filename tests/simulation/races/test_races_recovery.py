@@ -685,3 +685,14 @@ def test_a_turn_is_refused_with_the_message_that_retells_it():
         call.send_audio()
         do.play(call, "user_starts transcribe expire refuse_next_item")
     assert call.app.replies[0].status == "refused"
+
+
+@pytest.mark.parametrize(("pause", "answers"), [(0.3, 2), (1.5, 1)])
+def test_gpt_live_is_not_asked_again_if_it_had_paused_after_its_answer_when_the_link_dropped(pause, answers):
+    with Call("gpt-live", variants={"gpt-live": {"sentences": True}}) as call:
+        asked = call.send()
+        do.play(call, "backend_begin backend_finish begin say finish")
+        call.advance(pause)
+        call.drop()
+    assert len([response for response in call.truth.responses if response.words]) == answers
+    assert asked.reply.status == "answered"
