@@ -58,7 +58,7 @@ def choose_scene(provider: str, choose: Chooser, boost: float = 1) -> Scene:
         unknowns = provider_named(name).server.VARIANTS
         variant = {option: choose(values) for option, values in unknowns.items()}
         variant |= {"lifetime": 30} if sometimes(0.1) else {}
-        variant |= {"idle_frames": False} if name == "gpt-live" else {}
+        variant |= {"idle_frames": sometimes(0.3)} if name == "gpt-live" else {}  # as recorded, but slow
         settings["variants"][name] = variant
     if settings["variants"].get("gpt-live", {}).get("azure"):
         models = [f"azure-{model}" if model.startswith("gpt-live") else model for model in models]

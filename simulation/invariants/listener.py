@@ -28,6 +28,7 @@ from turnlog.simulation.servers import sound
 from turnlog.simulation.servers.truth import Frame, Response
 
 ev = turnlog.events
+_CONVERTER_MS = 40  # the most that one keeps back
 _LEAST_READ_AHEAD_SECONDS = 4.9  # past that, given audio is handed over in parts, and later responses wait behind it
 
 
@@ -125,7 +126,7 @@ class Listener:
     def all_was_given(self) -> None:
         # A converter keeps its last samples back, and they go with a connection that drops.
         demand(
-            self._least < 1 + 40 * len(self._call.world.losses) * self._converted,
+            self._least < 1 + _CONVERTER_MS * len(self._call.world.losses) * self._converted,
             "audio.missing",
             f"the listener never got {self._least:g} ms",
         )
@@ -159,8 +160,11 @@ class Listener:
         self._quiet_at = start + ms / 1000
         if chunk.response_id.startswith("given"):
             return  # `steer.given` counts it
-        if self._converted or sound.is_loud(chunk.data, self._format.encoding):  # GPT-Live also sends its pauses
-            self._least, self._most = max(0, self._least - ms), self._most - ms
+        is_sound = sound.is_loud(chunk.data, self._format.encoding)  # GPT-Live also sends its pauses
+        if is_sound or (self._converted and ms < _CONVERTER_MS):
+            second_half = chunk.data[len(chunk.data) // 4 * 2 :]  # a converter puts a sound's end into the pause
+            self._least = max(0, self._least - ms)
+            self._most -= ms * (not self._converted or sound.is_loud(second_half, self._format.encoding))
             spoken = sound.hum(round(ms), self._format.encoding, self._format.rate)
             demand(self._converted or chunk.data == spoken, "audio.extra", f"{chunk.response_id} sounds wrong")
 
