@@ -429,4 +429,6 @@ class LiveAdapter(Port):
     def follow(self, frame: Json) -> Iterator[Followed]:
         sent = common.shaped(frame, wire.Frame)
         self.followed_id = sent.event_id
+        if sent.content == _STOP and (speech := self._voice.speech):
+            self._voice.silence(speech.id)
         return capture.read(self, sent)

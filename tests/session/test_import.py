@@ -22,6 +22,7 @@ import turnlog
 from turnlog.simulation import Call
 from turnlog.simulation.explore.machine import Run, Scene, choose_scene
 from turnlog.simulation.explore.search import seeded
+from turnlog.simulation.findings import script as do
 
 g, o, v = Gemini(), Realtime(), Live()
 V2_5, CASCADE = "gemini:gemini-2.5-flash-native-audio-latest", "gemini:gemini-live-2.5-flash"
@@ -330,6 +331,16 @@ def test_gpt_lives_own_frames_give_the_settings():
     started = recv("session.started", session={"id": "live_1", "instructions": "Be brief."})
     with pytest.warns(match="only the server's frames"):
         assert imported(LIVE, [started, v.words("output", 0, "Hi")]).settings.instructions == "Be brief."
+
+
+def test_gpt_lives_speech_is_interrupted_where_turnlog_told_it_to_stop():
+    with Call("gpt-live", record="frames") as call:
+        call.send()
+        do.play(call, "backend_begin backend_finish begin say")
+        call.interrupt()
+        call.heal()
+    for state in (call.session, reimported(call.session.log)):
+        assert [entry.status for entry in state.history if entry.kind == "assistant" and entry.text] == ["interrupted"]
 
 
 def test_a_question_that_is_asked_again_on_a_new_connection_gets_the_reply():
