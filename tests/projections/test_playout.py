@@ -46,7 +46,7 @@ def test_no_silence_has_sound_in_it_and_no_wait_for_a_first_sound_is_left_out(pr
         if app.process or app.played or any(app.interruptions.values()) or not played:
             continue  # the listener has kept no steady pace
         silences = [(each.start, each.start + each.seconds) for each in turnlog.replay(call.session.log).silences]
-        assert overlap(silences, played) < 0.25, number  # a shorter break is not logged
+        assert all(overlap([each], played) < 0.25 for each in silences), number  # a shorter break is not logged
         has_speech = any(isinstance(record.event, ev.SpeechStarted) for record in app.records)
         firsts = {chunk.response_id: at for at, chunk in zip(app.chunk_times[::-1], app.chunks[::-1], strict=True)}
         for wait in (wait for wait in app.waits if wait.to and wait.reply and not has_speech):
