@@ -8,7 +8,7 @@ from msgspec import structs
 from turnlog.adapters import common, seeds
 from turnlog.adapters.live import capture, config, wire
 from turnlog.adapters.live.audio import AudioClock
-from turnlog.adapters.live.backend import Backend
+from turnlog.adapters.live.backend import REQUEST_PREFIX, Backend
 from turnlog.adapters.live.port import Port
 from turnlog.adapters.live.receipts import NO_INPUT, Receipts
 from turnlog.adapters.live.voice import Voice
@@ -376,7 +376,8 @@ class LiveAdapter(Port):
         self._tell_voice()
         if self._has_backend:
             self._forbid_tools(self.link.rounds.must_answer())
-            self._backend.request(causes, self.followed_id if self.following else self.event_id("ask", "reply"))
+            name = self.followed_id if self.following else self.event_id(REQUEST_PREFIX, "reply")
+            self._backend.request(causes, name)
         else:
             self._append("instructions", "", _ANSWER_NOW)
             self._voice.prompts.update(causes)

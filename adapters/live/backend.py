@@ -25,6 +25,7 @@ from turnlog.core.calls import CallAssembler, Ref
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 
+REQUEST_PREFIX = "ask"
 _TERMINALS = ("response.completed", "response.failed", "response.incomplete")
 _FOR_THE_APP = "work_for_"  # and a delegation's id, which a later connection may have to hand to the app
 _LAST_WORD_SECONDS = 0.3
@@ -170,25 +171,28 @@ class Backend:
             return
         if delegation.response_id and any(work.wire_id == delegation.response_id for work in self._working):
             return  # a crash cut the log between this frame's events and the note that it was read
-        # Azure echoes no id, and another client may have given none.
-        ours = (r for r in self._requests if (r.name == echo if echo else self._port.profile.azure or not r.name))
-        request = next(ours, None)
         self._echoed |= bool(echo)
-        was_ours = (echo or "").startswith("ask")
-        causes = [] if request or was_ours else self._voice.delegated(offset_ms)
-        if not (request or causes or self._echoed):  # some gateways strip the id
+        causes, guessed = self._attribute(echo, offset_ms)
+        for waiting in self._requests if self._came_back else ():
+            waiting.continues = False  # the work that we thought it would continue is over
+        self._start(delegation.response_id, delegation.id, causes, guessed=guessed)
+
+    def _attribute(self, echo: str | None, offset_ms: float) -> tuple[list[str], bool]:
+        """What a delegation is for, and whether that is a guess."""
+        azure, was_ours = self._port.profile.azure, (echo or "").startswith(REQUEST_PREFIX)
+        # Azure echoes no id, and another client may have given none.
+        request = next((r for r in self._requests if (r.name == echo if echo else azure or not r.name)), None)
+        if not (request or was_ours) and (turns := self._voice.delegated(offset_ms)):
+            return turns, False
+        if not (request or self._echoed):  # some gateways strip the id
             request = next((r for r in self._requests if not r.continues), None)
-        is_for_speech = bool(causes)
         if request:
             causes = self._grant(request)
             for cause in causes if echo else ():
                 self._receipts.arrived(cause)
-        elif not is_for_speech and (was_ours or self._port.profile.azure):
-            causes = self._grant_earlier_request(continues=False)
-        for waiting in self._requests if self._came_back else ():
-            waiting.continues = False  # the work that we thought it would continue is over
-        is_guess = bool(request or causes) and not (is_for_speech or echo)
-        self._start(delegation.response_id, delegation.id, causes, guessed=is_guess)
+            return causes, not echo
+        causes = self._grant_earlier_request(continues=False) if was_ours or azure else []
+        return causes, bool(causes) and not echo
 
     def _grant(self, request: _Request) -> list[str]:
         self._requests.remove(request)

@@ -200,11 +200,14 @@ class Responses:
 
     def drop_premature(self, turn_id: str) -> list[str]:
         """The user went on after a reply to them had begun. It will never end; its causes pass to the next."""
-        response = self.active  # one that answers nothing, or only a reply like itself, is to this turn too
-        if response and (turn_id in response.answers or all(cause in self._recent for cause in response.answers)):
-            self._end(response, "interrupted", inferred=True, final=False)
-            return [*response.answers, response.id]  # it is owed by its own id if its turn has timed out
-        return []
+        if not (response := self.active):
+            return []
+        # One that answers nothing, only a reply like itself, or a request by a doubtful guess, is to this turn too.
+        has_no_other_cause = all(cause in self._recent for cause in response.answers)
+        if not (turn_id in response.answers or has_no_other_cause or (response.guessed and response.inferred)):
+            return []
+        self._end(response, "interrupted", inferred=True, final=False)
+        return [*response.answers, response.id]  # it is owed by its own id if its turn has timed out
 
     def retract_guess(self, name: str | None) -> Request | None:
         """A refusal shows that a response that was taken for ours is the provider's own."""

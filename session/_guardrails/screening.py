@@ -108,7 +108,8 @@ class Screening:
             self._speech[last.subject_id] = _Speech(last.subject_id, over=True, objection=last.error)
             self._unanswered.append(last.subject_id)
         for commit, turn_id in self._runtime.projections.obligations.committed_turns.items():
-            self._speech |= {commit: self._speech[turn_id]} if turn_id in self._speech else {}
+            if turn_id in self._speech:
+                self._speech[commit] = self._speech[turn_id]
         for id in held:
             message, call = ledger.outbox.waiting.get(id), ledger.rounds.calls.get(id)
             if isinstance(message, Message):

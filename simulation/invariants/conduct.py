@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 import turnlog
+from turnlog.simulation.invariants import exemptions
 from turnlog.simulation.invariants.evidence import (
     ACKNOWLEDGING,
     ROUNDING_SECONDS,
@@ -199,7 +200,8 @@ def still_answers(call: Observed, word: str, chunks_before: int) -> None:
         return
     demand(any(word in item.text for item in call.truth.items), "call.deaf", f"{word} never reached the model")
     shown_it = (response for response in call.truth.responses if any(word in item.text for item in response.saw))
-    demand(any(response.words for response in shown_it), "call.deaf", f"{word} got no answer")
+    is_answered = any(response.words for response in shown_it) or exemptions.awaits_an_unseen_call(call)
+    demand(is_answered, "call.deaf", f"{word} got no answer")
     has_listener = call.settings.get("output") != "text" and "call_id" not in call.settings
     was_heard = any(chunk.data for chunk in call.app.chunks[chunks_before:])
     demand(was_heard or not has_listener, "call.deaf", f"the answer to {word} was not played")

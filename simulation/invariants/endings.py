@@ -51,12 +51,12 @@ def statuses(call: Observed, tick: int, work: Iterable[Response]) -> Iterator[st
         its_end_says = call.provider_of(response) in ACKNOWLEDGING and read(response.ended)
         if not its_end_says and any(at > tick and _under_way(call, response, at) for at in stops):
             yield "interrupted"
-        if _crash_took_its_empty_end(call, response) and any(at > tick for at in call.app.interruptions):
+        if _crash_may_have_taken_its_end(call, response) and any(at > tick for at in call.app.interruptions):
             yield "interrupted"
 
 
-def _crash_took_its_empty_end(call: Observed, response: Response) -> bool:
-    """On xAI such an end is logged a moment after it was read."""
+def _crash_may_have_taken_its_end(call: Observed, response: Response) -> bool:
+    """On xAI the end of an empty response is logged a moment after it was read."""
     return bool(call.app.process) and call.provider_of(response) == "xai" and not (response.words or response.calls)
 
 

@@ -16,7 +16,7 @@ from turnlog.simulation.invariants.evidence import (
     stalls,
     words,
 )
-from turnlog.simulation.servers.truth import Frame, Item, Response
+from turnlog.simulation.servers.truth import Frame, Item, Json, Response
 from turnlog.simulation.world.app import Input
 
 # The shortest silence that ends a wait, less a hair for rounding.
@@ -334,11 +334,20 @@ def _last_sound(response: Response, tick: int) -> float:
     return max(frame.read_at for frame, what in (*response.words, *response.audio) if what != "." and read(frame, tick))
 
 
+def _first_frame(response: Response) -> Json:
+    return response.shown.payload if response.shown and isinstance(response.shown.payload, dict) else {}
+
+
+def awaits_an_unseen_call(call: Observed) -> bool:
+    """The backend of an attached call made it during an absence that outlasted the replay, and takes no other work."""
+    unseen = (made for made in call.made.values() if made.completed and not (read(made.completed) or made.voided))
+    return call.goes_on_without_us and bool(call.world.losses) and any(unseen) and call.excuse("no_warning")
+
+
 def _request_crossed_further_work(call: Observed, input: Input, taken_for_it: tuple[str, ...]) -> bool:
     """The backend went on by itself just as it was asked to. No `delegation.created` says whose such work is."""
     for response in call.truth.responses:
-        start = response.shown.payload if response.shown else None
-        further = isinstance(start, dict) and start.get("type") == "response.event" and not response.requested
+        further = _first_frame(response).get("type") == "response.event" and not response.requested
         if further and response.id in taken_for_it and read_tick(response.shown) > input.tick:
             return call.excuse("unnamed_delegation")
     return False
@@ -347,7 +356,7 @@ def _request_crossed_further_work(call: Observed, input: Input, taken_for_it: tu
 def _delegations_may_be_swapped(call: Observed) -> bool:
     """One for speech came between a request and its own, and none had named a request. They can be off by one."""
     work = [r for r in call.truth.responses if r.id and call.provider_of(r) == "gpt-live" and read(r.shown)]
-    unnamed = itertools.takewhile(lambda r: not (r.shown and "'client_event_id': 'ask" in str(r.shown.payload)), work)
+    unnamed = itertools.takewhile(lambda r: not _first_frame(r).get("client_event_id"), work)
     for for_speech in (r for r in unnamed if r.answers and all(item.kind == "speech" for item in r.answers)):
         began = read_tick(for_speech.shown)
         for input in (input for input in call.app.inputs if input.respond and input.tick < began):

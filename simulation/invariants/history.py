@@ -81,7 +81,7 @@ def order(call: Observed) -> None:
 def _goes_again_behind_a_refusal(call: Observed, item: Item) -> bool:
     """Once GPT-Live has no room for one, the later ones follow it to the next connection, which gives them a place."""
     refused = (each for each in call.truth.refused if each.connection == item.connection and read(each.refused))
-    is_behind = item.kind == "text" and any(each.sent_tick < item.sent_tick for each in refused)
+    is_behind = item.kind in ("text", "tool_result") and any(each.sent_tick < item.sent_tick for each in refused)
     return is_behind and call.provider_of(item) == "gpt-live" and item.connection < len(call.truth.conversations) - 1
 
 

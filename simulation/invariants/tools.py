@@ -76,11 +76,12 @@ def _reasons_not_to_run(call: Observed, id: str, logged_at: float) -> set[str]:
     was_whole = read(made.completed) and id not in (each.call_id for each in call.logged(ev.CallRejected) if stalled)
     offers = (each.setup.tools for each in call.logged(ev.SessionConfigured))
     is_offered = all(made.name in (tool.name for tool in tools) for tools in offers)
+    abandoned = given_up(call)
     reasons = {
         "not_run": not was_whole or logged_at >= app.records[-1].at or len(call.made) > _ROUNDS,
         "rejected": call.tool.approval and id not in app.approved,
         "blocked": call.guardrail and app.flagged,
-        "cancelled": read(made.voided) or any(r.id in given_up(call) for r in call.truth.responses if made in r.calls),
+        "cancelled": read(made.voided) or any(r.id in abandoned for r in call.truth.responses if made in r.calls),
         "error": not is_offered or not str(made.arguments).startswith("{'key': '"),
     }
     return {status for status, holds in reasons.items() if holds}

@@ -368,6 +368,18 @@ def no_warning(call, forgets):
     return len(call.server.sessions.handles)
 
 
+@twins("gpt-live", call_id="rtc_1", variants={"gpt-live": {"idle_frames": False}})
+def no_warning_of_a_call_that_was_made_while_we_were_away(call, makes_it):
+    call.send("Question")
+    call.provider.backend_begin()
+    call.hold_frames()
+    if makes_it:
+        call.provider.call()
+    call.outage(20)
+    call.advance(30)
+    return len(call.judge.made)
+
+
 @twins("openai")
 def crossed_on_the_wire(call, is_over):
     call.send("Question")

@@ -271,3 +271,14 @@ def test_a_request_that_was_queued_behind_a_tool_round_is_not_made_again_after_a
         call.drop()
     *_, last = work = [response for response in call.truth.responses if response.id]
     assert len(work) == 3 and last.id in second.reply.response_ids
+
+
+def test_each_later_question_is_refused_while_the_backend_awaits_a_call_that_an_outage_hid():
+    with Call("gpt-live", call_id="rtc_1") as call:
+        do.play(call, "user_starts user_stops delegate")
+        call.hold_frames()
+        call.provider.call()
+        call.outage(9, hanging=True)
+        call.ask_again()
+    assert logged(call, ev.ReplyGivenUp)[-1].error.code == "function_call_outputs_required"
+    assert call.judge.exemptions["no_warning"]

@@ -738,3 +738,14 @@ def test_filler_that_is_interrupted_long_after_its_last_sound_does_not_take_the_
         call.advance(0.7)
         call.interrupt()
     assert len({chunk.response_id for chunk in call.app.chunks if chunk.data}) == 2
+
+
+def test_an_early_reply_that_was_taken_for_ours_passes_its_causes_on_when_the_caller_goes_on():
+    with Call("xai", call_id="rtc_1") as call:
+        call.provider.turn_down_next_request()
+        asked = call.send()
+        do.play(call, "user_starts begin_early")
+        call.interrupt()
+        do.play(call, "begin_early user_stops user_goes_on")
+        assert [ended.status for ended in logged(call, ev.ResponseEnded)] == ["interrupted"] * 2
+    assert (asked.reply.status, asked.reply.inferred) == ("answered", True)

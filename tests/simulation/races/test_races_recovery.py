@@ -696,3 +696,16 @@ def test_gpt_live_is_not_asked_again_if_it_had_paused_after_its_answer_when_the_
         call.drop()
     assert len([response for response in call.truth.responses if response.words]) == answers
     assert asked.reply.status == "answered"
+
+
+def test_results_behind_one_that_gpt_live_has_no_room_for_take_their_place_on_the_next_connection():
+    with Call("gpt-live", variants={"gpt-live": {"item_cap": (10, 32768)}}) as call:
+        call.send()
+        do.play(call, "backend_begin call call backend_finish")
+        call.hold_frames()
+        call.tool_returns_pages(1)
+        call.tool_returns(0)
+        call.provider.call_in_further_response()
+    results = [entry.call_id for entry in call.session.history if entry.kind == "tool_result"]
+    first, second, third = call.judge.made
+    assert results == [second, first, third]
