@@ -27,6 +27,6 @@ def what_fits(port: Adapter[Any], seed: Seed, tokens: int, most_messages: float 
         kept.add(place)
     if left_out := {id: None for place, (id, _) in enumerate(seed) if place not in kept}:
         port.seed_losses.append(ev.SeedTrimmed(tuple(left_out), "the provider takes only so much"))
-    if unseen := tuple(id for id in port.link.owed() if id in left_out):
+    if unseen := tuple(cause for cause, id in port.link.owed().items() if id in left_out):
         port.seed_losses.append(ev.ReplyGivenUp(unseen, "refused", _NO_ROOM))
     return [entry for place, entry in enumerate(seed) if place in kept]

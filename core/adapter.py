@@ -121,14 +121,14 @@ class Link:
     serial: int = 0  # differs between connections
     tag: str = ""  # tells this session's ids from other clients'
     epoch: float = 0  # the wall time at which the clock read zero
-    owed: Callable[[], Iterable[str]] = tuple  # the causes that await a reply
+    owed: Callable[[], Mapping[str, str]] = dict  # the causes that await a reply, and their ids in a seed
     resumption: object = None  # what the previous connection's `resumption()` gave
 
     @classmethod
     def to(cls, ledger: Ledger, tag: str = "", epoch: float = 0) -> "Link":
         folds = (ledger.lifecycle, ledger.rounds, ledger.connections)
         images = (ledger.images.kept, ledger.store_image)
-        clock, owed = ledger.log.clock, ledger.conversation.causes
+        clock, owed = ledger.log.clock, ledger.conversation.owed_entries
         return cls(clock, *folds, *images, ledger.awaited_calls, ledger.log.length, tag, epoch, owed)
 
 

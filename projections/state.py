@@ -42,6 +42,10 @@ class Projections:
     def causes(self) -> dict[str, float]:
         return self.obligations.causes()
 
+    def owed_entries(self) -> dict[str, str]:
+        turns = self.obligations.committed_turns
+        return {cause: turns.get(cause, cause) for cause in self.causes()}
+
     def seed(self) -> tuple[Seed, list[str]]:
         heard = in_context([*self.history.entries, *self.history.placed], self.history.summary)
         return heard, [id for id, said in heard if isinstance(said, Message) and not said.text and not said.images]

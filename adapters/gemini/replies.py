@@ -134,7 +134,7 @@ class Replies:
             prompts = self._prompts
             in_round = self._caller is not None and bool(prompts.due) and prompts.due[0].kind == "result"
             if in_round:
-                self._receipts.release_in_doubt(*map(ev.InputJoined, prompts.due[0].causes))
+                self._receipts.release_in_doubt(*self._receipts.up_to(prompts.due[0].causes))
             elif self._only_explanation_is_ours:
                 self._receipts.release()
             else:

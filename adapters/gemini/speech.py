@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from turnlog.adapters.gemini.port import ROUND_TRIP_SECONDS, Port
 from turnlog.adapters.gemini.prompts import Prompt, Prompts
-from turnlog.adapters.gemini.receipts import Receipts
+from turnlog.adapters.gemini.receipts import Receipts, Send
 from turnlog.core.adapter import BargedIn
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
@@ -28,6 +28,7 @@ class _Turn:
     cause: str  # with push-to-talk, its commit
     text: str = ""
     prompts_before: int = 0
+    sent_before: tuple[Send, ...] = ()  # with push-to-talk; its text can come while it is spoken, so proves no more
     joined: bool = False
     followed: bool = False  # it had text when the next turn ended, so further text is more likely that one's
     presumed: bool = False
@@ -167,7 +168,8 @@ class Speech:
     def _new_turn(self) -> _Turn:
         id, self._last = self._port.new_id("turn"), None
         self._port.emit(ev.SpeechStarted(id, expects_reply=self._port.detects_voice))
-        return _Turn(id, id, prompts_before=self._prompts.added)
+        sent_before = () if self._port.detects_voice else tuple(self._receipts.awaited)
+        return _Turn(id, id, prompts_before=self._prompts.added, sent_before=sent_before)
 
     def _stop(self, turn: _Turn) -> Prompt:
         port, self.speaking = self._port, None
@@ -184,7 +186,7 @@ class Speech:
         if not turn.joined:
             turn.joined = True
             may_be_anothers = turn in self._transcribing[1:]  # the text that shows it
-            proven = [] if may_be_anothers else [ev.SpeechJoined(turn.id)]
+            proven = [] if may_be_anothers else [*turn.sent_before, ev.SpeechJoined(turn.id)]
             self._receipts.release_in_doubt(*proven)
             if turn.cause == turn.id:  # a commit has awaited a receipt itself
                 is_guess = turn.presumed and self._prompts.guessing and not self._port.setup.transcription

@@ -31,6 +31,9 @@ class Conversation(Protocol):
     def causes(self) -> Mapping[str, float]:
         """What is waiting for an answer, and since when."""
 
+    def owed_entries(self) -> Mapping[str, str]:
+        """Each of those, and the id that it has in a seed. A commit's is that of its turn."""
+
     @property
     def directions(self) -> Mapping[str, Request]:
         """Those that are owed, in order."""

@@ -68,7 +68,7 @@ def order(call: Observed) -> None:
             if position[earlier] > position[later]:
                 unseen = call.world.providers[connection] not in ACKNOWLEDGING and earlier_known > later_known
                 unseen &= not (isinstance(effect, Response) and _could_keep_a_place(call, cause, effect))
-                shifted = any(_transcript_may_have_shifted(call, conversation, each) for each in (cause, effect))
+                shifted = any(transcript_may_have_shifted(call, each) for each in (cause, effect))
                 excused = (
                     (shifted and call.excuse("unmarked_transcript"))
                     or (unseen and call.excuse("unseen_start"))
@@ -103,12 +103,13 @@ def _could_keep_a_place(call: Observed, speech: Item | Response, reply: Response
     return is_speech and reply.answers == [speech] and not is_overdue and not (overtaken and call.app.inputs)
 
 
-def _transcript_may_have_shifted(call: Observed, conversation: list[Item | Response], fact: Item | Response) -> bool:
+def transcript_may_have_shifted(call: Observed, fact: Item | Response) -> bool:
     """Gemini's transcripts name no turn. Once one comes when the next turn has begun, later ones can shift too."""
     if not (isinstance(fact, Item) and call.provider_of(fact) == "gemini"):
         return False
     if not fact.transcripts:
         return fact in call.heard_again  # its words were dropped with it, but for any that another turn was given
+    conversation = call.truth.conversations[fact.connection]
     if _cut_a_second_answer(conversation[: conversation.index(fact)], fact):
         return True
     if call.speech_never_cuts and fact.shown is fact.transcripts[0][0]:
@@ -158,9 +159,12 @@ def _key_was_read(call: Observed, response: Response) -> bool:
 
 
 def _known_at(call: Observed, fact: Item | Response) -> float:
-    if isinstance(fact, Item) and (fact.kind != "speech" or call.push_to_talk) and call.provider_of(fact) == "gemini":
+    shown_at = read_tick(fact.shown) or math.inf
+    if not (isinstance(fact, Item) and call.provider_of(fact) == "gemini"):
+        return shown_at
+    if fact.kind != "speech":
         return fact.sent_tick
-    return fact.shown.read_tick if fact.shown and fact.shown.read_tick else math.inf
+    return min(fact.sent_tick, shown_at) if call.push_to_talk and not fact.awaits_commit else shown_at
 
 
 def turns(call: Observed) -> None:
@@ -211,8 +215,7 @@ def doubled_speech(call: Observed) -> None:
             runs_on = any(turn[: len(heard)] == heard != turn for turn in recorded) and others == {*heard}
             is_excused = runs_on and call.excuse("short_pause")
         else:
-            has_shifted = _transcript_may_have_shifted(call, call.truth.conversations[item.connection], item)
-            is_excused = has_shifted and call.excuse("unmarked_transcript")
+            is_excused = transcript_may_have_shifted(call, item) and call.excuse("unmarked_transcript")
         demand(is_excused, "history.phantom_turn", f"{twice} is twice in {recorded}")
 
 

@@ -11,7 +11,7 @@ from turnlog.simulation.invariants.evidence import (
     received_words,
     words,
 )
-from turnlog.simulation.invariants.history import user_turns
+from turnlog.simulation.invariants.history import transcript_may_have_shifted, user_turns
 from turnlog.simulation.servers.truth import Item, Response
 
 
@@ -35,6 +35,9 @@ def own_text(call: Observed) -> None:
         first = next((r for r, _ in shares if r.status == "completed"), None)  # a server can prompt a second with it
         certain = (r for r in certain if r is first or {*speech}.isdisjoint(r.answers))
         wrong = got - answer | {word for response in certain for word in received_words(response)} - got
+        if wrong and any(transcript_may_have_shifted(call, item) for item in speech):
+            call.excuse("unmarked_transcript")  # then these words may not be that turn's
+            continue
         demand(not wrong, "reply.text", f"the reply to {turn.text} ({reply.text!r}) differs in {sorted(wrong)}")
 
 

@@ -44,6 +44,7 @@ class Item:
     transcripts: list[tuple[Frame, str]] = field(default_factory=list)  # speech: the whole text as of each frame
     refused: Frame | None = None  # the refusal; such an item is in `Truth.refused` and in no conversation
     repeated: Frame | None = None  # speech: its whole transcript, sent once more
+    awaits_commit: bool = False  # pushed speech that Gemini has begun on; the commit then gives it its `sent_tick`
 
 
 @dataclass(eq=False)

@@ -231,6 +231,45 @@ def unmarked_transcript_of_a_stalled_turn(call, said_again):
     return [item.text for item in call.truth.items]
 
 
+@twins("gemini:gemini-3.8-live", turn_detection=None)
+def unmarked_transcript_ahead_of_a_commit(call, said_again):
+    call.server.next_speech = "Hello"
+    call.send_audio()
+    call.commit_audio()
+    call.provider.transcribe_rest()
+    call.advance(35)
+    call.server.next_speech = "Hello" if said_again else "Goodbye"
+    call.send_audio()
+    do.play(call, "notice_speech transcribe_rest" if said_again else "repeat_transcript")
+    call.commit_audio()
+    return [item.text for item in call.truth.items]
+
+
+@twins(GEMINI_2_5, turn_detection=None, variants={"gemini": {"every_turn_completes": False}})
+def unmarked_transcript_of_two_pushed_turns(call, is_the_seconds):
+    call.server.next_speech = "One" if is_the_seconds else "One two"
+    call.send_audio()
+    call.commit_audio()
+    call.provider.transcribe()
+    call.server.next_speech = "two" if is_the_seconds else "three"
+    call.send_audio()
+    call.commit_audio()
+    call.provider.transcribe()
+    return [item.text for item in call.truth.items]
+
+
+@twins(GEMINI_2_5, turn_detection=None)
+def unseen_start_of_pushed_speech(call, overtaken):
+    call.send_audio()
+    call.hold_sends()
+    call.send("Typed", respond=False)
+    if not overtaken:
+        call.deliver_send()
+    do.play(call, "notice_speech transcribe")
+    call.release()
+    return [fact.kind for fact in call.server.conversation if isinstance(fact, Item)]
+
+
 @twins(GEMINI_2_5, tool={"background": True})
 def unnamed_cut(call, by_the_caller):
     call.send_audio()

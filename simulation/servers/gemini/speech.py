@@ -38,7 +38,13 @@ class Speech:
         transcripts.speaking = transcripts.utter(text)
         transcripts.speaking.talked_over = talked_over
 
-    @move(lambda speech: speech.transcripts.speaking, weight=6)
+    @move(lambda s: s.activity_open and s.heard_audio and not s.transcripts.speaking, weight=4)
+    def notice_speech(self) -> None:
+        """With push-to-talk, let the transcript begin ahead of the commit."""
+        self.transcripts.speaking = self._pushed_utterance()
+        self.transcripts.speaking.item.awaits_commit = True
+
+    @move(lambda s: s.line.setup.detects_voice and s.transcripts.speaking, weight=6)
     def user_stops(self) -> None:
         if not (utterance := self.transcripts.speaking):
             raise RuntimeError("The user is not speaking.")
@@ -64,10 +70,16 @@ class Speech:
 
     def end_activity(self) -> None:
         if self.activity_open and self.heard_audio:
-            self._end_utterance(self.transcripts.utter(self.line.next_speech), None)
-            self.line.next_speech = None
+            utterance = self.transcripts.speaking or self._pushed_utterance()
+            utterance.item.awaits_commit, utterance.item.sent_tick = False, self.line.sent_tick
+            self._end_utterance(utterance, None)
+        self.transcripts.speaking = None
         self.activity_open = self.heard_audio = False
         self.turns.end_user_turn()
+
+    def _pushed_utterance(self) -> Utterance:
+        text, self.line.next_speech = self.line.next_speech, None
+        return self.transcripts.utter(text)
 
     def barge_in(self) -> None:
         if self.line.setup.barge_in:

@@ -62,7 +62,8 @@ class Turns:
         return turn
 
     def can_begin(self) -> bool:
-        return self.in_phase("answerable") or bool(self.due and not self.turn and not self.transcripts.speaking)
+        hears_speech = self.transcripts.speaking and self.line.setup.detects_voice
+        return self.in_phase("answerable") or bool(self.due and not (self.turn or hears_speech))
 
     def can_finish(self) -> bool:
         response = self.generating

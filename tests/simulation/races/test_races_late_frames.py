@@ -749,3 +749,19 @@ def test_an_early_reply_that_was_taken_for_ours_passes_its_causes_on_when_the_ca
         do.play(call, "begin_early user_stops user_goes_on")
         assert [ended.status for ended in logged(call, ev.ResponseEnded)] == ["interrupted"] * 2
     assert (asked.reply.status, asked.reply.inferred) == ("answered", True)
+
+
+@pytest.mark.parametrize(("is_ahead", "status"), [(True, "complete"), (False, "unconfirmed")])
+def test_a_transcript_of_pushed_speech_confirms_only_what_was_sent_ahead_of_that_speech(is_ahead, status):
+    with Call("gemini", turn_detection=None) as call:
+        if is_ahead:
+            call.send(respond=False)
+        call.send_audio()
+        call.hold_sends()
+        if not is_ahead:
+            call.send(respond=False)
+        call.commit_audio()
+        do.play(call, "notice_speech transcribe")
+        call.drop(1001, after_frames=True)
+        call.close()
+    assert [entry.status for entry in call.session.history if entry.kind == "user" and not entry.spoken] == [status]

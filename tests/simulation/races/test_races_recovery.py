@@ -558,6 +558,15 @@ def test_a_question_that_a_seed_has_no_room_for_is_not_said_to_be_answered():
     assert questions[-1].reply.status == "answered"
 
 
+def test_pushed_speech_that_a_seed_has_no_room_for_is_not_said_to_be_answered():
+    with Call("gemini:gemini-3.8-live", turn_detection=None) as call:
+        call.send_audio()
+        committed = call.commit_audio()
+        for _ in range(13):
+            call.send_pages()
+    assert (committed.reply.status, committed.reply.error.code) == ("refused", "no_room")
+
+
 def test_speech_that_a_second_drop_finds_still_waiting_is_not_sent_a_third_time():
     with Call("gpt-live") as call:
         call.freeze()
