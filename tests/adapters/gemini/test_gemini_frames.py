@@ -227,3 +227,11 @@ def test_the_rest_of_a_turn_that_was_given_up_answers_nothing():
         (TC, "bill r1 10, completed r2 inferred"),
     ]
     play(bench, [*rows, (say("b"), "unconfirmed B, start r3 B, text b")])
+
+
+@pytest.mark.parametrize(("seconds", "answers", "later"), [(2, "t1+B", ""), (0.1, "t1", "silent B r2")])
+def test_a_text_that_has_arrived_and_cut_nothing_was_merged_into_the_reply(seconds, answers, later):
+    overlapping = [*SPOKEN, (heard("s"), "transcript.extended t1 s"), (3.5, ""), ("ask B", "")]
+    reply = [(say("a"), "unconfirmed B, start r2 t1, text a"), (seconds, ""), (GC, "")]
+    over = (TC, f"bill r2 10, final t1, completed r2 {answers} inferred")
+    play(Bench(V3_8), [*overlapping, *reply, over, (20, later)])
