@@ -74,10 +74,10 @@ class BargedIn(Struct):
 
 
 class RemotePlayback(Struct):
-    """The provider plays this response's audio over a path of its own."""
+    """The provider plays audio over a path of its own, out of one buffer for all responses."""
 
     response_id: str
-    playing: bool
+    step: Literal["buffered", "started", "drained"]
 
 
 class KeyPressed(Struct):

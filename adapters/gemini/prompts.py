@@ -68,6 +68,11 @@ class Prompts:
             self.due = self.owed  # what the server still had open goes into this prompt's answer
         self.due.insert(0 if first else len(self.due), prompt)
 
+    def carry_speech(self) -> None:
+        """The caller has spoken again. That has cut any reply to their last words which had yet to show."""
+        self.carried += [cause for prompt in self.due if prompt.kind == "speech" for cause in prompt.causes]
+        self.due = [prompt for prompt in self.due if prompt.kind != "speech"]
+
     def stop_guessing(self) -> None:
         """A reply is proven. That says nothing of results that have been sent since."""
         self.guessing = any(prompt.batch and len(prompt.causes) > 1 for prompt in self.due)

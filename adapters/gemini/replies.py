@@ -15,6 +15,7 @@ A `turnComplete` is no answer, so they cannot be counted against prompts. All of
   to after filler, whose last audio then crosses the result too.
 """
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -29,6 +30,7 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 
 _HARMLESS_REASONS = (None, "NEED_MORE_INPUT", "TURN_COMPLETE_REASON_UNSPECIFIED")
+_GOES_ON = re.compile(r"[\s.,!?]")  # no recorded transcript begins so
 _FASTEST_ANSWER_SECONDS = 0.25  # the first output alone takes longer (recorded)
 
 
@@ -156,7 +158,15 @@ class Replies:
         self._answered_in_turn += answers
         return Generation(id, prompt, answers, may_have_seen, inferred)
 
+    def _trails_its_turn(self, transcript: str) -> bool:
+        """Google's SDK promises no order. It would begin a generation that nothing ends, but for the next one's end."""
+        if self.current or self._abandoned or self._caller or (self._prompts.owed and not self._speech.speaking):
+            return False
+        return bool(self._latest and _GOES_ON.match(transcript))
+
     def text(self, text: str, source: str) -> None:
+        if source == "spoken" and self._trails_its_turn(text):
+            return
         generation = self.generation()
         # Words after a call are a part of their own, so that history has the order. A word is never split for that.
         begun = [key for key in generation.parts if key[0] == source and not text[0].isspace()]

@@ -12,6 +12,7 @@ Text that finds no open turn is the last turn's where turns are marked. Elsewher
 has stalled is reported to send the unanswered transcript again before it answers, and that is dropped.
 """
 
+import math
 from dataclasses import dataclass
 
 from turnlog.adapters.gemini.port import ROUND_TRIP_SECONDS, Port
@@ -29,6 +30,7 @@ class _Turn:
     text: str = ""
     prompts_before: int = 0
     sent_before: tuple[Send, ...] = ()  # with push-to-talk; its text can come while it is spoken, so proves no more
+    stopped_at: float = math.inf
     joined: bool = False
     followed: bool = False  # it had text when the next turn ended, so further text is more likely that one's
     presumed: bool = False
@@ -60,6 +62,8 @@ class Speech:
             if self._port.speech_interrupts:
                 self._port.emit(BargedIn())
         elif kind == "ACTIVITY_END" and (turn := self.speaking):
+            if self._port.speech_interrupts:
+                self._prompts.carry_speech()
             self._stop(turn)
             self._join(turn)
 
@@ -97,6 +101,8 @@ class Speech:
 
     def transcript(self, text: str, *, mid_reply: bool, cut_a_reply: bool) -> str | None:
         """Returns the turn's id if this shows that the reply under way is to it."""
+        if text[0].isalnum():
+            self._end_noises()
         port, last = self._port, self._last
         # A piece that begins with a space or a mark goes on from the last; any other may begin the next turn's text.
         begun = [turn for turn in self._transcribing if turn.text and not turn.followed][-1:]
@@ -125,6 +131,15 @@ class Speech:
         if turn.lingering:
             self._linger(turn, ROUND_TRIP_SECONDS)
         return turn.id if was_presumed and not turn.lingering else None
+
+    def _end_noises(self) -> None:
+        """A turn's text comes just ahead of its end (recorded). So one that has had neither text nor a reply for a
+        while, and that another has followed, was a cough. It would take the words of each later turn from that."""
+        port, prompts = self._port, self._prompts
+        unanswered = {*prompts.carried, *(cause for prompt in prompts.due for cause in prompt.causes)}
+        followed = self._transcribing if self.speaking else self._transcribing[:-1]
+        silent = (turn for turn in followed if not turn.text and turn.id in unanswered)
+        self._end([turn for turn in silent if port.clock.now - turn.stopped_at > ROUND_TRIP_SECONDS])
 
     def _extend_ended(self, turn: _Turn, text: str) -> None:
         self._join(turn)
@@ -172,7 +187,7 @@ class Speech:
         return _Turn(id, id, prompts_before=self._prompts.added, sent_before=sent_before)
 
     def _stop(self, turn: _Turn) -> Prompt:
-        port, self.speaking = self._port, None
+        port, self.speaking, turn.stopped_at = self._port, None, self._port.clock.now
         for earlier in self._transcribing:
             earlier.followed = bool(earlier.text)
         self._transcribing.append(turn)

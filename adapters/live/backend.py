@@ -4,6 +4,7 @@ The backend is one chain, and works on one delegation at a time. A delegation go
 
     requested  We sent `response.create`. Its id comes back on `session.delegation.created`, except on Azure
                (reported). Work that the voice hands on by itself begins at the next state.
+    queued     It has been announced. Behind another's tool round, it begins only once that has been continued.
     working    A response is being generated. If it completes with no calls, its causes are due to be spoken.
     paused     It completed with calls. Once no call in the whole session is open, one `response.create` continues it,
                and only a nested `response.created` shows that (recording typed-delegated-tool-round).
@@ -41,6 +42,7 @@ class _Work:
     assembler: CallAssembler
     calls: list[str] = field(default_factory=list)
     guessed: bool = False  # to be what we asked for, or to be over, though no frame says so
+    queued: bool = False  # it has only been announced, and may be waiting behind a tool round
 
 
 @dataclass(slots=True, eq=False)
@@ -96,8 +98,8 @@ class Backend:
 
     @property
     def can_continue(self) -> bool:
-        """It does not wait for a request for new work, which may be queued behind it."""
-        return bool(self._paused) and not (self._working or self.open_calls)
+        """It does not wait for new work, or a request for it, which may be queued behind it."""
+        return bool(self._paused) and not self.open_calls and all(work.queued for work in self._working)
 
     @property
     def is_forsaken(self) -> bool:
@@ -175,7 +177,7 @@ class Backend:
         causes, guessed = self._attribute(echo, offset_ms)
         for waiting in self._requests if self._came_back else ():
             waiting.continues = False  # the work that we thought it would continue is over
-        self._start(delegation.response_id, delegation.id, causes, guessed=guessed)
+        self._start(delegation.response_id, delegation.id, causes, guessed=guessed).queued = True
 
     def _attribute(self, echo: str | None, offset_ms: float) -> tuple[list[str], bool]:
         """What a delegation is for, and whether that is a guess."""
@@ -228,6 +230,7 @@ class Backend:
     def event(self, event: wire.BackendEvent, delegation: str | None) -> None:
         wire_id = event.response.id if event.response else None
         # Item events name no response: they belong to their delegation's latest one.
+        self._working.sort(key=lambda work: work.queued)
         owned = [work for work in self._working if delegation in (None, work.delegation or delegation)]
         named = next((work for work in self._working if wire_id and work.wire_id == wire_id), None)
         work = named or (owned[-1 if delegation else 0] if owned else None)
@@ -236,6 +239,8 @@ class Backend:
         if (rest := self._abandoned) and not (work or event.response):
             work = self._start(rest.wire_id, rest.delegation, [])
         self._abandoned = None
+        if work and wire_id in (None, work.wire_id or wire_id):
+            work.queued = False
         if event.type == "response.created" and wire_id and wire_id not in self._ids:
             self._created(wire_id, delegation, work)
         elif event.type in _TERMINALS and event.response:
@@ -258,7 +263,8 @@ class Backend:
         self._start(wire_id, delegation, causes, guessed=bool(asked or causes))
 
     def _content(self, work: _Work, event: wire.BackendEvent) -> None:
-        self._port.stop_timer(("adopted", work))  # it is still going
+        self._port.stop_timer(work)  # it is still going
+        self._port.stop_timer(("adopted", work))
         item, calls, events = event.item or wire.Item(), work.assembler, []
         ref = Ref(item.call_id, item.id or event.item_id, event.output_index)
         if event.type == "response.output_text.delta" and event.delta:
@@ -343,11 +349,11 @@ class Backend:
 
     def suspect(self, error: Problem) -> None:
         """An error that names no delegation. If the running response gets no terminal, it was that one's end."""
-        if self._working and "handoff incomplete" in error.message.lower():
-            self._end(self._working[0], error)  # at once, or it would be given the items of the next
-        elif self._working:
-            work = self._working[0]
-            self._port.after(work, _TERMINAL_SECONDS, lambda: self._end(work, error))
+        work = min(self._working, key=lambda work: work.queued, default=None)
+        if work and "handoff incomplete" in error.message.lower():
+            self._end(work, error)  # at once, or it would be given the items of the next
+        elif work:
+            self._port.after(work, _TERMINAL_SECONDS, lambda: self._give_up(work, error))
         elif self._requests:
             request = self._requests[0]
             self._port.after(request, _TERMINAL_SECONDS, lambda: self.refused(request.name, error))
@@ -357,9 +363,12 @@ class Backend:
             self._lost_track_at = len(self._ids)
         self._requests.clear()
         self._paused.clear()
-        for work in self._working.copy():
-            self._abandoned = work
-            self._end(work, error)
+        for work in sorted(self._working, key=lambda work: not work.queued):
+            self._give_up(work, error)
+
+    def _give_up(self, work: _Work, error: Problem) -> None:
+        self._abandoned = work
+        self._end(work, error)
 
     def close(self) -> None:
         for work in () if self._port.setup.call_id else self._working:

@@ -10,7 +10,7 @@ for as long as it only repeats one that got no reply.
 
 from dataclasses import dataclass
 
-from turnlog.adapters.live.port import Port
+from turnlog.adapters.live.port import PAUSE_MS, Port
 from turnlog.core.log import events as ev
 
 _MOST_PARTS = 4  # into which pauses may have cut one question
@@ -35,12 +35,15 @@ class Caller:
     def fragment(self, text: str, start_ms: float, end_ms: float) -> str | None:
         """Returns the id of a turn that thereby enters the log."""
         port, turn = self._port, self.turn
-        if turn and any(character.isalnum() for character in text):  # a closing mark can trail by any time
+        has_words = any(character.isalnum() for character in text)  # a closing mark can trail by any time
+        if turn and has_words:
             after_reply = turn.reply_began_ms is not None and start_ms > max(turn.reply_began_ms, turn.end_ms)
             if after_reply or start_ms - turn.end_ms >= port.profile.quiet_ms:
                 self.end_turn()
-        if self.turn is None and not text.strip():
+        if self.turn is None and not has_words:
             return None
+        if self.turn and start_ms - self.turn.end_ms >= PAUSE_MS and _needs_space(self.turn.text[-1], text[:1]):
+            text = f" {text}"  # a segment's first fragment can lack it
         self.turn = turn = self.turn or Turn(port.new_id("turn"), start_ms)
         turn.text, turn.end_ms = turn.text + text, max(turn.end_ms, end_ms)
         port.after("caller quiet", port.profile.quiet_ms / 1000, self.end_turn)
@@ -72,3 +75,8 @@ class Caller:
                 self._unanswered = [said, *(f"{earlier} {said}" for earlier in self._unanswered)][:_MOST_PARTS]
             if turn.reply_began_ms is not None:
                 self._unanswered = []
+
+
+def _needs_space(before: str, first: str) -> bool:
+    """Scripts without capitals may not part their words at all."""
+    return not before.isspace() and (first.isdigit() or first.isupper() or first.islower())

@@ -3,6 +3,8 @@
 from turnlog.adapters.live.config import LiveProfile
 from turnlog.core.adapter import Adapter
 
+PAUSE_MS = 600  # parts two utterances; within one, the recordings have at most 300 ms without voice
+
 
 class Port(Adapter[LiveProfile]):
     """The connection's settings, its timers, and the ways out for events and frames. It knows none of the parts."""

@@ -22,13 +22,12 @@ from dataclasses import dataclass, field
 
 from turnlog.adapters.live.audio import is_voiced
 from turnlog.adapters.live.caller import Caller
-from turnlog.adapters.live.port import Port
+from turnlog.adapters.live.port import PAUSE_MS, Port
 from turnlog.core.adapter import AudioReceived
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 
 _GRID_MS = 200
-_PAUSE_MS = 600  # parts two utterances; within one, the recordings have at most 300 ms without voice
 _GIVES_WAY_MS = 1500  # speech that goes on longer than this after the caller began was not stopped by them
 _PLAIN_WORD = re.compile(r"\b[^\W\d]+\b")
 _SENTENCE_END = re.compile(r"[.!?…。！？؟।]\W*$")  # noqa: RUF001
@@ -90,10 +89,10 @@ class Voice:
             self._sound(new_sentence=False).voiced_until_ms += len(data) / format.bytes_per_ms
         elif speech := self.speech:
             speech.quiet_ms += len(data) / format.bytes_per_ms
-            if speech.silenced and speech.quiet_ms >= _PAUSE_MS:
+            if speech.silenced and speech.quiet_ms >= PAUSE_MS:
                 self.end_speech()
         # A short pause is part of the speech. More would count as audio that the caller has still to hear.
-        if self.speech and self.speech.quiet_ms < _PAUSE_MS:
+        if self.speech and self.speech.quiet_ms < PAUSE_MS:
             self._port.events.append(AudioReceived(self.speech.id, data))
 
     def output_fragment(self, text: str, start_ms: float, end_ms: float) -> None:
@@ -104,7 +103,7 @@ class Voice:
             self.end_speech()
         new_sentence = any(character.isalnum() for character in text)
         if speech := self.speech:
-            if text[:1].isupper() and speech.start_ms < start_ms and start_ms - speech.end_ms >= _PAUSE_MS:
+            if text[:1].isupper() and speech.start_ms < start_ms and start_ms - speech.end_ms >= PAUSE_MS:
                 text = f" {text}"  # a segment's first fragment can lack its space
             new_sentence &= not speech.mid_sentence
             if new_sentence and speech.predates_prompt and not speech.silenced:
@@ -125,12 +124,12 @@ class Voice:
         if speech.silenced and speech.end_ms > -math.inf:
             is_due = any(cause not in self._undelegated for cause in self.due) or (self.due and not turn)
             answer_begins = speech.is_filler and is_due and not speech.mid_sentence and text.lstrip()[:1].isupper()
-            if answer_begins or min(gap_ms, start_ms - speech.voiced_until_ms) >= _PAUSE_MS:
+            if answer_begins or min(gap_ms, start_ms - speech.voiced_until_ms) >= PAUSE_MS:
                 return True
         if speech.caller_began_ms is None or start_ms <= speech.caller_began_ms:
             return False
         caller_is_done = turn is None or start_ms >= turn.end_ms
-        return (gap_ms >= _GRID_MS or text[:1].isupper()) if caller_is_done else gap_ms >= _PAUSE_MS
+        return (gap_ms >= _GRID_MS or text[:1].isupper()) if caller_is_done else gap_ms >= PAUSE_MS
 
     def input_fragment(self, text: str, start_ms: float, end_ms: float) -> None:
         if turn := self.caller.fragment(text, start_ms, end_ms):
@@ -185,7 +184,7 @@ class Voice:
             return False
         speech.silenced = True
         self._count_silence()
-        return speech.quiet_ms < _PAUSE_MS
+        return speech.quiet_ms < PAUSE_MS
 
     def end_speech(self, error: Problem | None = None) -> None:
         if speech := self.speech:
@@ -198,7 +197,7 @@ class Voice:
 
     def end_if_paused(self) -> None:
         """We are leaving, and will not see the rest of this silence."""
-        if self.speech and self.speech.quiet_ms >= _PAUSE_MS and not self.speech.mid_sentence:
+        if self.speech and self.speech.quiet_ms >= PAUSE_MS and not self.speech.mid_sentence:
             self.end_speech()
 
     # What is due

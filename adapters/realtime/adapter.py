@@ -52,7 +52,7 @@ class RealtimeAdapter(Port):
         hooks = SpeechHooks(
             lambda: self.speech.take_expected_reply(),
             lambda: self.speech.take_committed_speech(),
-            lambda: self.speech.response_ended(),
+            lambda status: self.speech.response_ended(status),
             lambda: self.speech.may_start_a_reply,
             lambda: self.speech.commit_is_unheard,
         )

@@ -55,7 +55,7 @@ class _Response:
 class SpeechHooks(NamedTuple):
     take_expected_reply: Callable[[], ev.Causes | None]
     take_committed_speech: Callable[[], ev.Causes]
-    response_ended: Callable[[], None]
+    response_ended: Callable[[str], None]
     may_start_a_reply: Callable[[], bool]
     commit_is_unheard: Callable[[], bool]
 
@@ -196,7 +196,7 @@ class Responses:
         response.texts, response.calls = {}, _NO_CALLS
         self._send_truncates(response)
         self._requests.response_ended(status)
-        self._speech.response_ended()
+        self._speech.response_ended(status)
 
     def drop_premature(self, turn_id: str) -> list[str]:
         """The user went on after a reply to them had begun. It will never end; its causes pass to the next."""
@@ -261,6 +261,8 @@ class Responses:
 
     def text(self, frame: wire.Frame) -> None:
         if frame.delta and (response := self._find(frame.response_id)):
+            if self._port.setup.call_id and not (response.texts or response.cancelled or response.barged_in):
+                self._port.emit(RemotePlayback(response.id, "buffered"))
             key = (frame.item_id, frame.content_index or 0)
             part, pieces = response.texts.setdefault(key, (len(response.texts), []))
             pieces.append(frame.delta)
@@ -387,5 +389,8 @@ class Responses:
                 self._port.emit(ev.PlaybackCut(response.id, int(frame.audio_end_ms or 0), audio_ms))
 
     def remote_playback(self, frame: wire.Frame) -> None:
-        if id := self._ids.get(frame.response_id):
-            self._port.emit(RemotePlayback(id, frame.type.endswith(".started")))
+        """A stop says that the buffer is empty (OpenAI's SDK), whichever response it names."""
+        if not frame.type.endswith(".started"):
+            self._port.emit(RemotePlayback("", "drained"))
+        elif id := self._ids.get(frame.response_id):
+            self._port.emit(RemotePlayback(id, "started"))

@@ -23,6 +23,7 @@ from turnlog.adapters.realtime.items import Items
 from turnlog.adapters.realtime.port import Port
 from turnlog.adapters.realtime.requests import Requests
 from turnlog.adapters.realtime.responses import Responses
+from turnlog.core import limits
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 
@@ -41,6 +42,7 @@ class _Turn:
     causes: list[str] = field(default_factory=list)  # what a reply to it would answer, until one begins
     stopped: bool = False
     joined: bool = False
+    answered: bool = False  # in full, ahead of its commit
     commit_sent: bool = False
     committed: bool = False
     transcribed: bool = False
@@ -53,6 +55,7 @@ class Speech:
         self._turns: dict[str | None, _Turn | None] = {}  # by item id; None for an item in which nobody spoke
         self.open: _Turn | None = None  # begun and not committed
         self._abandoned: set[str | None] = set()
+        self._ahead_of_commit: dict[str | None, str] = {}  # the words of pushed speech, whose item is not yet known
         self._announces_commits = False
         self.commits: list[str] = []
         self._last_committed: str | None = None  # by the provider, since our latest commit
@@ -99,6 +102,9 @@ class Speech:
             return True
         if not (self.open and self.detecting) and not (self.commit_starts_reply and self.buffered_ms):
             return False
+        return self._speech_may_end()
+
+    def _speech_may_end(self) -> bool:
         if self._port.setup.call_id or (self.open and self.open.stopped):
             return True
         left = self.last_audio_at + _MIC_IDLE_SECONDS - self._port.clock.now
@@ -164,7 +170,8 @@ class Speech:
         if self.commit_is_unheard:
             self._await_commit(self.commits[0])  # it is slow, and not of silence
         if known:
-            known.stopped = False
+            known.stopped = known.answered = False
+            self._reopen_transcript(known)
             known.causes += self._responses.drop_premature(known.id)
         else:
             self._supersede(self._new_turn(frame.item_id, self._replies_itself))
@@ -232,7 +239,7 @@ class Speech:
             self.expect_reply([turn.id])
         elif ours and turn.causes:
             port.emit(ev.RequestLapsed(tuple(turn.causes), "the app committed first"))
-        elif turn.causes or (self._replies_itself and not ours and not self._responses.active):
+        elif turn.causes or (self._replies_itself and not (ours or self._responses.active or turn.answered)):
             self.expect_reply(turn.causes)
         self._await_transcript(turn)
 
@@ -274,6 +281,9 @@ class Speech:
         if frame.usage:
             port.emit(ev.UsageReported(frame.usage.for_transcription()))
         if turn is None:
+            if frame.item_id and frame.delta and unheard_of:
+                so_far = self._ahead_of_commit.get(frame.item_id, "")
+                self._ahead_of_commit = {frame.item_id: (so_far + frame.delta)[: limits.TEXT_CHARS]}
             return
         if frame.type.endswith(".delta"):
             port.emit(ev.TranscriptExtended(turn.id, frame.delta or ""))
@@ -312,7 +322,9 @@ class Speech:
         explained = self._expected is not None or self._requests.outstanding or port.profile.eager_turns
         return bool(turn and turn.stopped and turn.causes and not explained and not self._announces_commits)
 
-    def response_ended(self) -> None:
+    def response_ended(self, status: str) -> None:
+        if self.open:
+            self.open.answered = status == "completed" and not self.open.causes
         if self._expected is not None and not self.commits:
             self.expect_reply([])
 
@@ -325,6 +337,8 @@ class Speech:
         id = self._port.new_id("turn")
         self._turns[item_id] = turn = _Turn(id, [id] if expects_reply else [])
         self._port.emit(ev.SpeechStarted(id, expects_reply))
+        if words := self._ahead_of_commit.pop(item_id, None):
+            self._port.emit(ev.TranscriptExtended(id, words))
         return turn
 
     def _supersede(self, successor: _Turn | None) -> None:
@@ -362,8 +376,10 @@ class Speech:
         self._port.after("own reply", _OWN_REPLY_SECONDS, self._reply_overdue)
 
     def _reply_overdue(self) -> None:
-        """A turn that is committed during another response may get no reply of its own, or have ours for one."""
-        if self._expected is not None and (self._responses.active or (self.detecting and self._requests.outstanding)):
+        """A turn may get no reply of its own, but share that of another response, of ours, or of the next turn."""
+        caller_goes_on = self.open and self.open.causes and self._speech_may_end()
+        may_share = self._responses.active or (self.detecting and (self._requests.outstanding or caller_goes_on))
+        if self._expected is not None and may_share:
             self.expect_reply([])
         elif self._expected is not None:
             causes, self._expected = self._expected, None

@@ -36,7 +36,7 @@ class Playback:
         self._ends_at = 0.0
         self._app_reports = False
         self._fed_at = 0.0
-        self.remote: dict[str, float] = {}  # playing on the provider's own path, and since when
+        self.remote: dict[str, float] = {}  # in the provider's own buffer, in order, and when each starts to play
 
     def add(self, response_id: str, ms: float) -> int:
         """Returns where in the response the new audio ends."""
@@ -78,7 +78,7 @@ class Playback:
     def position(self, response_id: str) -> PlaybackCut | None:
         """Where a cut would fall now. `None` if it is not playing."""
         if response_id in self.remote:
-            return PlaybackCut(response_id, int((self._clock.now - self.remote[response_id]) * 1000), 0)
+            return PlaybackCut(response_id, int(max(0, self._clock.now - self.remote[response_id]) * 1000), 0)
         if not self.is_playing(response_id):
             return None
         return PlaybackCut(response_id, self._heard(track := self._tracks[response_id]), int(track.received_ms))
@@ -113,8 +113,11 @@ class Playback:
         if played_ms is not None and not tracks:
             tracks = dict(list(self._tracks.items())[-1:])
         cuts = {id: PlaybackCut(id, 0, 0) for id in speaking}
-        for id, since in self.remote.items():
-            cuts[id] = PlaybackCut(id, int((self._clock.now - since) * 1000) if played_ms is None else played_ms, 0)
+        begun = [id for id, since in self.remote.items() if since <= self._clock.now]
+        for id in begun[-1:]:
+            heard_ms = int((self._clock.now - self.remote[id]) * 1000)
+            cuts[id] = PlaybackCut(id, heard_ms if played_ms is None else played_ms, 0)
+        cuts |= {id: PlaybackCut(id, 0, 0) for id in self.remote if id not in begun}
         for id, track in tracks.items():
             heard, received = self._heard(track) if played_ms is None else played_ms, int(track.received_ms)
             if heard < received or id in self._open:

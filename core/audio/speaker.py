@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from msgspec import structs
 
+from turnlog.core.adapter import RemotePlayback
 from turnlog.core.audio.playback import Playback, heard_share
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import CHARS_PER_MS, AudioChunk, AudioFormat
@@ -101,12 +102,19 @@ class Speaker:
             for data in self._withheld.pop(id):
                 self._play(id, data)
 
-    def play_remotely(self, response_id: str, playing: bool) -> None:
-        if playing:
-            self._ledger.record(ev.AudioBegan(response_id))
-            self.playback.remote[response_id] = self._ledger.log.clock.now
-        else:
-            self.playback.remote.pop(response_id, None)
+    def play_remotely(self, news: RemotePlayback) -> None:
+        """Nothing need mark where one response gives way to the next, so that is estimated from its words."""
+        remote, now = self.playback.remote, self._ledger.log.clock.now
+        if news.step == "drained":
+            remote.clear()
+            return
+        if news.step == "started":
+            self._ledger.record(ev.AudioBegan(news.response_id))
+        if ahead := next(reversed(remote), None):
+            ends_at = remote[ahead] + len(self._ledger.conversation.text_of(ahead)) / CHARS_PER_MS / 1000
+            remote.setdefault(news.response_id, max(now, ends_at))
+        elif news.step == "started":
+            remote[news.response_id] = now
 
     def cut(self, played_ms: int | None) -> list[ev.PlaybackCut]:
         speaking = [id for id, said in self._ledger.lifecycle.responses.items() if not (said.backend or said.cut)]

@@ -86,7 +86,7 @@ class Intake:
             case KeyPressed():
                 self.keypad.press(signal)
             case RemotePlayback():
-                self.speaker.play_remotely(signal.response_id, signal.playing)
+                self.speaker.play_remotely(signal)
             case Expiring() if self.rolls_over:
                 connection.rollover.plan(signal, self.ledger.log.clock.now)
             case Failed():

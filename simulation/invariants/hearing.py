@@ -12,11 +12,13 @@ from turnlog.simulation.invariants.evidence import (
     ROUNDING_SECONDS,
     Observed,
     demand,
+    read,
     read_tick,
     received_words,
     words,
 )
 from turnlog.simulation.invariants.responses import entries_of
+from turnlog.simulation.servers.truth import Response
 
 ev = turnlog.events
 _POLITE_SECONDS = 5
@@ -59,6 +61,12 @@ def _stretches(call: Observed, opener: str, closers: tuple[str, ...], stops: lis
             yield _Stretch(opening.get("response_id", ""), start, end, stop)
 
 
+def _last_queued(call: Observed, played: _Stretch) -> Response | None:
+    opener = next(response for response in call.truth.responses if response.id == played.subject)
+    behind = [r for r in call.truth.responses if r is not opener and r.playback is opener.playback]
+    return next((r for r in reversed(behind) if r.words and read(r.words[0][0], played.end_tick)), None)
+
+
 def phone_line(call: Observed) -> None:
     """On an attached call the provider plays the audio, and says when it starts and stops."""
     app = call.app
@@ -67,7 +75,13 @@ def phone_line(call: Observed) -> None:
     ends = ("output_audio_buffer.stopped", "output_audio_buffer.cleared")
     cuts = [(record.at, record.event) for record in app.records if isinstance(record.event, ev.PlaybackCut)]
     for played in _stretches(call, "output_audio_buffer.started", ends, [*call.cuts, *call.doubts]):
-        if played.end_tick in call.cuts:
+        if played.end_tick in call.cuts and (queued := _last_queued(call, played)):
+            # Nothing says how long each is, so any of them may be the one that was playing.
+            own = [(at, cut.heard_ms) for at, cut in cuts if cut.response_id == queued.id]
+            most_ms = app.interruptions.get(int(played.end_tick)) or 0
+            is_right = any(ms <= max(most_ms, (at - played.start) * 1000) + 2 for at, ms in own)
+            demand(is_right, "audio.cut", f"{queued.id} was buffered when {played} was cut, and the log has {own}")
+        elif played.end_tick in call.cuts:
             reported = app.interruptions.get(int(played.end_tick))
             own = [(at, cut.heard_ms) for at, cut in cuts if cut.response_id == played.subject]
             is_right = any(abs(ms - (reported or (at - played.start) * 1000)) <= 2 for at, ms in own)

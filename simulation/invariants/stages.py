@@ -58,9 +58,9 @@ class Stages:
             case "guardrail":
                 return bool(call.settings.get("guardrails"))
             case "first_output" if response:
-                return _began(response) < at < _first_output(call, response)
+                return _began(response) < at < _first_output(response)
             case "generation" if response:
-                has_output = _first_output(call, response) < at or response.calls
+                has_output = _first_output(response) < at or response.calls
                 return bool(has_output) and at < _known_end(call, response)
             case "connection" if "frozen" in what and "new" not in what:
                 return bool(call.world.freezes)
@@ -98,12 +98,11 @@ def _began(response: Response) -> float:
     return response.shown.read_at if response.shown else math.inf
 
 
-def _first_output(call: Observed, response: Response) -> float:
+def _first_output(response: Response) -> float:
     """On a sideband, word of its playback can be the first."""
     frames = [frame for frame, _ in (*response.words, *response.audio)]
-    for _, frame in call.world.reads if "call_id" in call.settings else ():
-        if isinstance(sent := frame.payload, dict) and sent.get("type") == "output_audio_buffer.started":
-            frames += [frame] * (sent.get("response_id") == response.id)
+    if (began := response.playback) and began.read_at >= _began(response):
+        frames.append(began)
     return min((frame.read_at for frame in frames), default=math.inf)
 
 

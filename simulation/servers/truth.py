@@ -84,7 +84,8 @@ class Response:
     words: list[tuple[Frame, str]] = field(default_factory=list)  # said or written to the caller; not thoughts
     words_before: dict[Item, int] = field(default_factory=dict)  # for a prompt that it took up in mid-speech
     audio: list[tuple[Frame, int]] = field(default_factory=list)  # the milliseconds of voice in each frame
-    playing: Frame | None = None  # on a sideband, the frame that began its playback, for as long as that goes on
+    playback: Frame | None = None  # on a sideband, the frame that began its playback, or the one that it queued behind
+    is_playing: bool = False  # or is queued, there
     truncated_ms: int = 0  # how much of that the provider has taken out of its context again
     calls: list[Call] = field(default_factory=list)
     bills: list[Bill] = field(default_factory=list)  # a repeated frame is not a second bill

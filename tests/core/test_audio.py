@@ -6,6 +6,7 @@ import pytest
 from adapter_support import Lagging
 
 from turnlog.core import limits
+from turnlog.core.adapter import RemotePlayback
 from turnlog.core.audio import g711
 from turnlog.core.audio.loudness import is_loud
 from turnlog.core.audio.microphone import Microphone
@@ -207,9 +208,9 @@ def test_audio_of_no_open_response_or_of_no_length_is_passed_over():
 
 def test_the_provider_plays_a_response_from_its_word_to_its_word():
     speaker, ledger = speaking(ev.ResponseStarted("a"))
-    speaker.play_remotely("a", True)
+    speaker.play_remotely(RemotePlayback("a", "started"))
     assert speaker.has_audio_of("a")
-    speaker.play_remotely("a", False)
+    speaker.play_remotely(RemotePlayback("", "drained"))
     assert not speaker.has_audio_of("a")
     assert logged(ledger) == [ev.AudioBegan("a")]
 

@@ -53,6 +53,20 @@ class Speech:
         self._end_utterance(utterance, self._voice_activity("ACTIVITY_END"))
         self.turns.end_user_turn()
 
+    @move(lambda s: s._may_cough, weight=1, fault=True)
+    def user_coughs(self) -> None:
+        """Activity in which no words are found, and which the model passes over."""
+        self.user_starts("")
+        if utterance := self.transcripts.speaking:
+            self.transcripts.speaking, self.heard_audio = None, False
+            self.transcripts.show(utterance, self._voice_activity("ACTIVITY_END"))
+
+    @property
+    def _may_cough(self) -> bool:
+        setup, turns = self.line.setup, self.turns
+        is_busy = self.transcripts.speaking or turns.turn or turns.due or turns.unanswered
+        return setup.model.modern and setup.detects_voice and self.heard_audio and not is_busy
+
     def hear(self, blob: Json) -> None:
         rate, audio = pcm_rate(blob), blob.get("data", b"")
         if rate != self.rate:

@@ -14,7 +14,7 @@ from turnlog.simulation.servers.live.line import Line
 from turnlog.simulation.servers.live.stream import Stream, usage
 from turnlog.simulation.servers.live.timeline import Timeline
 from turnlog.simulation.servers.live.voice import Voice, is_unasked
-from turnlog.simulation.servers.truth import Bill, Call, Frame, Item, Json
+from turnlog.simulation.servers.truth import Bill, Call, Frame, Item, Json, Response
 
 _FAILURE = {"code": "server_error", "message": "The backend could not finish the response."}
 
@@ -51,6 +51,17 @@ class Backend:
         self._chain.queue.append(Task(turns, asked=False))
         if idle:
             self.backend_begin()
+
+    @move(lambda self: self._timeline.ticking and self._unannounced, weight=3)
+    def announce_queued(self) -> None:
+        """Show a delegation that has to wait behind another."""
+        if task := self._unannounced:
+            task.announced = self._new_response(task)
+
+    @property
+    def _unannounced(self) -> Task | None:
+        head = self._chain.queue[0] if self._chain.queue and self._chain.task else None
+        return head if head and not (head.asked or head.id) else None
 
     @move(lambda self: self._chain.is_due, weight=8)
     def backend_begin(self) -> None:
@@ -201,12 +212,16 @@ class Backend:
             delegation={"id": task.id, "type": "delegation", **delegation},
         )
 
-    def _start_run(self, task: Task, *, requested: bool) -> None:
-        chain, response_id = self._chain, f"resp_{self._line.serial()}"
-        response = self._line.respond(task.prompt, response_id)
-        response.requested, response.final = requested, False
+    def _new_response(self, task: Task) -> Response:
+        response = self._line.respond(task.prompt, id := f"resp_{self._line.serial()}")
+        response.final = False
         if not task.id:
-            response.shown = self._announce(task, response_id=response_id, target="responses")
+            response.shown = self._announce(task, response_id=id, target="responses")
+        return response
+
+    def _start_run(self, task: Task, *, requested: bool) -> None:
+        chain, response, task.announced = self._chain, task.announced or self._new_response(task), None
+        response.requested, response_id = requested, response.id or ""
 
         def forward(event: Json) -> Frame:
             delegation = None if self._line.variant.other_fields else task.id

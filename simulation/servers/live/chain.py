@@ -18,8 +18,9 @@ class Task:
     prompt: list[Item]
     event_id: str | None = None
     asked: bool = True
-    id: str = ""  # given when it begins
+    id: str = ""  # given when it is announced
     connection: int = 0  # that asked for it
+    announced: Response | None = None  # its first response, if that has been named ahead of its start
 
 
 @dataclass

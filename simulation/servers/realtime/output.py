@@ -66,13 +66,15 @@ class Reply:
 class Outputs:
     def __init__(self, line: Line, items: Items) -> None:
         self._line, self._items = line, items
-        self.playing: Reply | None = None  # on a sideband, whose audio the caller is hearing
+        self.playing: Reply | None = None  # on a sideband, the last whose audio is in the buffer
+        self.plays_on = False  # from one response into the next, with no frame to mark that
 
     def stop_playing(self, how: str) -> None:
         if self.playing:
             self._line.emit(f"output_audio_buffer.{how}", response_id=self.playing.record.id)
-            self.playing.record.playing = None
             self.playing = None
+            for response in self._line.truth.responses:
+                response.is_playing = False
 
     def place(self, reply: Reply, output: Output) -> Json:
         place = {"response_id": reply.record.id, "item_id": output.entry.id, "output_index": output.index}
@@ -116,9 +118,12 @@ class Outputs:
             reply.first_content = reply.first_content or frame
             reply.record.audio.append((frame, ms))
         elif self._line.call_id is not None and self.playing is not reply:
-            self.stop_playing("stopped")
-            self.playing = reply
-            reply.record.playing = self._line.emit("output_audio_buffer.started", response_id=reply.record.id)
+            if self.playing and self.plays_on:
+                reply.record.playback = self.playing.record.playback
+            else:
+                self.stop_playing("stopped")
+                reply.record.playback = self._line.emit("output_audio_buffer.started", response_id=reply.record.id)
+            self.playing, reply.record.is_playing = reply, True
 
     def open_call(self, reply: Reply, name: str, arguments: Json) -> Output:
         # A real model knows from a message's start that a call will follow; here it shows only at the message's end.

@@ -225,6 +225,11 @@ class Responses:
         """On a sideband, the caller has heard the whole response."""
         self._outputs.stop_playing("stopped")
 
+    @move(lambda self: self._outputs.playing and not self._outputs.plays_on, weight=3)
+    def play_on(self) -> None:
+        """From now on a response queues behind the one that is playing, and one stop ends them all (OpenAI's SDK)."""
+        self._outputs.plays_on = True
+
     # Client frames
 
     def on_response_create(self, frame: Json, in_band: Callable[[Json], None] | None = None) -> None:

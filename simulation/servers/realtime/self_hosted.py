@@ -74,6 +74,10 @@ class HeldSpeech(CommittedSpeech):
     def _paused(self) -> bool:
         return bool(self._turn and self._turn.paused)
 
+    @property
+    def _unshown_reply(self) -> None:
+        """Its caller goes on only within a turn."""
+
     def proceed(self) -> bool:
         if self._paused:
             self.user_stops()

@@ -70,6 +70,13 @@ class Speech(ABC):
         return bool(self._line.settings.detection and not self._speaking and (self._buffered_ms or self._line.call_id))
 
     @property
+    def _unshown_reply(self) -> Reply | None:
+        """One that voice detection has set off, and that speech would cut."""
+        reply, detection = self._responses.active, self._line.settings.detection or {}
+        is_unshown = reply and not reply.begun and reply.request is None and reply.record.answers
+        return reply if is_unshown and detection.get("interrupt_response") else None
+
+    @property
     def _open_turn(self) -> Turn:
         if self._turn is None:
             raise RuntimeError("The caller is not speaking.")
@@ -104,6 +111,15 @@ class Speech(ABC):
         self._hear_start(self._turn, self._responses.active if detection["interrupt_response"] else None)
         if detection["interrupt_response"]:
             self._outputs.stop_playing("cleared")
+
+    @move(lambda self: self._listening and self._unshown_reply, weight=2)
+    def user_preempts_reply(self, text: str | None = None) -> None:
+        """The caller goes on before the reply to them has begun. It never does, and the next is to both turns."""
+        if reply := self._unshown_reply:
+            self._responses.replies.remove(reply)
+            self._waiting += reply.record.answers
+            self._items.unanswered += reply.record.answers
+        self.user_starts(text)
 
     @move(lambda self: self._speaking, weight=6)
     def user_stops(self) -> None:
@@ -272,6 +288,17 @@ class CommittedSpeech(Speech):
         """A streaming transcriber sends its first word while the caller is still speaking."""
         if self._open_turn.words and self._line.variant.transcriber_deployed:
             self._transcribe(self._open_turn)
+
+    @move(lambda self: self._may_notice_speech, weight=2)
+    def notice_speech(self) -> None:
+        """Likewise with push-to-talk, where no frame has named the item yet."""
+        self._turn = self._pushed_turn()
+        self.transcribe_early()
+
+    @property
+    def _may_notice_speech(self) -> bool:
+        settings = self._line.settings
+        return settings.transcribes and not (settings.detection or self._turn) and self._buffered_ms >= MIN_COMMIT_MS
 
     @move(lambda self: self._transcribing, weight=1, fault=True)
     def fail_transcript(self, code: str = "audio_unintelligible") -> None:

@@ -235,3 +235,9 @@ def test_a_text_that_has_arrived_and_cut_nothing_was_merged_into_the_reply(secon
     reply = [(say("a"), "unconfirmed B, start r2 t1, text a"), (seconds, ""), (GC, "")]
     over = (TC, f"bill r2 10, final t1, completed r2 {answers} inferred")
     play(Bench(V3_8), [*overlapping, *reply, over, (20, later)])
+
+
+@pytest.mark.parametrize("piece", [" way", "."])
+def test_a_piece_of_transcript_behind_the_end_of_its_turn_does_not_take_the_next_answer(piece):
+    late = [(TC, "bill r1 10, completed r1 A"), (say(piece), "")]
+    play(Bench(V3_8), [*ASKED, *late, ("ask B", ""), (say(" b"), "joined B, start r2 B, text b")])

@@ -126,7 +126,7 @@ DETECTED = {
             ),
             {"type": "output_audio_buffer.started", "response_id": "unknown"},
         ],
-        [ev.ResponseStarted("r"), RemotePlayback("r", True), *[RemotePlayback("r", False)] * 2],
+        [ev.ResponseStarted("r"), RemotePlayback("r", "started"), *[RemotePlayback("", "drained")] * 2],
     ),
 }
 DETECTED_BY_XAI = {
@@ -272,3 +272,17 @@ def test_only_an_item_that_has_more_or_may_grow_is_truncated(frames, heard_ms, c
 def test_a_reply_with_no_audio_is_an_error_unless_audio_goes_another_way(call_id, code):
     ended = play(ready(call_id=call_id), [of_response("output_text.delta", delta="A"), done()])[-1]
     assert (ended.error and ended.error.code) == code
+
+
+def test_words_that_follow_a_final_transcript_ahead_of_xais_commit_are_kept():
+    play(adapter := ready(XAI), [STARTED, transcript("completed", transcript="Fifty"), STARTED])
+    assert play(adapter, [transcript("updated", transcript="Fifty no fifteen")]) == [
+        ev.TranscriptRevised(TURN, "Fifty no fifteen")
+    ]
+
+
+@pytest.mark.parametrize(("status", "takes_request"), [("completed", True), ("cancelled", False)])
+def test_no_further_reply_is_awaited_for_a_turn_that_xai_answered_ahead_of_its_commit(status, takes_request):
+    early = [STARTED, created(), of_response("output_text.delta", delta="Hm"), done(status=status)]
+    play(adapter := ready(XAI), [*early, STOPPED, COMMITTED])
+    assert adapter.takes_request() == takes_request

@@ -433,6 +433,6 @@ def test_random_walks_keep_the_truth_and_reach_every_move(server):
         check_truth(client)
         reached |= made
     assert set(server.MOVES) - reached == (
-        {"playback_ends", "press_key", "participant_types"} if server is VoiceLiveServer else set()
+        {"playback_ends", "play_on", "press_key", "participant_types"} if server is VoiceLiveServer else set()
     )
     assert walk(server, 149)[0].received == client.received

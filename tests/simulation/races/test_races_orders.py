@@ -1,0 +1,98 @@
+"""Orders of frames that no recording has, and that no vendor rules out."""
+
+import pytest
+from field_support import logged
+
+from turnlog import events as ev
+from turnlog.simulation import Call
+from turnlog.simulation.findings import script as do
+
+LONG = "Let me look that up for you, it will only take a moment."
+
+
+@pytest.mark.parametrize("model", ["openai", "voice-live", "xai"])
+def test_a_caller_who_goes_on_before_the_reply_has_begun_is_answered_once(model):
+    with Call(model) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops")
+        call.send_audio()
+        call.provider.user_preempts_reply()
+        for _ in range(20):
+            call.send_audio()
+            call.advance(0.2)
+    assert len(call.truth.responses) == 1
+
+
+def test_words_that_are_transcribed_ahead_of_their_commit_are_kept():
+    with Call("openai", turn_detection=None) as call:
+        call.server.next_speech = "Never cancel it"
+        call.send_audio()
+        call.provider.notice_speech()
+        call.commit_audio()
+        do.play(call, "transcribe fail_transcript")
+    assert do.turns(call) == [("Never cancel", "incomplete")]
+
+
+def answer_behind_a_preamble(call):
+    call.send()
+    call.provider.begin()
+    call.provider.say(LONG)
+    do.play(call, "play_on call finish")
+    call.tool_returns()
+    call.provider.begin()
+    call.provider.say("Your code is 4711.")
+    call.provider.finish()
+
+
+def test_one_stop_ends_the_playback_of_all_that_an_attached_call_has_buffered():
+    with Call("openai", call_id="rtc_1") as call:
+        answer_behind_a_preamble(call)
+        call.wait_for_playback()
+        call.advance(5)
+        assert not call.app.playback_waits
+        call.provider.playback_ends()
+        assert call.app.playback_waits
+
+
+@pytest.mark.parametrize(("seconds", "heard"), [(1.5, ["Let me look that up", ""]), (4.4, ["Your code"])])
+def test_a_response_that_is_buffered_behind_another_is_cut_where_the_caller_had_got_to(seconds, heard):
+    with Call("openai", call_id="rtc_1") as call:
+        answer_behind_a_preamble(call)
+        call.advance(seconds)
+        call.provider.user_starts()
+    assert [entry.heard_text for entry in call.session.history if entry.kind == "cut"] == heard
+
+
+def test_a_response_that_is_blocked_while_it_is_buffered_is_cleared():
+    with Call("openai", call_id="rtc_1", guardrail={"on": ["response"]}) as call:
+        call.send()
+        do.play(call, "begin say play_on finish")
+        call.check_passes()
+        call.send()
+        do.play(call, "begin say finish")
+        call.check_flags()
+        assert not call.server.can("playback_ends")
+
+
+def test_a_cough_does_not_take_the_words_of_the_question_behind_it():
+    with Call("gemini:gemini-3.8-live") as call:
+        call.send_audio()
+        call.provider.user_coughs()
+        call.send_audio()
+        call.provider.user_starts("Question")
+        call.advance(1.5)
+        call.provider.transcribe_rest()
+    assert [text for text, _ in do.turns(call)] == ["", "Question"]
+    assert [reply.status for reply in call.app.replies] == ["answered"]
+
+
+def test_a_tool_round_is_continued_though_a_delegation_behind_it_has_been_announced():
+    with Call("gpt-live") as call:
+        asked = call.send()
+        do.play(call, "backend_begin call backend_finish")
+        do.start_talking(call)
+        do.play(call, "user_stops delegate announce_queued")
+        call.tool_returns()
+        assert call.server.can("backend_begin")
+    assert asked.reply.status == "answered"
+    assert [ended.status for ended in logged(call, ev.ResponseEnded) if ended.status != "completed"] == []
