@@ -245,8 +245,8 @@ class Obligations(Fold):
         elif id in self.unheard:
             del self.unheard[id]
             debts = [debt for debt in self._debts.values() if id in debt.responses]
-            for debt in debts if is_cut else ():
-                debt.status = "interrupted"
+            for debt in debts:
+                debt.status = "interrupted" if is_cut and debt.id in self.directions else debt.status
             self._settle(debts)
 
     @on(ev.ConnectionDropped)
@@ -329,7 +329,8 @@ class Obligations(Fold):
             *(c.call_id for c in (entry.tool_calls if entry else ())),
         ]
         waiting = self._waiting_on(causes)
-        self._give_up([d for d in self._debts.values() if d in waiting or id in d.responses], "blocked", event.error)
+        debts = [debt for debt in self._debts.values() if debt in waiting or id in (debt.turn_id, *debt.responses)]
+        self._give_up(debts, "blocked", event.error)
 
     def _withdraw(self, cause: str, status: str, error: Problem | None, inferred: bool = False) -> None:
         debts = self._waiting_on([cause])

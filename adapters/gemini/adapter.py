@@ -269,7 +269,7 @@ class GeminiAdapter(Port):
         return self.profile.context_update
 
     def reconfigure(self, setup: Setup) -> None:
-        self.calls.former_tools |= {tool.name: tool for tool in self.setup.tools}
+        self.calls.remember_tools()
         super().reconfigure(setup)
 
     def send(self, id: str, content: Content) -> None:

@@ -22,7 +22,7 @@ class Call:
 class Calls:
     def __init__(self, port: Port) -> None:
         self._port = port
-        self.former_tools: dict[str, ToolSpec] = {}  # a call can cross the update that takes its tool away
+        self._former_tools: dict[str, ToolSpec] = {}
         self.open: dict[str, Call] = {}
         self.callers: dict[str | None, str | None] = {}  # of all calls so far; none for one that was cancelled
         self.answered: dict[str, list[str]] = {}  # blocking calls whose siblings are still open, by caller
@@ -34,9 +34,13 @@ class Calls:
     def awaited_by(self, caller: str) -> bool:
         return any(call.blocking and call.caller == caller for call in self.open.values())
 
+    def remember_tools(self) -> None:
+        """A call can cross the update that takes its tool away."""
+        self._former_tools |= {tool.name: tool for tool in self._port.setup.tools}
+
     def add(self, made: wire.FunctionCall, caller: str) -> None:
         port, profile, setup = self._port, self._port.profile, self._port.setup
-        tools = self.former_tools | {tool.name: tool for tool in setup.tools}
+        tools = self._former_tools | {tool.name: tool for tool in setup.tools}
         id, tool = made.id or port.new_id("call"), tools.get(made.name or "")
         blocks = config.blocks(profile, setup, tool) if tool else not profile.background_by_default
         self.callers[id] = caller

@@ -79,6 +79,7 @@ def follow(port: Port, speech: Speech, calls: Calls, frame: Json) -> Iterator[Fo
     if sent.setup:
         _adopt(port, sent.setup)
     if sent.context_update and sent.context_update.tools:
+        calls.remember_tools()
         _declare(port, sent.context_update.tools.tools)
     if sent.client_content:
         yield from _content(port, sent.client_content)

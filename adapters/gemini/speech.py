@@ -105,9 +105,10 @@ class Speech:
             self._end_noises()
         port, last = self._port, self._last
         # A piece that begins with a space or a mark goes on from the last; any other may begin the next turn's text.
-        begun = [turn for turn in self._transcribing if turn.text and not turn.followed][-1:]
-        blank = [turn for turn in self._transcribing if not turn.text]
-        waiting = (blank + begun if text[0].isalnum() else begun + blank) or self._transcribing[-1:]
+        turns = [turn for turn in (*self._transcribing, self.speaking) if turn]
+        begun = [turn for turn in turns if turn.text and not turn.followed][-1:]
+        blank = [turn for turn in turns if not turn.text]
+        waiting = (blank + begun if text[0].isalnum() else begun + blank) or turns[-1:]
         if text[0].isalnum() and cut_a_reply:  # the words that cut the reply, not those it answered
             waiting = [turn for turn in blank if not turn.presumed]
         turn = waiting[0] if waiting else self.speaking

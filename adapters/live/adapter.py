@@ -376,7 +376,7 @@ class LiveAdapter(Port):
         self._tell_voice()
         if self._has_backend:
             self._forbid_tools(self.link.rounds.must_answer())
-            name = self.followed_id if self.following else self.event_id(REQUEST_PREFIX, "reply")
+            name = self.followed_id if self.following else self.event_id(REQUEST_PREFIX, (*causes, "reply")[0])
             self._backend.request(causes, name)
         else:
             self._append("instructions", "", _ANSWER_NOW)

@@ -127,11 +127,12 @@ class Backend:
     def _has_begun(self, cause: str) -> bool:
         return cause in self._begun_earlier or cause.startswith(("turn_", "speech_"))
 
-    def _grant_earlier_request(self, *, continues: bool) -> list[str]:
+    def _grant_earlier_request(self, echo: str | None = None, *, continues: bool) -> list[str]:
         """An attached call began on it while we were away. To ask again would give the caller the answer twice."""
         link = self._port.link
         untaken = {cause for cause in link.owed() if not self._has_begun(cause)} - link.past.worked_on
-        requests = filter(None, ([cause for cause in asked if cause in untaken] for asked in self._asked_earlier))
+        named = (asked for asked in self._asked_earlier if not echo or any(echo.endswith(f"-{id}") for id in asked))
+        requests = filter(None, ([cause for cause in asked if cause in untaken] for asked in named))
         causes = min(requests, key=lambda asked: link.rounds.calls.keys().isdisjoint(asked) == continues, default=[])
         self._begun_earlier.update(causes)
         if causes and continues:
@@ -193,7 +194,7 @@ class Backend:
             for cause in causes if echo else ():
                 self._receipts.arrived(cause)
             return causes, not echo
-        causes = self._grant_earlier_request(continues=False) if was_ours or azure else []
+        causes = self._grant_earlier_request(echo, continues=False) if was_ours or azure else []
         return causes, bool(causes) and not echo
 
     def _grant(self, request: _Request) -> list[str]:

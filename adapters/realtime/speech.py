@@ -23,7 +23,6 @@ from turnlog.adapters.realtime.items import Items
 from turnlog.adapters.realtime.port import Port
 from turnlog.adapters.realtime.requests import Requests
 from turnlog.adapters.realtime.responses import Responses
-from turnlog.core import limits
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 
@@ -55,7 +54,6 @@ class Speech:
         self._turns: dict[str | None, _Turn | None] = {}  # by item id; None for an item in which nobody spoke
         self.open: _Turn | None = None  # begun and not committed
         self._abandoned: set[str | None] = set()
-        self._ahead_of_commit: dict[str | None, str] = {}  # the words of pushed speech, whose item is not yet known
         self._announces_commits = False
         self.commits: list[str] = []
         self._last_committed: str | None = None  # by the provider, since our latest commit
@@ -270,6 +268,8 @@ class Speech:
         unheard_of = frame.item_id not in self._turns and frame.item_id not in self._abandoned
         if frame.item_id and frame.transcript and unheard_of and not (port.following or port.setup.call_id):
             self.item_added(wire.Item(frame.item_id))  # some gateways announce speech only by its transcript
+        elif frame.item_id and frame.delta and unheard_of and not (self.detecting or self.open or port.setup.call_id):
+            self.open = self._new_turn(frame.item_id, False)  # pushed speech, ahead of its commit
         turn = self._turns.get(frame.item_id)
         is_partial = frame.type.endswith((".delta", ".updated")) or frame.status == "in_progress"
         if turn and turn.transcribed:
@@ -281,9 +281,6 @@ class Speech:
         if frame.usage:
             port.emit(ev.UsageReported(frame.usage.for_transcription()))
         if turn is None:
-            if frame.item_id and frame.delta and unheard_of:
-                so_far = self._ahead_of_commit.get(frame.item_id, "")
-                self._ahead_of_commit = {frame.item_id: (so_far + frame.delta)[: limits.TEXT_CHARS]}
             return
         if frame.type.endswith(".delta"):
             port.emit(ev.TranscriptExtended(turn.id, frame.delta or ""))
@@ -337,8 +334,6 @@ class Speech:
         id = self._port.new_id("turn")
         self._turns[item_id] = turn = _Turn(id, [id] if expects_reply else [])
         self._port.emit(ev.SpeechStarted(id, expects_reply))
-        if words := self._ahead_of_commit.pop(item_id, None):
-            self._port.emit(ev.TranscriptExtended(id, words))
         return turn
 
     def _supersede(self, successor: _Turn | None) -> None:

@@ -311,9 +311,11 @@ class Screening:
     def _block(self, id: str, error: Problem) -> None:
         if id in self._ledger.rounds.blocked:
             return
+        is_committed = id in self._runtime.projections.obligations.committed_turns.values()
         self._engine.record(ev.Blocked(id, error))
         self._count_as_answer(id)
         if speech := self._speech.get(id):
             speech.objection = error
+            speech.was_declined |= is_committed  # if no reply has been asked for yet, none will be
             for response_id in sorted(speech.responses):
                 self._block(response_id, error)

@@ -90,9 +90,16 @@ def _cuts(call: Observed, steps: list[Step]) -> None:
     finished = {word for step in steps if step.name == "model_says" for word in words(step.arguments[0])}
     events = [record.event for record in call.app.records]
     # The link can break between a cut and the word of the speech that made it.
-    spoke = max((seq for seq, event in enumerate(events) if isinstance(event, ev.SpeechStarted)), default=0)
-    cut = {event.response_id for event in events if isinstance(event, ev.PlaybackCut)}
-    cut &= {event.response_id for event in events[:spoke] if isinstance(event, ev.ResponseStarted)}
+    begun: set[str] = set()
+    spoken_over: set[str] = set()
+    for event in events:
+        if isinstance(event, ev.ResponseStarted):
+            begun.add(event.response_id)
+        elif isinstance(event, ev.SpeechStarted):
+            spoken_over |= begun
+        elif isinstance(event, ev.ConnectionDropped):
+            begun = set()
+    cut = spoken_over & {event.response_id for event in events if isinstance(event, ev.PlaybackCut)}
     by_the_caller = not (call.app.interruptions or call.app.flagged or call.app.process or call.app.steers)
     for response in call.truth.responses if by_the_caller and {*call.world.providers} <= {"openai", "azure"} else ():
         if response.id in cut and read_since(read_tick(response.shown), *call.truth.barge_ins):

@@ -44,6 +44,8 @@ class Listener:
         self._quiet_at = 0.0
         self._unsure: list[int] = []  # ticks at which a barge-in may or may not have found a reply guarded
         self._reports = len(call.app.played)
+        # An attached call sends its last seconds again during the handshake, when `audio()` has no reader yet.
+        self._replayed = {began.response_id for began in call.logged(ev.AudioBegan) if call.goes_on_without_us}
         call.left_at = math.inf
 
     def each_step(self) -> None:
@@ -179,7 +181,7 @@ class Listener:
                 heard[id] = heard[id] * is_over if number else min(played_ms, given[id])
         for id, ms in given.items():
             demand(cleared or heard[id] > ms - 1, "audio.clear", f"{id} was cut at {heard[id]:g} ms, with no clear")
-            logged_ms = cuts.get(id, ms)
+            logged_ms = heard[id] if id in self._replayed else cuts.get(id, ms)
             demand(abs(logged_ms - heard[id]) <= 1, "audio.cut", f"{heard[id]:g} ms of {id} was heard, not {logged_ms}")
 
     def _positions(self, at: float) -> tuple[dict[str, float], dict[str, float]]:

@@ -282,3 +282,15 @@ def test_each_later_question_is_refused_while_the_backend_awaits_a_call_that_an_
         call.ask_again()
     assert logged(call, ev.ReplyGivenUp)[-1].error.code == "function_call_outputs_required"
     assert call.judge.exemptions["no_warning"]
+
+
+def test_work_for_a_request_that_was_made_twice_is_not_taken_for_a_later_ones():
+    with Call("gpt-live", call_id="rtc_1") as call:
+        call.send()
+        call.drop(1001, after_frames=True)
+        call.provider.backend_begin()
+        call.provider.backend_fail()
+        call.freeze()
+        later = call.send()
+        do.play(call, "backend_begin backend_fail")
+    assert later.reply.status == "answered"

@@ -326,3 +326,15 @@ def test_committed_speech_that_was_blocked_gets_no_reply_after_a_crash():
         call.crash()
     assert [reply.status for reply in call.app.replies] == ["blocked"]
     assert not call.app.chunks
+
+
+def test_pushed_speech_that_is_blocked_while_its_reply_is_retried_does_not_take_a_later_question_with_it():
+    with Call("openai", turn_detection=None, guardrail={"on": ["input"]}) as call:
+        committed, _ = do.push_to_talk(call)
+        call.provider.begin()
+        call.provider.hit_rate_limit()
+        do.transcribe(call)
+        call.check_flags()
+        assert committed.reply.status == "blocked"
+        asked = call.send()
+    assert asked.reply.status == "answered"

@@ -765,3 +765,14 @@ def test_a_transcript_of_pushed_speech_confirms_only_what_was_sent_ahead_of_that
         call.drop(1001, after_frames=True)
         call.close()
     assert [entry.status for entry in call.session.history if entry.kind == "user" and not entry.spoken] == [status]
+
+
+def test_an_import_knows_that_a_call_blocks_though_it_crossed_the_update_that_took_its_tool():
+    with Call("gemini:gemini-4-live", record="frames") as call:
+        call.hold_frames()
+        call.send()
+        do.play(call, "begin call")
+        call.update(tools=True)
+        call.release()
+        do.play(call, "begin say call_during_filler")
+    assert [entry.delivered for entry in call.session.history if entry.kind == "tool_result"] == [True, True]

@@ -96,3 +96,13 @@ def test_a_tool_round_is_continued_though_a_delegation_behind_it_has_been_announ
         assert call.server.can("backend_begin")
     assert asked.reply.status == "answered"
     assert [ended.status for ended in logged(call, ev.ResponseEnded) if ended.status != "completed"] == []
+
+
+def test_pushed_words_are_their_own_turns_though_the_turn_before_is_still_open():
+    with Call("gemini:gemini-3.8-live", turn_detection=None) as call:
+        for words in ("First", "Second"):
+            call.server.next_speech = words
+            call.send_audio()
+            do.play(call, "notice_speech transcribe")
+            call.commit_audio()
+    assert [text for text, _ in do.turns(call)] == ["First", "Second"]

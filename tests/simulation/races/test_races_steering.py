@@ -611,3 +611,18 @@ def test_a_handoff_does_not_wait_out_a_note_that_gemini_never_acknowledges():
         call.steer.change_voice()
         call.advance(1.1)
         assert [[item.text for item in facts] for facts in call.truth.conversations] == [["Note"], ["Note"]]
+
+
+def test_a_reply_that_shares_a_response_with_guarded_words_is_not_interrupted_by_a_cut_behind_its_end():
+    with Call("gemini:gemini-3.1-flash-live-preview", guardrail={"on": ["response"]}, steers=True) as call:
+        call.steer.say(interruptible=False)
+        asked = call.send()
+        do.play(call, "begin call")
+        call.fail_next_send()
+        call.drop()
+        call.check_passes()
+        call.tool_returns()
+        call.advance(0.7)
+        do.play(call, "begin say finish complete_turn")
+        call.interrupt()
+    assert asked.reply.status == "answered"
