@@ -15,6 +15,7 @@ calls, even if their results are on the way. Some failures have no terminal even
 """
 
 from dataclasses import dataclass, field
+from itertools import chain
 
 from turnlog.adapters.live import wire
 from turnlog.adapters.live.port import Port
@@ -176,20 +177,18 @@ class Backend:
             return  # a crash cut the log between this frame's events and the note that it was read
         self._echoed |= bool(echo)
         causes, guessed = self._attribute(echo, offset_ms)
-        for waiting in self._requests if self._came_back else ():
-            waiting.continues = False  # the work that we thought it would continue is over
         self._start(delegation.response_id, delegation.id, causes, guessed=guessed).queued = True
 
     def _attribute(self, echo: str | None, offset_ms: float) -> tuple[list[str], bool]:
         """What a delegation is for, and whether that is a guess."""
         azure, was_ours = self._port.profile.azure, (echo or "").startswith(REQUEST_PREFIX)
         # Azure echoes no id, and another client may have given none.
-        request = next((r for r in self._requests if (r.name == echo if echo else azure or not r.name)), None)
+        theirs = [r for r in self._requests if (r.name == echo if echo else azure or not r.name)]
+        request = next((r for r in theirs if echo or not r.continues), None)  # a continuation is not announced
         if not (request or was_ours) and (turns := self._voice.delegated(offset_ms)):
             return turns, False
-        if not (request or self._echoed):  # some gateways strip the id
-            request = next((r for r in self._requests if not r.continues), None)
-        if request:
+        stripped = (r for r in self._requests if not (self._echoed or r.continues))  # as some gateways do to the id
+        if request := request or next(chain(theirs, stripped), None):
             causes = self._grant(request)
             for cause in causes if echo else ():
                 self._receipts.arrived(cause)
@@ -240,8 +239,10 @@ class Backend:
         if (rest := self._abandoned) and not (work or event.response):
             work = self._start(rest.wire_id, rest.delegation, [])
         self._abandoned = None
-        if work and wire_id in (None, work.wire_id or wire_id):
+        if work and work.queued and wire_id in (None, work.wire_id or wire_id):
             work.queued = False
+            for waiting in self._requests if self._came_back else ():
+                waiting.continues = False  # the work that we thought it would continue is over
         if event.type == "response.created" and wire_id and wire_id not in self._ids:
             self._created(wire_id, delegation, work)
         elif event.type in _TERMINALS and event.response:

@@ -45,7 +45,14 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
         return True  # the app's reports stopped, which ends all playback
     if reply.status == "blocked" and (endings.seed_had_blocked_speech(call) or call.objections_to(input.text or "")):
         return True
+    if reply.status == "blocked" and _its_speech_was_blocked(call, input):
+        return True
     return reply.status in endings.statuses(call, input.tick, work)
+
+
+def _its_speech_was_blocked(call: Observed, commit: Input) -> bool:
+    turns = {join.turn_id for join in call.logged(turnlog.events.InputJoined) if join.id == commit.id}
+    return call.app.speech_was_blocked and any(each.subject_id in turns for each in call.logged(turnlog.events.Blocked))
 
 
 def _a_request_took_its_speech(call: Observed, commit: Input) -> bool:

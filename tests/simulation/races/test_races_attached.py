@@ -290,6 +290,8 @@ def test_work_for_a_request_that_was_made_twice_is_not_taken_for_a_later_ones():
         call.drop(1001, after_frames=True)
         call.provider.backend_begin()
         call.provider.backend_fail()
+        call.drop(1001, after_frames=True)
+        call.advance(2.5)
         call.freeze()
         later = call.send()
         do.play(call, "backend_begin backend_fail")

@@ -106,3 +106,14 @@ def test_pushed_words_are_their_own_turns_though_the_turn_before_is_still_open()
             do.play(call, "notice_speech transcribe")
             call.commit_audio()
     assert [text for text, _ in do.turns(call)] == ["First", "Second"]
+
+
+def test_a_delegation_that_azure_announces_is_not_taken_for_the_continuation_that_is_due():
+    with Call("azure-gpt-live:gpt-live-1", variants={"gpt-live": {"azure": True}}) as call:
+        call.send()
+        do.play(call, "backend_begin call backend_finish")
+        do.start_talking(call)
+        call.provider.user_stops()
+        call.tool_returns()
+        do.play(call, "delegate announce_queued")
+        assert logged(call, ev.ResponseStarted)[-1].answers == (logged(call, ev.SpeechStarted)[0].turn_id,)
