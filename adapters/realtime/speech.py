@@ -113,7 +113,8 @@ class Speech:
     # Sending
 
     def commit(self, id: str) -> None:
-        port, noticed = self._port, self.open and not self.detecting  # then the server has speech, whatever we counted
+        port = self._port
+        noticed = self.open and not (self.detecting or self.commits)  # then the server has speech, whatever we counted
         if self.detecting and port.profile.eager_turns:
             port.emit(ev.InputRejected(id, Problem("commit_ignored", "voice detection commits by itself")))
         elif self.buffered_ms < _LEAST_COMMIT_MS and not (port.following or port.setup.call_id or noticed):

@@ -92,13 +92,14 @@ def seed_had_blocked_speech(call: Observed) -> bool:
 def speech_asked_for(call: Observed, response: Response) -> list[Item]:
     """A request is also for speech to which the provider has given no reply of its own, or one that failed.
 
-    Any response is also for speech whose request was turned down.
+    Any response is also for speech whose request was turned down, and on Gemini for pushed speech that it has seen.
     """
     own = (r for r in call.truth.responses if not r.requested and r.status == "completed")
     answered = {item for reply in own for item in reply.answers}
     turned_down = {item for prompts in call.truth.turned_down.values() for item in prompts}
     speech = (item for item in response.saw if item.kind == "speech" and item not in answered)
-    return [item for item in speech if response.requested or item in turned_down]
+    is_asked = response.requested or (call.push_to_talk and call.provider_of(response) == "gemini")
+    return [item for item in speech if is_asked or item in turned_down]
 
 
 def _speech_passed_over(call: Observed, response: Response) -> Iterator[Item]:

@@ -117,3 +117,13 @@ def test_a_delegation_that_azure_announces_is_not_taken_for_the_continuation_tha
         call.tool_returns()
         do.play(call, "delegate announce_queued")
         assert logged(call, ev.ResponseStarted)[-1].answers == (logged(call, ev.SpeechStarted)[0].turn_id,)
+
+
+def test_a_second_commit_behind_that_of_speech_which_has_shown_is_not_sent():
+    with Call("openai", turn_detection=None) as call:
+        call.send_audio()
+        call.provider.notice_speech()
+        call.hold_sends()
+        call.commit_audio()
+        assert call.commit_audio().reply.status == "refused"
+    assert not call.truth.refusals
