@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 G711 = (AudioFormat("ulaw", 8000), AudioFormat("alaw", 8000))
 _MEDIA_TYPES = {"pcm16": "audio/pcm", "ulaw": "audio/pcmu", "alaw": "audio/pcma"}
+_FOLLOWS_ON = re.compile(r"[\s.,!?;:…'’)\-。、，！？」؟،।]")  # noqa: RUF001
 _FATAL = (
     "insufficient_quota",
     "invalid_api_key",
@@ -133,3 +134,8 @@ def names_overload(reason: str) -> bool:
 
 def names_fatal_error(reason: str) -> bool:
     return any(code in reason for code in _FATAL)
+
+
+def follows_on(piece: str) -> bool:
+    """Whether a piece of a transcript begins as no utterance does: with a space, or a mark that closes something."""
+    return _FOLLOWS_ON.match(piece) is not None

@@ -77,7 +77,7 @@ class RemotePlayback(Struct):
     """The provider plays audio over a path of its own, out of one buffer for all responses."""
 
     response_id: str
-    step: Literal["buffered", "started", "drained"]
+    step: Literal["buffered", "started", "drained", "cleared"]
 
 
 class KeyPressed(Struct):

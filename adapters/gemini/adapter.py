@@ -193,7 +193,7 @@ class GeminiAdapter(Port):
             if part.function_call:
                 replies.calls([part.function_call])
         if content.output_transcription and content.output_transcription.text:
-            replies.text(content.output_transcription.text, "spoken")
+            replies.spoken(content.output_transcription.text)
         for data in audio:
             replies.audio(data)
         if content.generation_complete:
@@ -260,7 +260,8 @@ class GeminiAdapter(Port):
     def takes_direction(self, ahead_of_results: bool = False) -> bool:
         """A turn answers all that has no answer yet, so a result that a seed gave would share it."""
         has_results = ahead_of_results or any(isinstance(said, ToolOutput) for said in self._unwritten.values())
-        return self.replies.is_free and not (self.speech.speaking or self.calls.blocked or has_results)
+        is_free = self.replies.is_free or self.replies.has_let_speech_pass
+        return is_free and not (self.speech.speaking or self.calls.blocked or has_results)
 
     def waits_for_result(self) -> bool:
         return self.calls.blocked or (self.prompts.await_results and not self.replies.current)

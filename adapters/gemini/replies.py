@@ -15,10 +15,10 @@ A `turnComplete` is no answer, so they cannot be counted against prompts. All of
   to after filler, whose last audio then crosses the result too.
 """
 
-import re
 from dataclasses import dataclass, field
 from typing import Literal
 
+from turnlog.adapters import common
 from turnlog.adapters.gemini import config, wire
 from turnlog.adapters.gemini.calls import Call, Calls
 from turnlog.adapters.gemini.port import ROUND_TRIP_SECONDS, Port
@@ -30,7 +30,7 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 
 _HARMLESS_REASONS = (None, "NEED_MORE_INPUT", "TURN_COMPLETE_REASON_UNSPECIFIED")
-_GOES_ON = re.compile(r"[\s.,!?]")  # no recorded transcript begins so
+_MOST_STRAY_CHARS = 100
 _FASTEST_ANSWER_SECONDS = 0.25  # the first output alone takes longer (recorded)
 
 
@@ -60,6 +60,7 @@ class Replies:
         self._abandoned: str | None = None  # given up by us, while its turn is still open on the server
         self._cut: Literal["barge_in", "result"] | None = None  # why this turn was interrupted, until it completes
         self._answered_in_turn: list[str] = []
+        self._stray = ""  # words with no prompt, which are a reply only if more of one follows
 
     @property
     def idle(self) -> bool:
@@ -69,6 +70,13 @@ class Replies:
     def is_free(self) -> bool:
         """Nothing is due that a further prompt could cut short, or share a reply with."""
         return not (self._prompts.owed or self._prompts.carried or self.is_audible or self._caller)
+
+    @property
+    def has_let_speech_pass(self) -> bool:
+        """Only speech is due, and for longer than its reply takes to show. A model may ignore a cough or an "mhm"."""
+        prompts = self._prompts
+        is_only_speech = bool(prompts.owed) and all(prompt.kind == "speech" for prompt in prompts.owed)
+        return is_only_speech and not (self.current or self._caller or prompts.hold_back(mid_reply=False))
 
     @property
     def is_audible(self) -> bool:
@@ -146,7 +154,9 @@ class Replies:
             prompt, answers = prompts.take(in_round=in_round)
             prompts.guessing |= may_be_to_speech and bool(answers)
             self.current = self._start(prompt, answers, inferred=merged or may_be_to_speech)
-            self._caller = None
+            self._caller, stray, self._stray = None, self._stray, ""
+            if stray and not prompt:
+                self.text(stray, "spoken")
         return self.current
 
     def _start(self, prompt: Prompt | None, answers: list[str], *, inferred: bool = False) -> Generation:
@@ -158,15 +168,21 @@ class Replies:
         self._answered_in_turn += answers
         return Generation(id, prompt, answers, may_have_seen, inferred)
 
-    def _trails_its_turn(self, transcript: str) -> bool:
-        """Google's SDK promises no order. It would begin a generation that nothing ends, but for the next one's end."""
-        if self.current or self._abandoned or self._caller or (self._prompts.owed and not self._speech.speaking):
-            return False
-        return bool(self._latest and _GOES_ON.match(transcript))
+    def spoken(self, text: str) -> None:
+        """A transcript can trail its turn's end (Google's SDK), and would begin a generation that nothing ends."""
+        prompts, speech = self._prompts, self._speech
+        is_in_turn = self.current or self._abandoned or self._caller or (prompts.owed and not speech.speaking)
+        may_be_prompted = prompts.due or prompts.carried or prompts.guessing or speech.may_be_unseen
+        if is_in_turn or not self._latest:
+            self.text(text, "spoken")
+        elif common.follows_on(text) and not self._stray:
+            return
+        elif may_be_prompted or len(self._stray) > _MOST_STRAY_CHARS:
+            self.text(text, "spoken")
+        else:
+            self._stray += text
 
     def text(self, text: str, source: str) -> None:
-        if source == "spoken" and self._trails_its_turn(text):
-            return
         generation = self.generation()
         # Words after a call are a part of their own, so that history has the order. A word is never split for that.
         begun = [key for key in generation.parts if key[0] == source and not text[0].isspace()]

@@ -15,6 +15,7 @@ has stalled is reported to send the unanswered transcript again before it answer
 import math
 from dataclasses import dataclass
 
+from turnlog.adapters import common
 from turnlog.adapters.gemini.port import ROUND_TRIP_SECONDS, Port
 from turnlog.adapters.gemini.prompts import Prompt, Prompts
 from turnlog.adapters.gemini.receipts import Receipts, Send
@@ -101,15 +102,15 @@ class Speech:
 
     def transcript(self, text: str, *, mid_reply: bool, cut_a_reply: bool) -> str | None:
         """Returns the turn's id if this shows that the reply under way is to it."""
-        if text[0].isalnum():
+        may_begin = not common.follows_on(text)
+        if self._port.detects_voice and may_begin:
             self._end_noises()
         port, last = self._port, self._last
-        # A piece that begins with a space or a mark goes on from the last; any other may begin the next turn's text.
         turns = [turn for turn in (*self._transcribing, self.speaking) if turn]
         begun = [turn for turn in turns if turn.text and not turn.followed][-1:]
         blank = [turn for turn in turns if not turn.text]
-        waiting = (blank + begun if text[0].isalnum() else begun + blank) or turns[-1:]
-        if text[0].isalnum() and cut_a_reply:  # the words that cut the reply, not those it answered
+        waiting = (blank + begun if may_begin else begun + blank) or turns[-1:]
+        if may_begin and cut_a_reply:  # the words that cut the reply, not those it answered
             waiting = [turn for turn in blank if not turn.presumed]
         turn = waiting[0] if waiting else self.speaking
         if last and last.repeated is not None and (turn is None or turn.presumed):
@@ -134,13 +135,16 @@ class Speech:
         return turn.id if was_presumed and not turn.lingering else None
 
     def _end_noises(self) -> None:
-        """A turn's text comes just ahead of its end (recorded). So one that has had neither text nor a reply for a
-        while, and that another has followed, was a cough. It would take the words of each later turn from that."""
-        port, prompts = self._port, self._prompts
+        """Detected speech has its text just ahead of its end (recorded), so a turn that still lacks any was a cough.
+
+        It would take the words of the turn behind it, and that one those of the next. Only behind its reply does a
+        turn have a moment for its text to trail.
+        """
+        prompts, latest = self._prompts, self._port.clock.now - ROUND_TRIP_SECONDS
         unanswered = {*prompts.carried, *(cause for prompt in prompts.due for cause in prompt.causes)}
         followed = self._transcribing if self.speaking else self._transcribing[:-1]
-        silent = (turn for turn in followed if not turn.text and turn.id in unanswered)
-        self._end([turn for turn in silent if port.clock.now - turn.stopped_at > ROUND_TRIP_SECONDS])
+        blank = (turn for turn in followed if not turn.text and turn.stopped_at < math.inf)
+        self._end([turn for turn in blank if turn.id in unanswered or turn.stopped_at < latest])
 
     def _extend_ended(self, turn: _Turn, text: str) -> None:
         self._join(turn)

@@ -32,6 +32,7 @@ _TERMINALS = ("response.completed", "response.failed", "response.incomplete")
 _FOR_THE_APP = "work_for_"  # and a delegation's id, which a later connection may have to hand to the app
 _LAST_WORD_SECONDS = 0.3
 _TERMINAL_SECONDS = 2  # after an error; some failures get no terminal at all
+_SUSPECT_SECONDS = 10  # of silence, in work that went on after such an error
 
 
 @dataclass(slots=True, eq=False)
@@ -43,6 +44,7 @@ class _Work:
     assembler: CallAssembler
     calls: list[str] = field(default_factory=list)
     guessed: bool = False  # to be what we asked for, or to be over, though no frame says so
+    suspected: Problem | None = None  # an error that may have been its end
     queued: bool = False  # it has only been announced, and may be waiting behind a tool round
 
 
@@ -265,8 +267,9 @@ class Backend:
         self._start(wire_id, delegation, causes, guessed=bool(asked or causes))
 
     def _content(self, work: _Work, event: wire.BackendEvent) -> None:
-        self._port.stop_timer(work)  # it is still going
-        self._port.stop_timer(("adopted", work))
+        self._port.stop_timer(("adopted", work))  # it is still going
+        if error := work.suspected:
+            self._port.after(work, _SUSPECT_SECONDS, lambda: self._give_up(work, error))
         item, calls, events = event.item or wire.Item(), work.assembler, []
         ref = Ref(item.call_id, item.id or event.item_id, event.output_index)
         if event.type == "response.output_text.delta" and event.delta:
@@ -351,10 +354,13 @@ class Backend:
 
     def suspect(self, error: Problem) -> None:
         """An error that names no delegation. If the running response gets no terminal, it was that one's end."""
-        work = min(self._working, key=lambda work: work.queued, default=None)
+        is_in_round = self._paused or any(request.continues for request in self._requests)
+        suspects = (work for work in self._working if not (work.queued and is_in_round))
+        work = min(suspects, key=lambda work: work.queued, default=None)
         if work and "handoff incomplete" in error.message.lower():
             self._end(work, error)  # at once, or it would be given the items of the next
         elif work:
+            work.suspected = error
             self._port.after(work, _TERMINAL_SECONDS, lambda: self._give_up(work, error))
         elif self._requests:
             request = self._requests[0]

@@ -10,6 +10,7 @@ for as long as it only repeats one that got no reply.
 
 from dataclasses import dataclass
 
+from turnlog.adapters import common
 from turnlog.adapters.live.port import PAUSE_MS, Port
 from turnlog.core.log import events as ev
 
@@ -35,7 +36,7 @@ class Caller:
     def fragment(self, text: str, start_ms: float, end_ms: float) -> str | None:
         """Returns the id of a turn that thereby enters the log."""
         port, turn = self._port, self.turn
-        has_words = any(character.isalnum() for character in text)  # a closing mark can trail by any time
+        has_words = not all(map(common.follows_on, text))  # a closing mark can trail by any time
         if turn and has_words:
             after_reply = turn.reply_began_ms is not None and start_ms > max(turn.reply_began_ms, turn.end_ms)
             if after_reply or start_ms - turn.end_ms >= port.profile.quiet_ms:

@@ -51,15 +51,20 @@ class HostedCalls:
     def running(self) -> bool:
         return not all(call.over or call.given_up for call in self._calls.values())
 
-    def item(self, item: wire.Item, response_id: str | None) -> None:
-        """An item whose arguments are whole. `response_id` names its response, if that is still open."""
+    def item(self, item: wire.Item, response_id: str | None, *, in_output: bool = False) -> None:
+        """An item whose arguments are over. `response_id` names its response, if that is still open.
+
+        The SDK gives it no status. So arguments that do not parse were cut off, unless the response completes with it.
+        """
         is_request = item.type == "mcp_approval_request"
-        name, arguments = item.name or "", parse_arguments(item.arguments or "") or {}
+        parsed = parse_arguments(item.arguments or "")
+        name, arguments = item.name or "", parsed or {}
+        is_cut_off = item.status == "incomplete" or bool(item.arguments and parsed is None and not in_output)
         call = self._calls.get(item.id) or self._calls.get(item.approval_request_id)
         if is_request and not call:
             unasked = (each for each in self._calls.values() if not (each.approval_id or each.over))
             call = next((each for each in unasked if (each.name, each.arguments) == (name, arguments)), None)
-        if not call and response_id and item.id and item.status != "incomplete":
+        if not call and response_id and item.id and not is_cut_off:
             call = _Call(item.id, name, arguments)
             self._port.emit(ev.CallAssembled(response_id, call.id, name, arguments, hosted=True))
             never_began = ev.ToolFinished(call.id, name, "unknown", {"error": "The provider never began it."})

@@ -46,6 +46,7 @@ class _Response:
     items: dict[str | None, wire.Item | None] = field(default_factory=dict)  # only hosted calls are kept whole
     heard: dict[str | None, int] | None = None  # by item, the milliseconds before the cut
     truncated: dict[str | None, int] = field(default_factory=dict)  # by item, the bytes that it had by then
+    start_is_known: bool = False  # of its playback, on an attached call; else the provider's cut corrects ours
     cancelled: bool = False
     barged_in: bool = False
     is_empty: bool = False  # its end has been read, and waits for the speech that may have cut it
@@ -144,7 +145,11 @@ class Responses:
         if response.is_empty:
             return  # a repeat
         for index, item in enumerate(done.output or ()):
-            self._item_done(response, item, index, done.status)
+            if item.is_hosted:
+                response.items.setdefault(item.id)
+                self._hosted.item(item, response.id if done.status == "completed" else None, in_output=True)
+            else:
+                self._item_done(response, item, index, done.status)
         details = done.status_details if isinstance(done.status_details, wire.StatusDetails) else wire.StatusDetails()
         status, error = _STATUSES.get(done.status or "", "completed"), None
         may_be_cut = self._port.profile.eager_turns and done.output == [] and status == "completed"
@@ -310,7 +315,7 @@ class Responses:
     def _item_done(self, response: _Response, item: wire.Item, index: int | None, assumed: str | None) -> None:
         response.items.setdefault(item.id)
         if item.is_hosted:
-            self._hosted.item(item, response.id if assumed == "completed" else None)
+            self._hosted.item(item, response.id)
         elif item.type == "function_call":
             self._port.issued_calls.add(item.call_id)
             completed = (item.status or assumed) == "completed"
@@ -350,7 +355,7 @@ class Responses:
             self._port.write({"type": "response.cancel"} | named)
 
     def truncate(self, id: str, heard_ms: int) -> None:
-        if response := self._recent.get(id):
+        if (response := self._recent.get(id)) and (response.start_is_known or not self._port.setup.call_id):
             earlier, response.heard = response.heard, {}
             for item_id, size in response.audio.items():
                 most = self._length_of(size) if earlier is None else earlier.get(item_id, 0)
@@ -391,6 +396,7 @@ class Responses:
     def remote_playback(self, frame: wire.Frame) -> None:
         """A stop says that the buffer is empty (OpenAI's SDK), whichever response it names."""
         if not frame.type.endswith(".started"):
-            self._port.emit(RemotePlayback("", "drained"))
-        elif id := self._ids.get(frame.response_id):
-            self._port.emit(RemotePlayback(id, "started"))
+            self._port.emit(RemotePlayback("", "cleared" if frame.type.endswith(".cleared") else "drained"))
+        elif response := self._recent.get(self._ids.get(frame.response_id, "")):
+            response.start_is_known = True
+            self._port.emit(RemotePlayback(response.id, "started"))

@@ -19,6 +19,7 @@ import math
 from dataclasses import dataclass, field
 
 from turnlog.adapters.realtime import wire
+from turnlog.adapters.realtime.idle import IdleAudio
 from turnlog.adapters.realtime.items import Items
 from turnlog.adapters.realtime.port import Port
 from turnlog.adapters.realtime.requests import Requests
@@ -51,9 +52,10 @@ class _Turn:
 class Speech:
     def __init__(self, port: Port, items: Items, requests: Requests, responses: Responses) -> None:
         self._port, self._items, self._requests, self._responses = port, items, requests, responses
-        self._turns: dict[str | None, _Turn | None] = {}  # by item id; None for an item in which nobody spoke
+        self._turns: dict[str | None, _Turn | None] = {}  # by item id; None for an idle timeout's
         self.open: _Turn | None = None  # begun and not committed
         self._abandoned: set[str | None] = set()
+        self._idle_audio = IdleAudio(port)
         self._announces_commits = False
         self.commits: list[str] = []
         self._last_committed: str | None = None  # by the provider, since our latest commit
@@ -86,6 +88,11 @@ class Speech:
     @property
     def awaits_commit(self) -> bool:
         return not self.detecting and self.buffered_ms >= _LEAST_COMMIT_MS
+
+    @property
+    def _has_unshown_speech(self) -> bool:
+        """It has been pushed and not cleared, so its transcript can begin ahead of its commit."""
+        return not (self.detecting or self.open) and bool(self.buffered_ms or self.commits)
 
     def _detection_does(self, what: str) -> bool:
         return self.detecting and (self._port.setup.turn_detection or {}).get(what) is not False
@@ -202,6 +209,7 @@ class Speech:
 
     def timed_out(self, frame: wire.Frame) -> None:
         self._turns[frame.item_id] = None
+        self._idle_audio.keep_place(frame.item_id)
         self.expect_reply([])
 
     def committed(self, frame: wire.Frame) -> None:
@@ -269,8 +277,8 @@ class Speech:
         unheard_of = frame.item_id not in self._turns and frame.item_id not in self._abandoned
         if frame.item_id and frame.transcript and unheard_of and not (port.following or port.setup.call_id):
             self.item_added(wire.Item(frame.item_id))  # some gateways announce speech only by its transcript
-        elif frame.item_id and frame.delta and unheard_of and not (self.detecting or self.open or port.setup.call_id):
-            self.open = self._new_turn(frame.item_id, False)  # pushed speech, ahead of its commit
+        elif frame.item_id and frame.delta and unheard_of and self._has_unshown_speech:
+            self.open = self._new_turn(frame.item_id, False)
         turn = self._turns.get(frame.item_id)
         is_partial = frame.type.endswith((".delta", ".updated")) or frame.status == "in_progress"
         if turn and turn.transcribed:
@@ -282,6 +290,8 @@ class Speech:
         if frame.usage:
             port.emit(ev.UsageReported(frame.usage.for_transcription()))
         if turn is None:
+            if not is_partial:
+                self._idle_audio.transcribed(frame.item_id, frame.transcript or "")
             return
         if frame.type.endswith(".delta"):
             port.emit(ev.TranscriptExtended(turn.id, frame.delta or ""))

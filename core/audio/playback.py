@@ -113,11 +113,7 @@ class Playback:
         if played_ms is not None and not tracks:
             tracks = dict(list(self._tracks.items())[-1:])
         cuts = {id: PlaybackCut(id, 0, 0) for id in speaking}
-        begun = [id for id, since in self.remote.items() if since <= self._clock.now]
-        for id in begun[-1:]:
-            heard_ms = int((self._clock.now - self.remote[id]) * 1000)
-            cuts[id] = PlaybackCut(id, heard_ms if played_ms is None else played_ms, 0)
-        cuts |= {id: PlaybackCut(id, 0, 0) for id in self.remote if id not in begun}
+        cuts |= {cut.response_id: cut for cut in self.remote_cuts(played_ms)}
         for id, track in tracks.items():
             heard, received = self._heard(track) if played_ms is None else played_ms, int(track.received_ms)
             if heard < received or id in self._open:
@@ -125,6 +121,16 @@ class Playback:
             played_ms = None if played_ms is None else 0
         self._tracks, self._ends_at, self.remote = {}, 0, {}
         return list(cuts.values())
+
+    def remote_cuts(self, played_ms: int | None = None) -> list[PlaybackCut]:
+        """Of the response that the provider is playing, and of those behind it."""
+        now, cuts = self._clock.now, list[PlaybackCut]()
+        for id, since in self.remote.items():
+            if since <= now:
+                cuts = [PlaybackCut(id, int((now - since) * 1000) if played_ms is None else played_ms, 0)]
+            else:
+                cuts.append(PlaybackCut(id, 0, 0))
+        return cuts
 
     def _heard(self, track: _Track) -> int:
         if self._app_reports:

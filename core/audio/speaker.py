@@ -105,7 +105,11 @@ class Speaker:
     def play_remotely(self, news: RemotePlayback) -> None:
         """Nothing need mark where one response gives way to the next, so that is estimated from its words."""
         remote, now = self.playback.remote, self._ledger.log.clock.now
-        if news.step == "drained":
+        if news.step == "cleared":  # it may be the first word of a barge-in, or the only one
+            for cut in self.playback.remote_cuts():
+                if cut.response_id not in self._ledger.lifecycle.responses:  # or it may yet play on
+                    self._ledger.record(cut)
+        if news.step in ("drained", "cleared"):
             remote.clear()
             return
         if news.step == "started":

@@ -66,7 +66,9 @@ class Intake:
         if isinstance(event, ev.ResponseEnded):
             self.speaker.end(event.response_id)
             return self.director.record_end(event)
-        if isinstance(event, ev.UsageReported):
+        if isinstance(event, ev.PlaybackCut):  # the provider's own figure, which no estimate is to replace
+            self.speaker.playback.remote.pop(event.response_id, None)
+        elif isinstance(event, ev.UsageReported):
             if (model := connection.adapter.setup.model) != self.ledger.connections.setup.model:
                 event = structs.replace(event, model=event.model or model)  # a handoff is waiting for its pause
         elif isinstance(event, ev.ToolFinished) and event.status != "ok":

@@ -316,6 +316,7 @@ class Screening:
         self._count_as_answer(id)
         if speech := self._speech.get(id):
             speech.objection = error
-            speech.was_declined |= is_committed  # if no reply has been asked for yet, none will be
+            if is_committed and id in self._unanswered:  # a reply that is still to begin will name its commit
+                self._unanswered.remove(id)
             for response_id in sorted(speech.responses):
                 self._block(response_id, error)

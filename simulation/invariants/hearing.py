@@ -30,6 +30,7 @@ class _Stretch(NamedTuple):
     subject: str
     start: float
     end: float
+    start_tick: int
     end_tick: float
 
 
@@ -58,12 +59,12 @@ def _stretches(call: Observed, opener: str, closers: tuple[str, ...], stops: lis
             closes = [tick for _, tick, payload in reads[number:] if payload.get("type") in closers][:1]
             stop = min((tick for tick in (*closes, *stops, *call.world.losses) if tick > began), default=math.inf)
             end = max(at for at, tick, _ in reads if tick <= stop)
-            yield _Stretch(opening.get("response_id", ""), start, end, stop)
+            yield _Stretch(opening.get("response_id", ""), start, end, began, stop)
 
 
 def _last_queued(call: Observed, played: _Stretch) -> Response | None:
-    opener = next(response for response in call.truth.responses if response.id == played.subject)
-    behind = [r for r in call.truth.responses if r is not opener and r.playback is opener.playback]
+    others = (r for r in call.truth.responses if r.id != played.subject)
+    behind = [r for r in others if played.start_tick in map(read_tick, r.playbacks)]
     return next((r for r in reversed(behind) if r.words and read(r.words[0][0], played.end_tick)), None)
 
 

@@ -226,7 +226,7 @@ def cancels(call: Observed) -> None:
             goes_on = response.status == "open" and not response.told_to_stop
             goes_on &= read(response.shown, max(call.app.interruptions))
             demand(not goes_on, "audio.uncancelled", f"{response.id} was interrupted, and is still being generated")
-            plays_on = response.is_playing and read(response.playback, max(call.app.interruptions))
+            plays_on = response.is_playing and read(response.playbacks[-1], max(call.app.interruptions))
             plays_on &= not call.is_gone(response)
             plays_on &= pipe.server.open
             demand(not plays_on, "audio.uncancelled", f"{response.id} was interrupted, and the caller still hears it")

@@ -101,8 +101,7 @@ def _began(response: Response) -> float:
 def _first_output(response: Response) -> float:
     """On a sideband, word of its playback can be the first."""
     frames = [frame for frame, _ in (*response.words, *response.audio)]
-    if (began := response.playback) and began.read_at >= _began(response):
-        frames.append(began)
+    frames += [began for began in response.playbacks if began.read_at >= _began(response)]
     return min((frame.read_at for frame in frames), default=math.inf)
 
 

@@ -84,7 +84,7 @@ class Response:
     words: list[tuple[Frame, str]] = field(default_factory=list)  # said or written to the caller; not thoughts
     words_before: dict[Item, int] = field(default_factory=dict)  # for a prompt that it took up in mid-speech
     audio: list[tuple[Frame, int]] = field(default_factory=list)  # the milliseconds of voice in each frame
-    playback: Frame | None = None  # on a sideband, the frame that began its playback, or the one that it queued behind
+    playbacks: list[Frame] = field(default_factory=list)  # on a sideband, the starts of those that it was a part of
     is_playing: bool = False  # or is queued, there
     truncated_ms: int = 0  # how much of that the provider has taken out of its context again
     calls: list[Call] = field(default_factory=list)

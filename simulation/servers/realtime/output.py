@@ -119,10 +119,11 @@ class Outputs:
             reply.record.audio.append((frame, ms))
         elif self._line.call_id is not None and self.playing is not reply:
             if self.playing and self.plays_on:
-                reply.record.playback = self.playing.record.playback
+                began = self.playing.record.playbacks[-1]
             else:
                 self.stop_playing("stopped")
-                reply.record.playback = self._line.emit("output_audio_buffer.started", response_id=reply.record.id)
+                began = self._line.emit("output_audio_buffer.started", response_id=reply.record.id)
+            reply.record.playbacks.append(began)
             self.playing, reply.record.is_playing = reply, True
 
     def open_call(self, reply: Reply, name: str, arguments: Json) -> Output:

@@ -165,7 +165,7 @@ TABLES = {
         (START, "speech.abandoned t1, speech.started t3, barge-in")]),
     "a reason that means no harm fails nothing": (V3_8, [
         *ASKED, (end(turnCompleteReason="NEED_MORE_INPUT"), "bill r1 10, completed r1 A"),
-        (say("b"), "speech.joined t2, start r3, text b"),
+        (say("b"), ""), (AUDIO, "speech.joined t2, start r3, text b, audio r3"),
         (end(turnCompleteReason="TURN_COMPLETE_REASON_UNSPECIFIED"), "bill r3 10, completed r3 inferred")]),
     "the closing of a calling turn is still expected after a silence": (CASCADE, [
         *CALLED, ("result f1", "completed r1 A"), (10, "unconfirmed f1, silent f1"), (TC, "bill r1 10")]),
@@ -237,7 +237,12 @@ def test_a_text_that_has_arrived_and_cut_nothing_was_merged_into_the_reply(secon
     play(Bench(V3_8), [*overlapping, *reply, over, (20, later)])
 
 
-@pytest.mark.parametrize("piece", [" way", "."])
+@pytest.mark.parametrize("piece", [" way", ".", "です"])
 def test_a_piece_of_transcript_behind_the_end_of_its_turn_does_not_take_the_next_answer(piece):
     late = [(TC, "bill r1 10, completed r1 A"), (say(piece), "")]
     play(Bench(V3_8), [*ASKED, *late, ("ask B", ""), (say(" b"), "joined B, start r2 B, text b")])
+
+
+def test_words_with_no_prompt_are_a_reply_once_their_audio_follows():
+    rows = [(TC, "bill r1 10, completed r1 A"), (say("Also"), ""), (say(" this"), "")]
+    play(Bench(V3_8, transcription=False), [*ASKED, *rows, (AUDIO, "start r2, text Also this, audio r2")])

@@ -1,7 +1,7 @@
 """GPT-Live frames that come late, or seem to be about something that they are not."""
 
 import pytest
-from live_support import WORKING, Bench, backend, calls, check, error, hears
+from live_support import PAUSED, WORKING, Bench, backend, calls, check, delegates, error, hears
 
 
 def test_a_closing_mark_behind_the_end_of_a_turn_is_no_turn():
@@ -35,3 +35,20 @@ def test_a_call_is_answered_though_its_work_had_been_taken_for_failed():
     bench = Bench()
     check(bench, [*WORKING, ([error(None), 2.5], ["failed r: a"])])
     assert bench.step(calls("c"))[-1] == "call.assembled"
+
+
+@pytest.mark.parametrize("sign", ["$", "¿"])
+def test_a_sign_can_open_a_turn(sign):
+    assert Bench().step(hears(sign, 0))[-1] == f"turn1 {sign!r}"
+
+
+def test_work_that_falls_silent_behind_an_error_has_failed_though_an_event_trailed_that():
+    trails = backend("output_item.added", item={"type": "reasoning"})
+    check(Bench(), [*WORKING, ([error(None), trails, 9], []), (1.5, ["failed r: a"])])
+
+
+def test_an_error_that_names_nothing_is_not_about_work_that_waits_behind_a_tool_round():
+    bench = Bench()
+    check(bench, PAUSED)
+    bench.step([hears("And", 0), delegates("queued")])
+    assert not any(line.startswith("failed") for line in bench.step([error(None), 3]))

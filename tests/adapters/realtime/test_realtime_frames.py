@@ -147,8 +147,8 @@ OPENAI = {
     ),
     "the start of a turn that is over is a repeat": ([*SPOKEN, speech("speech_started")], HEARD),
     "the commit of an idle timeout is no turn, and its reply is not ours": (
-        [speech("timeout_triggered"), speech("committed"), ask, created()],
-        [ev.ResponseStarted("r")],
+        [speech("timeout_triggered"), speech("committed"), ask, created(), transcript("completed", transcript="")],
+        [ev.SpeechJoined(TURN), ev.ResponseStarted("r"), ev.SpeechAbandoned(TURN)],
     ),
     "a gateway may name a turn's item only when it adds it": (
         [*(speech(step, None) for step in ("speech_started", "speech_stopped", "committed")), SPEECH_ITEM, FINAL],

@@ -126,7 +126,11 @@ DETECTED = {
             ),
             {"type": "output_audio_buffer.started", "response_id": "unknown"},
         ],
-        [ev.ResponseStarted("r"), RemotePlayback("r", "started"), *[RemotePlayback("", "drained")] * 2],
+        [
+            ev.ResponseStarted("r"),
+            RemotePlayback("r", "started"),
+            *(RemotePlayback("", how) for how in ("drained", "cleared")),
+        ],
     ),
 }
 DETECTED_BY_XAI = {
@@ -219,7 +223,8 @@ def test_with_push_to_talk_a_commit_that_nothing_answers_is_refused():
 
 def test_an_old_cough_does_not_settle_a_later_turn():
     play(adapter := ready(), [speech("timeout_triggered", "t"), *SPOKEN, transcript("completed", transcript=""), 3])
-    assert play(adapter, [*spoken("v"), 3])[4:] == [ev.RequestLapsed((NEXT_TURN,), NO_REPLY)]
+    events = play(adapter, [*spoken("v"), 3])
+    assert events[4:] == [ev.RequestLapsed((events[0].turn_id,), NO_REPLY)]
 
 
 @pytest.mark.parametrize("request_", [ask, lambda adapter: adapter.direct("d", Request(instructions="Be brief."))])
@@ -286,3 +291,34 @@ def test_no_further_reply_is_awaited_for_a_turn_that_xai_answered_ahead_of_its_c
     early = [STARTED, created(), of_response("output_text.delta", delta="Hm"), done(status=status)]
     play(adapter := ready(XAI), [*early, STOPPED, COMMITTED])
     assert adapter.takes_request() == takes_request
+
+
+@pytest.mark.parametrize(
+    ("then", "end"),
+    [
+        (transcript("completed", transcript="Yes"), ev.TranscriptEnded(TURN, "final", "Yes")),
+        (transcript("completed", transcript=" "), ev.SpeechAbandoned(TURN)),
+        (transcript("failed"), ev.SpeechAbandoned(TURN)),
+        (3.1, ev.SpeechAbandoned(TURN)),
+    ],
+)
+def test_what_an_idle_timeout_commits_keeps_a_place_until_it_shows_whether_it_has_words(then, end):
+    events = play(ready(), [speech("timeout_triggered"), COMMITTED, created(), then])
+    assert events == [ev.SpeechJoined(TURN), ev.ResponseStarted("r"), end]
+
+
+def test_a_late_word_of_speech_that_was_cleared_opens_no_turn():
+    script = [speaks, clear, speech("cleared"), transcript("delta", delta="Delete")]
+    assert not [event for event in play(ready(turn_detection=None), script) if isinstance(event, ev.SpeechStarted)]
+
+
+def test_a_hosted_call_whose_arguments_were_cut_off_is_no_call_though_it_has_no_status():
+    item = {"id": "i", "type": "mcp_call", "name": "cancel", "arguments": '{"order":'}
+    events = play(ready(), [created(), of_response("output_item.done", item=item), done(status="cancelled")])
+    assert events == [ev.ResponseStarted("r"), ev.ResponseEnded("r", "interrupted")]
+
+
+def test_words_of_an_idle_timeouts_commit_are_kept_though_their_place_was_given_up():
+    play(adapter := ready(), [speech("timeout_triggered"), COMMITTED, created(), 3.1])
+    words = [ev.SpeechJoined(NEXT_TURN), ev.TranscriptEnded(NEXT_TURN, "final", "Yes")]
+    assert play(adapter, [transcript("completed", transcript="Yes")] * 2) == words

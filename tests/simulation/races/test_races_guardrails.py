@@ -338,3 +338,15 @@ def test_pushed_speech_that_is_blocked_while_its_reply_is_retried_does_not_take_
         assert committed.reply.status == "blocked"
         asked = call.send()
     assert asked.reply.status == "answered"
+
+
+def test_the_app_can_decline_pushed_speech_that_was_blocked_while_its_request_waited():
+    with Call("openai", turn_detection=None, guardrail={"on": ["input"]}, steers=True) as call:
+        call.request_reply()
+        do.play(call, "begin say")
+        do.push_to_talk(call)
+        do.transcribe(call)
+        call.check_flags()
+        call.provider.finish()
+        declined = call.steer.instruct()
+    assert declined.reply.status == "answered"

@@ -1,5 +1,7 @@
 """Orders of frames that no recording has, and that no vendor rules out."""
 
+from contextlib import closing
+
 import pytest
 from field_support import logged
 
@@ -127,3 +129,45 @@ def test_a_second_commit_behind_that_of_speech_which_has_shown_is_not_sent():
         call.commit_audio()
         assert call.commit_audio().reply.status == "refused"
     assert not call.truth.refusals
+
+
+def test_words_of_the_apps_wait_only_briefly_behind_a_cough():
+    with Call("gemini:gemini-3.8-live", steers=True) as call:
+        call.send_audio()
+        call.provider.user_coughs()
+        said = call.steer.say()
+        call.advance(3.1)
+        assert call.server.can("begin")
+    assert (said.reply.status, len(call.world.providers)) == ("answered", 1)
+
+
+def cuts_after(call, *frames):
+    """Frames that the simulated server does not send, so the call is left without its last checks."""
+    for frame in frames:
+        call.server.emit(**frame)
+    call.world.settle()
+    return [(cut.response_id, cut.heard_ms) for cut in logged(call, ev.PlaybackCut)]
+
+
+SPEECH = {"kind": "input_audio_buffer.speech_started", "item_id": "u"}
+
+
+@pytest.mark.parametrize("speech_comes_first", [True, False])
+def test_the_providers_cut_of_a_buffered_response_stands_over_the_estimate(speech_comes_first):
+    with closing((call := Call("openai", call_id="rtc_1")).world):
+        answer_behind_a_preamble(call)
+        call.advance(4.4)
+        answer = call.truth.responses[-1]
+        item_id = answer.words[0][0].payload["item_id"]
+        truncated = {"kind": "conversation.item.truncated", "item_id": item_id, "audio_end_ms": 0}
+        cuts = cuts_after(call, *([SPEECH, truncated] if speech_comes_first else [truncated, SPEECH]))
+        assert [ms for id, ms in cuts if id == answer.id][-1] == 0
+
+
+def test_a_cleared_buffer_cuts_what_was_in_it_though_no_speech_is_reported():
+    with closing((call := Call("openai", call_id="rtc_1")).world):
+        answer_behind_a_preamble(call)
+        call.advance(1)
+        preamble, answer = (response.id for response in call.truth.responses)
+        cleared = {"kind": "output_audio_buffer.cleared", "response_id": preamble}
+        assert cuts_after(call, cleared) == [(preamble, 1000), (answer, 0)]
