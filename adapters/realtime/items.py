@@ -140,9 +140,10 @@ class Items:
     def only_the_oldest_is_an_item(self) -> bool:
         return [sent for sent in self.unacknowledged if sent.content_key != _UPDATE] == self.unacknowledged[:1] != []
 
-    def make_room_for_error(self) -> None:
+    def make_room_for_error(self, *, is_item: bool) -> None:
         """Errors come in order, so if this is one too many for our items, the first was about something else."""
-        if self._unnamed_errors and len(self._unnamed_errors) >= len(self.unacknowledged):
+        places = (n for n, sent in enumerate(self.unacknowledged, 1) if not (is_item and sent.content_key == _UPDATE))
+        if self._unnamed_errors and len(self._unnamed_errors) >= max(places, default=0):
             self._unnamed_errors.pop(0)[1]()
 
     def settle_unnamed_errors(self) -> None:

@@ -92,7 +92,7 @@ class Speech:
     @property
     def _has_unshown_speech(self) -> bool:
         """It has been pushed and not cleared, so its transcript can begin ahead of its commit."""
-        return not (self.detecting or self.open) and bool(self.buffered_ms or self.commits)
+        return not (self.detecting or self.open) and bool(self.buffered_ms or self.commits or self._port.following)
 
     def _detection_does(self, what: str) -> bool:
         return self.detecting and (self._port.setup.turn_detection or {}).get(what) is not False
@@ -121,7 +121,7 @@ class Speech:
 
     def commit(self, id: str) -> None:
         port = self._port
-        noticed = self.open and not (self.detecting or self.commits)  # then the server has speech, whatever we counted
+        noticed = self.open and self.open.joined and not self.detecting  # then the server has it, whatever we counted
         if self.detecting and port.profile.eager_turns:
             port.emit(ev.InputRejected(id, Problem("commit_ignored", "voice detection commits by itself")))
         elif self.buffered_ms < _LEAST_COMMIT_MS and not (port.following or port.setup.call_id or noticed):

@@ -237,7 +237,9 @@ class Resending:
 
     def give_up(self) -> None:
         """The deadline has passed. A turn that has words is told to the provider as text, as a seed would have."""
-        if any(isinstance(content, Commit) for content in self._ledger.outbox.in_flight.values()):
+        outbox = self._ledger.outbox
+        next_up = islice(outbox.waiting.values(), 1)  # one behind a message waits for this
+        if any(isinstance(content, Commit) for content in (*outbox.in_flight.values(), *next_up)):
             self.deadline = self._clock.now + HEARING_SECONDS  # xAI tells of a commit only when it begins to reply
             return
         awaited, self.awaited, self.deadline = self.awaited, [], math.inf

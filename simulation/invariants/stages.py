@@ -8,7 +8,15 @@ from turnlog.projections import spans as sp
 from turnlog.projections.explain import Explanation
 from turnlog.projections.silences import Silence
 from turnlog.projections.stages import KINDS, Stage
-from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, ROUNDING_SECONDS, Observed, demand, is_near
+from turnlog.simulation.invariants.evidence import (
+    ACKNOWLEDGING,
+    ROUNDING_SECONDS,
+    Observed,
+    demand,
+    is_near,
+    read_since,
+    read_tick,
+)
 from turnlog.simulation.servers.truth import Response
 
 
@@ -101,7 +109,7 @@ def _began(response: Response) -> float:
 def _first_output(response: Response) -> float:
     """On a sideband, word of its playback can be the first."""
     frames = [frame for frame, _ in (*response.words, *response.audio)]
-    frames += [began for began in response.playbacks if began.read_at >= _began(response)]
+    frames += [began for began in response.playbacks if read_since(read_tick(response.shown), began)]
     return min((frame.read_at for frame in frames), default=math.inf)
 
 

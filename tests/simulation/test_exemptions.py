@@ -212,8 +212,7 @@ def unmarked_transcript_during_a_reply_that_speech_cannot_cut(call, two_turns):
     return [item.text for item in call.truth.items]
 
 
-@twins("gemini:gemini-3.8-live", turn_detection=None)
-def unmarked_transcript_of_a_stalled_turn(call, said_again):
+def push_again_after_a_stall(call, said_again):
     call.server.next_speech = "Hello"
     call.send_audio()
     call.commit_audio()
@@ -221,6 +220,11 @@ def unmarked_transcript_of_a_stalled_turn(call, said_again):
     call.advance(35)
     call.server.next_speech = "Hello" if said_again else "Goodbye"
     call.send_audio()
+
+
+@twins("gemini:gemini-3.8-live", turn_detection=None)
+def unmarked_transcript_of_a_stalled_turn(call, said_again):
+    push_again_after_a_stall(call, said_again)
     call.hold_frames()
     if not said_again:
         call.provider.repeat_transcript()
@@ -233,13 +237,7 @@ def unmarked_transcript_of_a_stalled_turn(call, said_again):
 
 @twins("gemini:gemini-3.8-live", turn_detection=None)
 def unmarked_transcript_ahead_of_a_commit(call, said_again):
-    call.server.next_speech = "Hello"
-    call.send_audio()
-    call.commit_audio()
-    call.provider.transcribe_rest()
-    call.advance(35)
-    call.server.next_speech = "Hello" if said_again else "Goodbye"
-    call.send_audio()
+    push_again_after_a_stall(call, said_again)
     do.play(call, "notice_speech transcribe_rest" if said_again else "repeat_transcript")
     call.commit_audio()
     return [item.text for item in call.truth.items]

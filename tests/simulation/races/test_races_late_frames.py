@@ -776,3 +776,13 @@ def test_an_import_knows_that_a_call_blocks_though_it_crossed_the_update_that_to
         call.release()
         do.play(call, "begin say call_during_filler")
     assert [entry.delivered for entry in call.session.history if entry.kind == "tool_result"] == [True, True]
+
+
+def test_an_unnamed_error_about_an_item_is_not_taken_for_that_of_the_update_behind_it():
+    with Call("xai") as call:
+        call.hold_sends()
+        call.request_reply()
+        asked = call.send()
+        call.update(tools=True)
+        do.play(call, "refuse_next_item turn_down_next_request")
+    assert (asked.reply.error.code, len(logged(call, ev.InputRejected))) == ("string_above_max_length", 1)

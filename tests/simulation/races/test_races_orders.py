@@ -26,13 +26,13 @@ def test_a_caller_who_goes_on_before_the_reply_has_begun_is_answered_once(model)
 
 
 def test_words_that_are_transcribed_ahead_of_their_commit_are_kept():
-    with Call("openai", turn_detection=None) as call:
-        call.server.next_speech = "Never cancel it"
+    with Call("openai", turn_detection=None, record="frames") as call:
+        call.server.next_speech = "s1x s2x s3x"
         call.send_audio()
         call.provider.notice_speech()
         call.commit_audio()
         do.play(call, "transcribe fail_transcript")
-    assert do.turns(call) == [("Never cancel", "incomplete")]
+    assert do.turns(call) == [("s1x s2x", "incomplete")]
 
 
 def answer_behind_a_preamble(call):
@@ -121,12 +121,13 @@ def test_a_delegation_that_azure_announces_is_not_taken_for_the_continuation_tha
         assert logged(call, ev.ResponseStarted)[-1].answers == (logged(call, ev.SpeechStarted)[0].turn_id,)
 
 
-def test_a_second_commit_behind_that_of_speech_which_has_shown_is_not_sent():
+@pytest.mark.parametrize("empties_it", ["commit_audio", "clear_audio"])
+def test_a_commit_of_an_emptied_buffer_is_not_sent_though_its_speech_had_shown(empties_it):
     with Call("openai", turn_detection=None) as call:
         call.send_audio()
         call.provider.notice_speech()
         call.hold_sends()
-        call.commit_audio()
+        getattr(call, empties_it)()
         assert call.commit_audio().reply.status == "refused"
     assert not call.truth.refusals
 
@@ -171,3 +172,13 @@ def test_a_cleared_buffer_cuts_what_was_in_it_though_no_speech_is_reported():
         preamble, answer = (response.id for response in call.truth.responses)
         cleared = {"kind": "output_audio_buffer.cleared", "response_id": preamble}
         assert cuts_after(call, cleared) == [(preamble, 1000), (answer, 0)]
+
+
+def test_speech_that_was_sent_again_is_not_told_as_text_too_while_its_commit_waits():
+    with Call(["gemini:gemini-3.8-live", "openai"], turn_detection=None, steers=True) as call:
+        call.send_audio()
+        do.play(call, "notice_speech transcribe_rest")
+        call.outage(9)
+        call.steer.play(streamed=True, then="hangs")
+        call.commit_audio()
+    assert len(do.turns(call)) == 1
