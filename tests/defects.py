@@ -823,8 +823,8 @@ def a_cut_keeps_all_the_words(real, history, event):
 
 
 @defect("audio.cut", "azure", Speaker, "play_remotely")
-def a_phone_line_is_taken_to_play_nothing(real, speaker, response_id, playing):
-    real(speaker, response_id, playing)
+def a_phone_line_is_taken_to_play_nothing(real, speaker, news):
+    real(speaker, news)
     speaker.playback.remote.clear()
 
 
