@@ -204,8 +204,8 @@ class RealtimeAdapter(Port):
         if is_item or (may_be_item and self.requests.is_ahead_of_items):
             self.items.make_room_for_error(is_item=is_item)
         may_be_item = may_be_item and self.items.note_unnamed_error(error.problem, suspect)
-        if subject.startswith("item.") and self.items.only_the_oldest_is_an_item:
-            self.items.settle_unnamed_errors()  # it can be about no other
+        if subject.startswith("item.") and self.items.error_fits_only_the_oldest:
+            self.items.settle_unnamed_errors()
         elif not (may_be_item and self.items.acknowledges):
             suspect()
 

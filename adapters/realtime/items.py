@@ -137,8 +137,13 @@ class Items:
         return True
 
     @property
-    def only_the_oldest_is_an_item(self) -> bool:
-        return [sent for sent in self.unacknowledged if sent.content_key != _UPDATE] == self.unacknowledged[:1] != []
+    def error_fits_only_the_oldest(self) -> bool:
+        """One about an item. There is no other, or a message that had been taken would have been acknowledged first."""
+        items = [sent for sent in self.unacknowledged if sent.content_key != _UPDATE]
+        if not items or items[0] is not self.unacknowledged[0]:
+            return False
+        is_overdue = self.acknowledges and items[0].content_key[0] == "user" and len(self._unnamed_errors) == 1
+        return len(items) == 1 or is_overdue
 
     def make_room_for_error(self, *, is_item: bool) -> None:
         """Errors come in order, so if this is one too many for our items, the first was about something else."""

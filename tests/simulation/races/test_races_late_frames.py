@@ -786,3 +786,15 @@ def test_an_unnamed_error_about_an_item_is_not_taken_for_that_of_the_update_behi
         call.update(tools=True)
         do.play(call, "refuse_next_item turn_down_next_request")
     assert (asked.reply.error.code, len(logged(call, ev.InputRejected))) == ("string_above_max_length", 1)
+
+
+def test_a_message_that_an_unnamed_error_refused_is_not_kept_though_the_call_ends_with_another_in_flight():
+    with Call("xai") as call:
+        first = call.send()
+        call.hold_frames()
+        call.provider.refuse_next_item()
+        refused = call.send()
+        call.provider.exhaust_quota()
+        last = call.send()
+    assert refused.reply.status == "refused"
+    assert do.turns(call) == [(first.text, "complete"), (last.text, "unconfirmed")]
