@@ -48,6 +48,11 @@ class Prompts:
         return [prompt for prompt in self.due if prompt.kind != "overdue"]
 
     @property
+    def unanswered(self) -> list[str]:
+        """The causes that no generation has taken up."""
+        return [*self.carried, *(cause for prompt in self.due for cause in prompt.causes)]
+
+    @property
     def await_results(self) -> bool:
         return any(map(self._awaits_results, self.owed))
 

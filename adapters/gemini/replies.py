@@ -352,7 +352,7 @@ class Replies:
     def abandon(self, error: Problem) -> None:
         prompts = self._prompts
         self._receipts.release(confirmed=False)
-        causes = [*self._answered_in_turn, *prompts.carried, *(cause for due in prompts.due for cause in due.causes)]
+        causes = [*self._answered_in_turn, *prompts.unanswered]
         prompts.due, prompts.carried, prompts.guessing = [Prompt("overdue", []) for _ in prompts.due], [], True
         self._speech.end_turns(causes, unanswered=True)
         if self.current:

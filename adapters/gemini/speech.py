@@ -140,8 +140,7 @@ class Speech:
         It would take the words of the turn behind it, and that one those of the next. Only behind its reply does a
         turn have a moment for its text to trail.
         """
-        prompts, latest = self._prompts, self._port.clock.now - ROUND_TRIP_SECONDS
-        unanswered = {*prompts.carried, *(cause for prompt in prompts.due for cause in prompt.causes)}
+        unanswered, latest = self._prompts.unanswered, self._port.clock.now - ROUND_TRIP_SECONDS
         followed = self._transcribing if self.speaking else self._transcribing[:-1]
         blank = (turn for turn in followed if not turn.text and turn.stopped_at < math.inf)
         self._end([turn for turn in blank if turn.id in unanswered or turn.stopped_at < latest])

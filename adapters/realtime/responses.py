@@ -145,11 +145,7 @@ class Responses:
         if response.is_empty:
             return  # a repeat
         for index, item in enumerate(done.output or ()):
-            if item.is_hosted:
-                response.items.setdefault(item.id)
-                self._hosted.item(item, response.id if done.status == "completed" else None, in_output=True)
-            else:
-                self._item_done(response, item, index, done.status)
+            self._item_done(response, item, index, done.status, in_output=True)
         details = done.status_details if isinstance(done.status_details, wire.StatusDetails) else wire.StatusDetails()
         status, error = _STATUSES.get(done.status or "", "completed"), None
         may_be_cut = self._port.profile.eager_turns and done.output == [] and status == "completed"
@@ -312,10 +308,12 @@ class Responses:
             item.arguments = frame.arguments
             self._hosted.item(item, response.id)
 
-    def _item_done(self, response: _Response, item: wire.Item, index: int | None, assumed: str | None) -> None:
+    def _item_done(
+        self, response: _Response, item: wire.Item, index: int | None, assumed: str | None, *, in_output: bool = False
+    ) -> None:
         response.items.setdefault(item.id)
         if item.is_hosted:
-            self._hosted.item(item, response.id)
+            self._hosted.item(item, response.id if assumed == "completed" else None, in_output=in_output)
         elif item.type == "function_call":
             self._port.issued_calls.add(item.call_id)
             completed = (item.status or assumed) == "completed"

@@ -76,17 +76,15 @@ def phone_line(call: Observed) -> None:
     ends = ("output_audio_buffer.stopped", "output_audio_buffer.cleared")
     cuts = [(record.at, record.event) for record in app.records if isinstance(record.event, ev.PlaybackCut)]
     for played in _stretches(call, "output_audio_buffer.started", ends, [*call.cuts, *call.doubts]):
-        if played.end_tick in call.cuts and (queued := _last_queued(call, played)):
-            # Nothing says how long each is, so any of them may be the one that was playing.
-            own = [(at, cut.heard_ms) for at, cut in cuts if cut.response_id == queued.id]
-            most_ms = app.interruptions.get(int(played.end_tick)) or 0
-            is_right = any(ms <= max(most_ms, (at - played.start) * 1000) + 2 for at, ms in own)
-            demand(is_right, "audio.cut", f"{queued.id} was buffered when {played} was cut, and the log has {own}")
-        elif played.end_tick in call.cuts:
-            reported = app.interruptions.get(int(played.end_tick))
-            own = [(at, cut.heard_ms) for at, cut in cuts if cut.response_id == played.subject]
-            is_right = any(abs(ms - (reported or (at - played.start) * 1000)) <= 2 for at, ms in own)
-            demand(is_right, "audio.cut", f"{played} was cut, and the log has {own}")
+        if played.end_tick in call.cuts:
+            reported, queued = app.interruptions.get(int(played.end_tick)), _last_queued(call, played)
+            subject = queued.id if queued else played.subject
+            own = [(at, cut.heard_ms) for at, cut in cuts if cut.response_id == subject]
+            if queued:  # nothing says how long each is, so any of them may be the one that was playing
+                is_right = any(ms <= max(reported or 0, (at - played.start) * 1000) + 2 for at, ms in own)
+            else:
+                is_right = any(abs(ms - (reported or (at - played.start) * 1000)) <= 2 for at, ms in own)
+            demand(is_right, "audio.cut", f"{played} was cut, and the log has {own} for {subject}")
         for _, at in app.playback_waits:
             is_during = played.start + ROUNDING_SECONDS < at < played.end - ROUNDING_SECONDS
             demand(not is_during or at >= call.left_at, "audio.wait", f"a wait ended at {at:g}, during {played}")

@@ -43,13 +43,17 @@ def reply(call, text):
     call.provider.finish()
 
 
-@twins(GEMINI_2_5)
-def unseen_start(call, overtaken):
+def type_during_speech(call, overtaken):
     call.send_audio()
     call.hold_sends()
     call.send("Typed", respond=False)
     if not overtaken:
         call.deliver_send()
+
+
+@twins(GEMINI_2_5)
+def unseen_start(call, overtaken):
+    type_during_speech(call, overtaken)
     speak(call, "Spoken")
     call.release()
     call.provider.transcribe()
@@ -258,11 +262,7 @@ def unmarked_transcript_of_two_pushed_turns(call, is_the_seconds):
 
 @twins(GEMINI_2_5, turn_detection=None)
 def unseen_start_of_pushed_speech(call, overtaken):
-    call.send_audio()
-    call.hold_sends()
-    call.send("Typed", respond=False)
-    if not overtaken:
-        call.deliver_send()
+    type_during_speech(call, overtaken)
     do.play(call, "notice_speech transcribe")
     call.release()
     return [fact.kind for fact in call.server.conversation if isinstance(fact, Item)]
