@@ -114,7 +114,8 @@ class Backend:
         """The causes of the work that has visibly begun."""
         working = [cause for work in self._working for cause in (*work.answers, work.id)]
         paused = [call for calls in self._paused.values() for call in calls]
-        return [*working, *paused, *self.open_calls, *(c for r in self._requests if r.continues for c in r.causes)]
+        continued = [cause for request in self._requests if request.continues for cause in request.causes]
+        return [*working, *paused, *sorted(self.open_calls), *continued]
 
     def take_over(self, causes: ev.Causes) -> ev.Causes:
         """An attached call has gone on with what it had begun before we reconnected. Returns the other causes."""

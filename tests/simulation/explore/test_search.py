@@ -1,5 +1,8 @@
 import itertools
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -36,6 +39,18 @@ def test_one_seed_gives_one_run_byte_for_byte(provider):
     first = [played(str(seed)) for seed in range(8)]
     assert first == [played(str(seed)) for seed in range(8)]
     assert len({script for script, _ in first}) == 8
+
+
+def test_a_run_does_not_depend_on_the_order_of_sets():
+    program = """
+from turnlog.simulation.explore.search import play_seed
+for provider in ("openai", "xai", "gemini", "gpt-live"):
+    for number in range(12):
+        print(*play_seed(provider, f"1.{number}").call.session.log.read(), sep="\\n")
+"""
+    environments = (os.environ | {"PYTHONHASHSEED": seed} for seed in "123")
+    logs = {subprocess.check_output([sys.executable, "-P", "-c", program], env=each) for each in environments}
+    assert len(logs) == 1
 
 
 def test_the_result_does_not_depend_on_the_number_of_processes():
