@@ -13,6 +13,7 @@ closing item names it. (From OpenAI's and Microsoft's MCP guides and SDK types. 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from turnlog.adapters.realtime import wire
@@ -32,6 +33,8 @@ class _Call:
     id: str
     name: str
     arguments: Json
+    response_id: str = ""
+    was_cut: bool = False  # that response was interrupted
     approval_id: str | None = None
     denial: Json | None = None  # the item that refuses approval
     given_up: bool = False
@@ -65,10 +68,9 @@ class HostedCalls:
             unasked = (each for each in self._calls.values() if not (each.approval_id or each.over))
             call = next((each for each in unasked if (each.name, each.arguments) == (name, arguments)), None)
         if not call and response_id and item.id and not is_cut_off:
-            call = _Call(item.id, name, arguments)
+            call = _Call(item.id, name, arguments, response_id)
             self._port.emit(ev.CallAssembled(response_id, call.id, name, arguments, hosted=True))
-            never_began = ev.ToolFinished(call.id, name, "unknown", {"error": "The provider never began it."})
-            self._port.after(call, _START_SECONDS, lambda: self._port.emit(never_began))
+            self._port.after(call, _START_SECONDS, partial(self._never_began, call))
         if not call or not item.id:
             return
         self._calls[item.id] = call
@@ -80,6 +82,20 @@ class HostedCalls:
             self._finish(call, "error", {"error": item.error.message if item.error else "The call was cut off."})
         elif item.output is not None:
             self._finish(call, "ok", item.output)
+
+    def interrupted(self, response_id: str) -> None:
+        for call in self._calls.values():
+            call.was_cut |= call.response_id == response_id
+
+    def _never_began(self, call: _Call) -> None:
+        """If the caller has moved on since, a reply about that would come out of nowhere."""
+        finished = ev.ToolFinished(call.id, call.name, "unknown", {"error": "The provider never began it."})
+        if call.was_cut:
+            call.given_up = True
+            discarded = ev.InputDiscarded(call.id, "the provider voided the call")
+            self._port.emit(ev.CallVoided(call.id, "interrupted"), finished, discarded)
+        else:
+            self._port.emit(finished)
 
     def progressed(self, frame: wire.Frame) -> None:
         if (call := self._calls.get(frame.item_id)) is None or call.over:

@@ -196,6 +196,8 @@ class Responses:
         response.items |= dict.fromkeys(item_id for item_id, _ in response.texts)
         response.texts, response.calls = {}, _NO_CALLS
         self._send_truncates(response)
+        if status == "interrupted":
+            self._hosted.interrupted(response.id)
         self._requests.response_ended(status)
         self._speech.response_ended(status)
 

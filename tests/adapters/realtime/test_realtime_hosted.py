@@ -1,10 +1,15 @@
 """Calls that the provider runs itself, whose frames come in any order and may be repeated."""
 
+from contextlib import closing
+
 import pytest
+from field_support import logged
 from realtime_support import HOSTED, MCP, created, done, of_response, play, ready, sent
 
 from turnlog import events as ev
 from turnlog.core.log.values import Commit, Message, ToolOutput
+from turnlog.simulation import Call
+from turnlog.simulation.findings import script as do
 
 APPROVAL = MCP | {"id": "a", "type": "mcp_approval_request"}
 ASKED = ev.ApprovalRequested("i", "search", {})
@@ -119,3 +124,17 @@ def test_xai_takes_no_commit_while_a_call_runs_that_is_still_waited_for():
     assert not adapter.takes(Commit())
     give_up(adapter)
     assert adapter.takes(Commit())
+
+
+@pytest.mark.parametrize(("status", "requests"), [("completed", 2), ("cancelled", 1)])
+def test_a_call_that_never_begins_gets_a_reply_unless_its_response_was_cut(status, requests):
+    options = {"tools": [{"type": "mcp", "server_label": "docs", "server_url": "https://example.com/mcp"}]}
+    options["tools"][0]["require_approval"] = "never"
+    call = Call("openai", options=options)
+    with closing(call.world):
+        call.send("Cancel my order")
+        do.play(call, "begin call_hosted")
+        call.provider.finish() if status == "completed" else call.interrupt()
+        call.advance(31)
+        assert sum(b'"response.create"' in frame for frame in call.world.written) == requests
+        assert [event.status for event in logged(call, ev.ToolFinished)] == ["unknown"]
