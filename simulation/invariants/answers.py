@@ -21,9 +21,9 @@ def holding(text: str) -> Subject:
     return lambda item: item.kind != "image" and text in item.text
 
 
-def spoken(speech: Item) -> Subject:
-    """A seed gives it as text."""
-    heard = {*heard_transcript(speech)}
+def spoken(speech: Item, told_as: set[str] | None = None) -> Subject:
+    """A seed gives it as text, in the words that were taken for its transcript."""
+    heard = {*heard_transcript(speech)} if told_as is None else told_as
     return lambda item: item is speech or (item.kind == "text" and not heard.isdisjoint(words(item.text)))
 
 

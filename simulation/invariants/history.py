@@ -126,7 +126,12 @@ def transcript_may_have_shifted(call: Observed, fact: Item | Response) -> bool:
         return True
     ends = [read_tick(bill.frame) for r in conversation if isinstance(r, Response) for bill in r.bills]
     pairs = itertools.pairwise(turns if call.push_to_talk else ())  # no `turnComplete` may come to part them
-    return any(not any(read_tick(a.transcripts[-1][0]) < end < b.sent_tick for end in ends) for a, b in pairs)
+    gaps = ((max(a.sent_tick, read_tick(a.transcripts[-1][0])), min(b.sent_tick, _first_words(b))) for a, b in pairs)
+    return any(not any(since < end < until for end in ends) for since, until in gaps)
+
+
+def _first_words(speech: Item) -> float:
+    return read_tick(speech.transcripts[0][0]) or math.inf
 
 
 def _cut_a_second_answer(before: list[Item | Response], speech: Item) -> bool:

@@ -11,21 +11,25 @@ from turnlog.simulation.invariants.evidence import (
     received_words,
     words,
 )
-from turnlog.simulation.invariants.history import transcript_may_have_shifted, user_turns
+from turnlog.simulation.invariants.history import user_turns
 from turnlog.simulation.servers.truth import Item, Response
 
 
 def own_text(call: Observed) -> None:
-    """A turn is known by its transcript, which can come after its reply. So this is called at the end."""
+    """A turn is known by its commit or its transcript, which can come after its reply. So this is called at the end."""
     settled = call.state._projections.obligations.settled
     commits = {join.turn_id: join.id for join in call.logged(turnlog.events.InputJoined)}
+    pushed = _pushed_to_gemini(call)
     for turn in user_turns(call):
         reply, said = settled.get(commits.get(turn.id, turn.id)), {*words(turn.text)}
         speech = [item for item in call.truth.items if said.intersection(heard_transcript(item))]
         is_whole = speech and all(said.issuperset(heard_transcript(item)) for item in speech)  # a pause can split one
+        if turn.id in pushed:
+            speech = is_whole = pushed[turn.id]
         if not (is_whole and reply) or reply.inferred or reply.status in ("blocked", "closed", "timed_out"):
             continue
-        shares = [share for item in speech for share in answers.true_answer(call, [answers.spoken(item)]).items()]
+        subjects = (answers.spoken(item, said if turn.id in pushed else None) for item in speech)
+        shares = [share for subject in subjects for share in answers.true_answer(call, [subject]).items()]
         if any(_leaves_it_owed(call, response, item) for response, _ in shares for item in speech):
             continue
         got, answer = {*words(reply.text)}, {word for response, _ in shares for word in received_words(response)}
@@ -35,10 +39,23 @@ def own_text(call: Observed) -> None:
         first = next((r for r, _ in shares if r.status == "completed"), None)  # a server can prompt a second with it
         certain = (r for r in certain if r is first or {*speech}.isdisjoint(r.answers))
         wrong = got - answer | {word for response in certain for word in received_words(response)} - got
-        if wrong and any(transcript_may_have_shifted(call, item) for item in speech):
-            call.excuse("unmarked_transcript")  # then these words may not be that turn's
-            continue
         demand(not wrong, "reply.text", f"the reply to {turn.text} ({reply.text!r}) differs in {sorted(wrong)}")
+
+
+def _pushed_to_gemini(call: Observed) -> dict[str, list[Item]]:
+    """By turn. Its transcripts name no turn and can shift, but each commit is one frame."""
+    turns, model, is_gemini = [], "", False
+    for record in call.app.records:
+        match record.event:
+            case turnlog.events.SessionConfigured(setup=setup):
+                model = setup.model
+            case turnlog.events.ConnectionOpened():
+                is_gemini = model.startswith(("gemini", "vertex"))
+            case turnlog.events.InputJoined(turn_id=str(id)) if is_gemini:
+                turns.append(id)
+    speech = [item for item in call.truth.items if item.kind == "speech"]
+    ends = zip(turns, call.world.turn_ends, strict=True)
+    return {id: [item for item in speech if item.sent_tick == tick] for id, tick in ends}
 
 
 def _leaves_it_owed(call: Observed, response: Response, speech: Item) -> bool:

@@ -54,6 +54,8 @@ class _Pipe:
     def write(self, frame: bytes) -> None:
         world = self.world
         world.written.append(frame)
+        ends_turn = frame.startswith(b'{"realtimeInput":{"activityEnd"')
+        world.turn_ends += [world.tick + 1 if world.pipe is self and not world.next_send_fails else 0] * ends_turn
         world.prompts += [world.loop.time()] if not _AUDIO.match(frame) and _PROMPT.search(frame) else []
         if world.pipe is self:
             if world.next_send_fails:
@@ -147,6 +149,7 @@ class World(Network):
         self.results: list[bytes] = []  # those written to Gemini, whether they arrived or not
         self.unacknowledged_texts: list[bytes] = []  # likewise, on the protocols that acknowledge none
         self.turn_starts: list[int] = []  # the tick of each push-to-talk turn that was begun on Gemini
+        self.turn_ends: list[int] = []  # likewise of each commit; 0 if it was written to a dead connection
         self.garbled = 0  # frames
         self.congestions = 0
         self.freezes: list[float] = []

@@ -260,6 +260,18 @@ def unmarked_transcript_of_two_pushed_turns(call, is_the_seconds):
     return [item.text for item in call.truth.items]
 
 
+@twins(GEMINI_2_5, turn_detection=None, variants={"gemini": {"every_turn_completes": False}})
+def unmarked_transcript_during_the_next_pushed_turn(call, is_the_seconds):
+    call.server.next_speech = "One" if is_the_seconds else "One two"
+    call.send_audio()
+    do.play(call, "notice_speech transcribe")
+    call.commit_audio()
+    call.server.next_speech = "two" if is_the_seconds else "three"
+    call.send_audio()
+    do.play(call, "notice_speech transcribe")
+    return [item.text for item in call.truth.items]
+
+
 @twins(GEMINI_2_5, turn_detection=None)
 def unseen_start_of_pushed_speech(call, overtaken):
     type_during_speech(call, overtaken)

@@ -182,3 +182,17 @@ def test_speech_that_was_sent_again_is_not_told_as_text_too_while_its_commit_wai
         call.steer.play(streamed=True, then="hangs")
         call.commit_audio()
     assert len(do.turns(call)) == 1
+
+
+@pytest.mark.parametrize("reply_to_typed", [None, "", "begin say"])
+def test_pushed_speech_that_cuts_a_reply_keeps_its_own_words(reply_to_typed):
+    with Call("vertex:gemini-live-2.5-flash", turn_detection=None) as call:
+        for speech in ("s1x s2x", "s3x s4x"):
+            call.server.next_speech = speech
+            call.send_audio()
+            if reply_to_typed is not None and speech == "s1x s2x":
+                call.send("Typed")
+                do.play(call, reply_to_typed)
+            do.play(call, "notice_speech transcribe transcribe")
+            call.commit_audio()
+    assert do.turns(call)[-2:] == [("s1x s2x", "complete"), ("s3x s4x", "complete")]
