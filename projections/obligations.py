@@ -391,12 +391,13 @@ class Obligations(Fold):
         entries.sort(key=lambda entry: self._start_order.get(entry.id, 0))
         texts = [] if status == "blocked" else [text for entry in entries if (text := entry.text.strip())]
         bills = [bill for id in ids if (bill := self._bills.by_response.get(id))]
+        is_fact = status in ("closed", "timed_out") and not entries
         return Reply(
             "answered" if status == "silent" and texts else cast(Status, status),
             " ".join(texts),
             tuple(call for entry in entries for call in entry.tool_calls),
             functools.reduce(operator.add, bills) if bills else NOTHING,
             next((debt.error for debt in batch if debt.error), None),
-            status not in ("closed", "timed_out") and any(debt.inferred or debt.guessed_in for debt in batch),
+            not is_fact and any(debt.inferred or debt.guessed_in for debt in batch),
             tuple(entry.id for entry in entries),
         )

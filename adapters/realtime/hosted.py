@@ -89,13 +89,10 @@ class HostedCalls:
 
     def _never_began(self, call: _Call) -> None:
         """If the caller has moved on since, a reply about that would come out of nowhere."""
-        finished = ev.ToolFinished(call.id, call.name, "unknown", {"error": "The provider never began it."})
         if call.was_cut:
             call.given_up = True
-            discarded = ev.InputDiscarded(call.id, "the provider voided the call")
-            self._port.emit(ev.CallVoided(call.id, "interrupted"), finished, discarded)
-        else:
-            self._port.emit(finished)
+            self._port.emit(ev.CallVoided(call.id, "interrupted"))
+        self._port.emit(ev.ToolFinished(call.id, call.name, "unknown", {"error": "The provider never began it."}))
 
     def progressed(self, frame: wire.Frame) -> None:
         if (call := self._calls.get(frame.item_id)) is None or call.over:

@@ -34,6 +34,7 @@ class Request:
     amid_speech: bool = False  # then speech-to-speech puts items off until after its next response (its source)
     is_directed: bool = False  # it has instructions of its own, and answers nothing else
     raced: bool = False  # another response began after it was sent
+    suspected: bool = False  # an error that names nothing may have been its refusal
     unseen: ev.Causes = ()  # the messages that were put off
 
     @property
@@ -150,6 +151,7 @@ class Requests:
     def suspect(self, request: Request | None, error: Problem) -> None:
         """It was the oldest when an error came that names nothing."""
         if request and request in self.outstanding:
+            request.suspected = True
             self._port.after(request, UNNAMED_ERROR_SECONDS, lambda: self.refuse(request, error))
 
     def _claim(self, request: Request, in_doubt: bool = False) -> Request:

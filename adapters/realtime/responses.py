@@ -113,7 +113,7 @@ class Responses:
             may_be_unasked = bool(response.otherwise or may_owe_more or may_replace or self._speech.may_start_a_reply())
             response.guessed = self._requests.claim_by_order(metadata, in_doubt=may_be_unasked)
             response.answers = response.guessed.answered if response.guessed else response.otherwise
-            response.inferred = bool(response.guessed) and may_be_unasked
+            response.inferred = response.guessed is not None and (may_be_unasked or response.guessed.suspected)
 
     def _find(self, wire_id: str | None) -> _Response | None:
         if response := self._open.get(wire_id):
@@ -175,7 +175,7 @@ class Responses:
 
     def _end_empty(self, status: str = "completed") -> None:
         if self.active and self.active.is_empty:
-            self._end(self.active, status, inferred=status != "completed")
+            self._end(self.active, status, inferred=True)
 
     def _end(
         self,

@@ -10,6 +10,7 @@ import functools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import anyio
 
@@ -102,8 +103,8 @@ class Screening:
         held, turns = sorted(ledger.outbox.held), self._spoken_turns()
         unjudged = [self._speech_of(id) for id in (*held, *ledger.lifecycle.turns) if id in turns]
         self._unanswered = [speech.id for speech in unjudged]
-        entries = reversed((*self._history.entries, *self._history.pending))
-        last = next((entry for entry in entries if isinstance(entry, AssistantEntry | BlockedEntry)), None)
+        entries = (*self._history.entries, *self._history.pending)
+        last = next((entry for entry in reversed(entries) if isinstance(entry, AssistantEntry | BlockedEntry)), None)
         if isinstance(last, BlockedEntry) and last.subject_id in turns:  # an attached call still has it
             self._speech[last.subject_id] = _Speech(last.subject_id, over=True, objection=last.error)
             self._unanswered.append(last.subject_id)
@@ -124,7 +125,8 @@ class Screening:
             elif self._history.response(id) is None:
                 self._engine.record(ev.Released(id))  # the log was cut before its subject
             elif self._still_guarded(id, "response"):
-                self._link(id, (speech.id for speech in unjudged))  # which it answered is no longer known
+                ahead = {*takewhile(id.__ne__, (entry.id for entry in entries))}
+                self._link(id, (each.id for each in unjudged if each.id in ahead))  # which it answered is not known
                 if id not in ledger.lifecycle.responses:  # one that is open is about to end, and be judged
                     self._judge_whole_response(id)
 

@@ -97,8 +97,12 @@ class Judge(Observed):
             replies.says_why(reply)
         self._replies = len(app.replies)
         for wait in app.waits:
-            if wait.reply and not wait.checked and wait.reply.status not in ("closed", "timed_out"):
+            if wait.reply and not wait.checked:
                 wait.checked = True
+                if wait.reply.status in ("closed", "timed_out"):  # `wait.timeout` and `call.ended` judge those
+                    if wait.to and not wait.to.given:
+                        replies.own_text(self, wait.to, wait.at, wait.reply)
+                    continue
                 if wait.to and wait.to.direction:
                     steering.own_reply(self, wait.to, wait, wait.reply)
                 if wait.to and (wait.to.given or steering.is_dropped_filler(self, wait.to, wait, wait.reply)):
@@ -181,7 +185,7 @@ class Judge(Observed):
             *(microphone.recordings, microphone.pauses, tools.delegations),
             *(hearing.words_before_cuts, hearing.phone_line, hearing.given_audio_waits),
             *(diagnostics.refusals, wire.behind_directions, microphone.resent_whole, replies.guesses),
-            *(recovery.resent_once, exports.messages, exports.transcript, spoken.own_text, wire.asked_once),
+            *(recovery.resent_once, exports.messages, exports.transcript, spoken.own_replies, wire.asked_once),
             *(steering.directions, steering.notes, steering.asides, steering.idles, steering.captions),
         ):
             check(self)

@@ -24,7 +24,7 @@ def recorded(call: Observed) -> None:
         if (own := known.get(event.call_id or "")) and not own.hosted:
             is_right = event.name == own.name and (event in shown or event.arguments == own.arguments)
             demand(is_right and not getattr(event, "redacted", False), "response.call", f"{event} is not {own}")
-    for void in call.logged(ev.CallVoided):
+    for void in (void for void in call.logged(ev.CallVoided) if void.call_id not in hosted):
         is_right = void.status != "interrupted" or not {"gemini", "vertex"}.isdisjoint(call.world.providers)
         demand(is_right, "response.call", f"{void} would stop a tool that no provider has taken back")
 

@@ -13,6 +13,7 @@ from turnlog.simulation.invariants.evidence import (
     read,
     read_since,
     read_tick,
+    words,
 )
 from turnlog.simulation.servers.truth import Item, Response
 
@@ -84,9 +85,11 @@ def reports_stopped(call: Observed, after: float = 0) -> bool:
     return bool(call.app.played and since and cuts) and cuts[-1] >= max(after, min(since) + _REPORT_SECONDS)
 
 
-def seed_had_blocked_speech(call: Observed) -> bool:
-    """It may have: a verdict can follow the seed, and then the one reply to all of that is blocked too."""
-    return call.app.speech_was_blocked and len(call.truth.conversations) > 1
+def seed_had_blocked_speech(call: Observed, work: Iterable[Response]) -> bool:
+    """A verdict can follow the seed, and then the one reply to all of that is blocked too."""
+    later = (response for response in work if response.connection and call.app.speech_was_blocked)
+    told = (item for response in later for item in response.saw if item.kind in ("text", "context", "speech"))
+    return any(call.objections_to(*(word for word in words(item.text) if word[0] == "s")) for item in told)
 
 
 def speech_asked_for(call: Observed, response: Response) -> list[Item]:

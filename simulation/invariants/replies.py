@@ -5,7 +5,16 @@ from collections import Counter
 import turnlog
 from turnlog.projections.entries import AssistantEntry, UserEntry
 from turnlog.simulation.invariants import answers, endings, exemptions
-from turnlog.simulation.invariants.evidence import Observed, demand, read, read_tick, received_words, stalls, words
+from turnlog.simulation.invariants.evidence import (
+    ACKNOWLEDGING,
+    Observed,
+    demand,
+    read,
+    read_tick,
+    received_words,
+    stalls,
+    words,
+)
 from turnlog.simulation.world.app import Input
 
 _ANSWERS = ("answered", "silent")
@@ -43,9 +52,9 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
         return True  # `steer.heard` judges that
     if reply.status == "interrupted" and endings.reports_stopped(call):
         return True  # the app's reports stopped, which ends all playback
-    if reply.status == "blocked" and (endings.seed_had_blocked_speech(call) or call.objections_to(input.text or "")):
+    if reply.status == "blocked" and (call.objections_to(input.text or "") or _its_speech_was_blocked(call, input)):
         return True
-    if reply.status == "blocked" and _its_speech_was_blocked(call, input):
+    if reply.status == "blocked" and endings.seed_had_blocked_speech(call, work):
         return True
     return reply.status in endings.statuses(call, input.tick, work)
 
@@ -100,6 +109,9 @@ def own_text(call: Observed, input: Input, since: float, reply: turnlog.Reply) -
     demand(
         not older or may_have_joined, "reply.text", f"{older} had been said before {input.text or input.id} was sent"
     )
+    named = (r for r in call.truth.responses if r.id in reply.response_ids and call.provider_of(r) in ACKNOWLEDGING)
+    lacking = {word for r in named for word in received_words(r) if not call.timeouts} - {*words(reply.text)}
+    demand(not lacking or reply.status != "answered", "reply.text", f"{reply} lacks {lacking}")
     if input.text and reply.status != "blocked":
         got, (answer, filler) = {*words(reply.text)}, _own_words(call, input.text)
         shares = answers.true_answer(call, [answers.holding(input.text)]) if reply.status in _ANSWERS else {}

@@ -139,7 +139,8 @@ def statuses(call: Observed) -> None:
         elif entry.inferred and exemptions.speech_followed_an_empty_end(call, response):
             allowed += ("interrupted",)
         elif not (response.words or is_just_ahead_of_speech(call, response)) and call.provider_of(response) == "xai":
-            allowed += ("completed",)  # its cut looks the same
+            is_unnamed = response.status == "cancelled" and entry.status == "completed" and entry.inferred
+            allowed += ("completed",) * (is_unnamed and call.excuse("unnamed_cut"))
         is_over_on_xai = call.provider_of(response) == "xai" and call.is_gone(response)
         if is_over_on_xai and "response.done" not in str(response.ended and response.ended.payload):
             allowed += ("lost",)  # it never ends a reply that speech cut

@@ -82,16 +82,22 @@ def faithful(call: Observed) -> None:
         kind = "assistant" if item.text.startswith("model: ") else item.kind  # quoted, after a seed was refused
         role_is_right = kind in _ROLES.get(word[0], (kind,))
         demand(role_is_right, "history.misrestored", f"{word} was given to the provider as {item.kind}")
-    # What is blocked once it has been seeded stays until a pause, and what is cut stays if nothing can be truncated.
-    stays = ev.Blocked if call.truncates and call.settings.get("output") != "text" else ev.Blocked | ev.PlaybackCut
-    events = (record.event for record in reversed(call.app.records))
-    since = itertools.takewhile(lambda event: not isinstance(event, ev.ConnectionDropped), events)
-    unheard = [word for _, word in sent if word[0] == "w" and word not in heard]
-    unheard *= not any(isinstance(event, stays) for event in since)
+    unheard = {word for _, word in sent if word[0] == "w"} - {*heard} - _taken_back_too_late(call)
     demand(not unheard, "history.misrestored", f"the provider was given {unheard}, which nobody heard")
     order = [word for item, word in sent if heard.count(word) == 1 and word[0] in _ROLES and item.kind != "context"]
     for earlier, later in itertools.pairwise(order):
         demand(heard.index(earlier) < heard.index(later), "history.misrestored", f"{earlier} was given before {later}")
+
+
+def _taken_back_too_late(call: Observed) -> set[str]:
+    """What is blocked once it has been seeded stays, and so does what is cut if nothing can be truncated."""
+    events = (record.event for record in reversed(call.app.records))
+    since = [*itertools.takewhile(lambda event: not isinstance(event, ev.ConnectionDropped), events)]
+    ids = {event.subject_id for event in since if isinstance(event, ev.Blocked)}
+    if not call.truncates or call.settings.get("output") == "text":
+        ids |= {event.response_id for event in since if isinstance(event, ev.PlaybackCut)}
+    entries = (entry for entry in call.state.history if isinstance(entry, en.AssistantEntry) and entry.id in ids)
+    return {word for entry in entries for word in words(entry.text)}
 
 
 def errors_withheld(call: Observed) -> None:

@@ -1,7 +1,7 @@
 """The reply to what the caller said holds its own answer, unless it says that it is a guess."""
 
 import turnlog
-from turnlog.simulation.invariants import answers
+from turnlog.simulation.invariants import answers, endings
 from turnlog.simulation.invariants.evidence import (
     Observed,
     demand,
@@ -15,7 +15,7 @@ from turnlog.simulation.invariants.history import user_turns
 from turnlog.simulation.servers.truth import Item, Response
 
 
-def own_text(call: Observed) -> None:
+def own_replies(call: Observed) -> None:
     """A turn is known by its commit or its transcript, which can come after its reply. So this is called at the end."""
     settled = call.state._projections.obligations.settled
     commits = {join.turn_id: join.id for join in call.logged(turnlog.events.InputJoined)}
@@ -26,12 +26,15 @@ def own_text(call: Observed) -> None:
         is_whole = speech and all(said.issuperset(heard_transcript(item)) for item in speech)  # a pause can split one
         if turn.id in pushed:
             speech = is_whole = pushed[turn.id]
-        if not (is_whole and reply) or reply.inferred or reply.status in ("blocked", "closed", "timed_out"):
+        if not (is_whole and reply) or reply.inferred:
             continue
-        subjects = (answers.spoken(item, said if turn.id in pushed else None) for item in speech)
+        subjects = [answers.spoken(item, said if turn.id in pushed else None) for item in speech]
         shares = [share for subject in subjects for share in answers.true_answer(call, [subject]).items()]
         if any(_leaves_it_owed(call, response, item) for response, _ in shares for item in speech):
             continue
+        if turn.id not in commits:  # the wait for a commit is judged as it ends
+            is_right = _has_its_status(call, reply, speech, subjects, [response for response, _ in shares])
+            demand(is_right, "reply.status", f"nothing accounts for {reply} to {turn.text}")
         got, answer = {*words(reply.text)}, {word for response, _ in shares for word in received_words(response)}
         # It may be answered once more after it was settled, as in a seed. `wait.early` judges when that was.
         last = max((read_tick(r.shown) for r, _ in shares if got.intersection(received_words(r))), default=0)
@@ -40,6 +43,26 @@ def own_text(call: Observed) -> None:
         certain = (r for r in certain if r is first or {*speech}.isdisjoint(r.answers))
         wrong = got - answer | {word for response in certain for word in received_words(response)} - got
         demand(not wrong, "reply.text", f"the reply to {turn.text} ({reply.text!r}) differs in {sorted(wrong)}")
+
+
+def _has_its_status(
+    call: Observed, reply: turnlog.Reply, speech: list[Item], subjects: list[answers.Subject], work: list[Response]
+) -> bool:
+    ended = next(reversed(call.logged(turnlog.events.SessionEnded)), None)
+    match reply.status:
+        case "answered":
+            return any(answers.answered(call, subject) for subject in subjects)
+        case "silent" if not reply.text:
+            return any(answers.answered(call, subject) for subject in subjects) or any(map(call.may_be_cleared, speech))
+        case "closed" | "timed_out":
+            return True  # `wait.hang` and `wait.timeout` judge those
+        case "failed" if ended and ended.error and ended.error == reply.error:
+            return True
+        case "blocked" if call.objections_to(*speech) or endings.seed_had_blocked_speech(call, work):
+            return True
+        case "refused" if endings.was_turned_down(call, 0, subjects):
+            return True
+    return reply.status in endings.statuses(call, 0, work)
 
 
 def _pushed_to_gemini(call: Observed) -> dict[str, list[Item]]:

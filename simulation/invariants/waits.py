@@ -152,7 +152,7 @@ def _named(wait: Wait) -> str:
 
 def _need_not_be_awaited(call: Observed, since: int, work: list[Response], begun: list[Response] | None) -> bool:
     """A wait for everything returns only its last reply, so any ending of this work will do."""
-    ended = any(endings.statuses(call, since, work)) or endings.seed_had_blocked_speech(call)
+    ended = any(endings.statuses(call, since, work)) or endings.seed_had_blocked_speech(call, work)
     ended = ended or endings.reports_stopped(call, call.time_of(since))
     ended = ended or (_lacked_room(call, since) and endings.seed_was_full(call))
     ended = ended or any(record.at >= call.time_of(since) for record in call.timeouts)

@@ -55,6 +55,7 @@ class Call:
     completed: Frame | None = None  # the frame that makes it safe to run; None if it was cut off or garbled
     voided: Frame | None = None  # the frame that cancels or discards it
     hosted: bool = False  # the provider runs it, and its result is an item that the client did not send
+    approved_tick: int | None = None  # when the client wrote its approval of such a call
 
 
 @dataclass(eq=False)

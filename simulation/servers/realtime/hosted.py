@@ -25,6 +25,7 @@ Phase = Literal["awaiting approval", "approved", "running", "over"]
 class _Hosted:
     reply: Reply
     output: Output
+    record: Call
     phase: Phase = "approved"
     approval_id: str | None = None
 
@@ -58,8 +59,8 @@ class HostedCalls:
         place = self._outputs.place(reply, output)
         line.emit("response.mcp_call_arguments.delta", **place, delta=item["arguments"])
         whole = line.emit("response.mcp_call_arguments.done", **place, arguments=item["arguments"])
-        reply.record.calls.append(Call(output.entry.id, "search", arguments, whole, hosted=True))
-        self._calls.append(call := _Hosted(reply, output))
+        reply.record.calls.append(record := Call(output.entry.id, "search", arguments, whole, hosted=True))
+        self._calls.append(call := _Hosted(reply, output, record))
         if server.get("require_approval") != "never" and not line.SHAPES.ANSWERS_HOSTED_CALLS:
             request = self._outputs.open_output(reply, {"type": "mcp_approval_request", **item})
             self._outputs.close_item(reply, request, {"status": None})
@@ -85,6 +86,7 @@ class HostedCalls:
         if (call := next(waiting, None)) is None:
             raise Refused("invalid_value", "No call awaits this approval.", "item.approval_request_id")
         call.phase = "approved" if item["approve"] else "over"
+        call.record.approved_tick = self._line.sent_tick if item["approve"] else None
         entry = Entry(item)
         shown = self._items.announce(entry, self._items.link(entry), done=self._line.SHAPES.ITEM_DONE)
         if not item["approve"]:
