@@ -5,7 +5,8 @@ the clock estimates one, as if audio were played back to back from the moment it
 """
 
 import math
-from collections.abc import Container, Iterable
+import re
+from collections.abc import Collection, Container
 from dataclasses import dataclass
 
 from turnlog.core import limits
@@ -13,7 +14,10 @@ from turnlog.core.log.events import PlaybackCut
 from turnlog.core.log.values import CHARS_PER_MS, Clock
 
 _PAUSE_SECONDS = 0.25  # the last audio before a tool call can trail the call
+_LAG_SECONDS = 2  # of a player behind the clock
 BREAK_SECONDS = 0.25  # less is jitter, which a player's buffer may hide; but short gaps add up
+# Thai to Myanmar, Khmer, and Chinese and Japanese do not part their words.
+_UP_TO_A_BREAK = re.compile(r".*[\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uff00-\uffef\U00020000-\U0003ffff]", re.S)
 
 
 @dataclass(slots=True)
@@ -107,11 +111,11 @@ class Playback:
         cuts = (PlaybackCut(id, self._heard(track), int(track.received_ms)) for id, track in self._tracks.items())
         return [cut for cut in cuts if cut.heard_ms < cut.audio_ms]
 
-    def cut(self, speaking: Iterable[str], played_ms: int | None) -> list[PlaybackCut]:
+    def cut(self, speaking: Collection[str], played_ms: int | None) -> list[PlaybackCut]:
         """Stop everything. `played_ms` is the app's word on the response that is playing."""
         tracks = self._unfinished()
         if played_ms is not None and not tracks:
-            tracks = dict(list(self._tracks.items())[-1:])
+            tracks = self._lagging(has_moved_on=bool(speaking))
         cuts = {id: PlaybackCut(id, 0, 0) for id in speaking}
         cuts |= {cut.response_id: cut for cut in self.remote_cuts(played_ms)}
         for id, track in tracks.items():
@@ -121,6 +125,12 @@ class Playback:
             played_ms = None if played_ms is None else 0
         self._tracks, self._ends_at, self.remote = {}, 0, {}
         return list(cuts.values())
+
+    def _lagging(self, *, has_moved_on: bool) -> dict[str, _Track]:
+        """The last response, if only the clock says that it is over and the app's player may still be at it."""
+        last = list(self._tracks.items())[-1:] * (not self._app_reports)
+        earliest = self._clock.now - _LAG_SECONDS if has_moved_on else -math.inf
+        return {id: track for id, track in last if track.ends_at > earliest}
 
     def remote_cuts(self, played_ms: int | None = None) -> list[PlaybackCut]:
         """Of the response that the provider is playing, and of those behind it."""
@@ -161,6 +171,7 @@ def heard_share(text: str, cut: PlaybackCut) -> str:
     if cut.heard_chars is not None:
         return text[: cut.heard_chars]
     chars = round(len(text) * cut.heard_ms / cut.audio_ms if cut.audio_ms else cut.heard_ms * CHARS_PER_MS)
-    if chars >= len(text) or " " not in text.strip():
-        return text[:chars] if not text.isascii() or chars >= len(text) else ""
-    return text[: chars + 1].rpartition(" ")[0]
+    if chars >= len(text):
+        return text
+    whole = _UP_TO_A_BREAK.match(text, 0, chars + 1)
+    return whole[0][:chars].removesuffix(" ") if whole else ""

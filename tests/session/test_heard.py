@@ -1,5 +1,7 @@
 """History has what the caller heard: when the call ends, when the app speaks the text itself, and after a crash."""
 
+from contextlib import closing
+
 import anyio
 import pytest
 from session.stores.calls import ask
@@ -136,3 +138,37 @@ def test_a_reply_that_was_interrupted_stays_so_after_a_crash(provider, output):
         call.crash()
         call.heal()
         assert (sent.reply.status, len(call.truth.responses)) == ("interrupted", responses)
+
+
+@pytest.mark.parametrize(
+    ("reports", "seconds", "heard"), [(True, 1.5, TEN_WORDS), (False, 20, TEN_WORDS), (False, 1.5, "aaa bbb")]
+)
+def test_a_position_is_in_the_last_reply_only_while_the_player_may_lag_behind_the_clock(reports, seconds, heard):
+    with closing((call := Call("openai")).world):
+        call.send()
+        speak(call, TEN_WORDS, 1000)
+        call.advance(seconds)
+        if reports:
+            call.played()
+        call.send()
+        call.provider.begin()
+        call.interrupt(200)
+        assert said(call.session) == [heard]
+
+
+@pytest.mark.parametrize(
+    ("text", "heard"),
+    [
+        ("请提前十五分钟到达并打开 App 操作", "请提前十五分钟到达并"),
+        ("こちらは ABC クリニックです", "こちらは ABC"),
+        ("请打开 Terminal 操作", "请打开"),
+        ("Здравствуйте", ""),
+    ],
+)
+def test_a_cut_keeps_whole_words_only_in_scripts_that_part_them(text, heard):
+    with Call("openai") as call:
+        call.send()
+        speak(call, text, 1000)
+        call.advance(0.5)
+        call.interrupt()
+        assert call.session.history[-1].heard_text == heard
