@@ -8,6 +8,7 @@ heard. The audio is in memory only: a process that resumes the call has to be gi
 
 import math
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from turnlog.core.audio.playback import heard_share
@@ -58,9 +59,9 @@ class GivenAudio:
         if source := self.sources.get(id):
             source.ended, source.error = True, error
 
-    def drop_waiting(self) -> None:
-        """A stream that began after the `interrupt()` that was meant to end it would never end."""
-        if waiting := tuple(id for id in self.sources if id != self.playing):
+    def drop_waiting(self, but: Container[str] = ()) -> None:
+        """A stream that began after the cut that was meant to end it would never end."""
+        if waiting := tuple(id for id in self.sources if id != self.playing and id not in but):
             self.sources = {id: source for id, source in self.sources.items() if id not in waiting}
             self._ledger.record(ev.ReplyGivenUp(waiting, "interrupted"))
 

@@ -30,8 +30,16 @@ class Microphone:
         self._batch = bytearray()
         self._batch_due_at = 0.0
         self._encoding = format.encoding
+        self._sample_bytes, self._half_sample = format.sample_bytes, b""
         self._quiet_bytes = 0
         self._is_behind = False  # an outage has left a backlog
+
+    def whole_samples(self, data: bytes) -> bytes:
+        """A stream may part one, and a connection that began in its middle would hear only noise."""
+        data = self._half_sample + data
+        whole = len(data) - len(data) % self._sample_bytes
+        self._half_sample = data[whole:]
+        return data[:whole]
 
     def gather(self, data: bytes, now: float) -> bytes:
         """The batch if this fills it, or else nothing."""
@@ -62,6 +70,14 @@ class Microphone:
         step = self.piece_bytes
         self.queue.extend(data[start : start + step] for start in range(0, len(data), step))
         self.size += len(data)
+
+    def take_back(self, size: int) -> None:
+        """Up to this much of the newest audio, as far as it is still here."""
+        while self.queue and isinstance(newest := self.queue[-1], bytes) and size > 0:
+            self.queue.pop()
+            self.size -= len(newest)
+            self.add(newest[:-size])
+            size -= len(newest)
 
     def mark(self, id: str) -> None:
         self.end_batch()

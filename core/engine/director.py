@@ -72,6 +72,12 @@ class Director:
         )
         self.given.tell()
 
+    def caller_cuts_in(self) -> None:
+        """Given audio that is cut takes with it what waits behind, however much of that has been read ahead."""
+        if any(map(self._speaker.has_audio_of, self.given.untold)):
+            directions = self._conversation.directions.items()
+            self.given.drop_waiting(but={id for id, request in directions if not request.interruptible})
+
     def tool_finished(self, call_id: str) -> None:
         self._busy_at = self._clock.now
         self._drop_filler([call_id], awaited=())

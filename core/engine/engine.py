@@ -216,6 +216,8 @@ class Engine:
 
     def update(self, setup: Setup) -> None:
         if setup != self.setup:
+            if self.setup.turn_detection and not setup.turn_detection:
+                self.microphone.has_news = False  # no button is being held
             self.queue(Update(), False)
             self.ledger.record(ev.SessionConfigured(setup))
 
@@ -224,6 +226,8 @@ class Engine:
         if on == self.ledger.controls.muted:
             return
         self.ledger.record(ev.MicrophoneMuted(on))
+        if self.connection and self.connection.phase is OPEN and not self.connection.congested:
+            self.microphone.take_back(self._padding)  # a provider that takes audio in real time would hear speech late
         self._padding = 0
         format, detection = self.setup.input_format, self.setup.turn_detection
         if on and self.microphone.has_news and detection is None:

@@ -44,7 +44,7 @@ class Intake:
         adapter = connection.adapter
         if connection.phase is HANDSHAKING and adapter.ready:
             connection.accept()
-            self.resending.opened()
+            self.resending.opened(adapter.setup)
             adapter.events[:0] = adapter.seed_losses
         while adapter.events:
             taken, adapter.events = adapter.events, []
@@ -84,6 +84,7 @@ class Intake:
     def _obey(self, signal: Signal, connection: Connection) -> None:
         match signal:
             case BargedIn() if not self.director.is_guarding:
+                self.director.caller_cuts_in()
                 self.cut_playback(connection, None, None)
             case KeyPressed():
                 self.keypad.press(signal)

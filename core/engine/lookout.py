@@ -15,6 +15,7 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 from turnlog.core.state.ledger import Ledger
 
+_LONGEST_TURN_SECONDS = 120
 _FROZEN = Problem("link_frozen", "the link is open, and nothing gets through")
 
 
@@ -62,8 +63,10 @@ class Lookout:
 
     def busy_until(self) -> float:
         """A provider may send nothing while the caller speaks, and may end a turn only once it has been heard."""
-        spoke_at = self.resending.last_sound_at() if self.ledger.lifecycle.turn_for_commit() else -math.inf
-        return max(spoke_at, self.speaker.playback.ends_at())
+        spoke_at = self.resending.spoke_at
+        if self.ledger.connections.setup.call_id:  # its audio goes by another route
+            spoke_at = min(self.ledger.log.clock.now, self.watchdog.progress_at + _LONGEST_TURN_SECONDS)
+        return max(spoke_at if self.ledger.lifecycle.turn_for_commit() else -math.inf, self.speaker.playback.ends_at())
 
     def _output_is_due(self) -> bool:
         ledger = self.ledger

@@ -15,7 +15,7 @@ from itertools import dropwhile, islice
 from turnlog.core.audio.loudness import is_loud, is_steady
 from turnlog.core.audio.microphone import Microphone
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import Commit, Message, Problem
+from turnlog.core.log.values import Commit, Message, Problem, Setup
 from turnlog.core.state.ledger import Ledger
 from turnlog.core.state.lifecycle import OpenResponse
 
@@ -46,9 +46,11 @@ class Resending:
         self._count = self._bytes = self._prune_at = self._quiet_until = 0
         self._turns: dict[str, _Turn] = {}  # those that are not safe
         self._whole_since = -math.inf  # a turn that began before has lost some of its audio
+        self._is_detected = True  # on the connection that was sent this audio, whatever the app has asked for since
         self._again: list[bytes | str] = []  # for the next connection that opens
         self._retold: dict[str, str] = {}  # the cause of each message that stands for a turn
         self.awaited: list[str] = []  # the turns that are to be heard again
+        self.spoke_at = -math.inf  # the last sound in a turn, whether or not it is kept
         self.deadline = math.inf
 
     # While connected
@@ -59,6 +61,8 @@ class Resending:
         if self._microphone.repeated_bytes:
             self._whole_since, self.deadline = now + UNSEEN_SECONDS, now + HEARING_SECONDS
             return
+        if self._ledger.lifecycle.turns and is_loud(data, self._encoding):
+            self.spoke_at = now
         self._kept.append((now, data))
         self._count += 1
         self._bytes += len(data)
@@ -76,6 +80,8 @@ class Resending:
 
     def forget_unless_it_may_be_speech(self) -> None:
         """At a planned move. A first word that stands out from the noise may not have been reported yet."""
+        if not self._is_detected and self._ledger.connections.setup.turn_detection:
+            return  # what was pushed and not committed is for the next connection to detect
         if self.is_quiet() or is_steady((data for _, data in self._kept if isinstance(data, bytes)), self._encoding):
             self.forget()
 
@@ -157,7 +163,7 @@ class Resending:
 
     def _prune(self, alive_at: float) -> None:
         kept, since = self._kept, min([alive_at, *(turn.began_at for turn in self._turns.values())]) - UNSEEN_SECONDS
-        since = since if self._ledger.connections.setup.turn_detection else -math.inf
+        since = since if self._is_detected and self._ledger.connections.setup.turn_detection else -math.inf
         while kept and self._bytes > self._most_bytes:
             self._whole_since = max(self._whole_since, kept[0][0] + UNSEEN_SECONDS)
             self._drop_until(self._count - len(kept) + 1)
@@ -231,7 +237,8 @@ class Resending:
         """Then later messages wait, or they would come ahead of a turn that has to be told as text."""
         return any(self._ledger.lifecycle.turns[id].chars for id in self.awaited)
 
-    def opened(self) -> None:
+    def opened(self, setup: Setup) -> None:
+        self._is_detected = setup.turn_detection is not None
         self._microphone.put_back(self._again)
         self._again = []
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from turnlog.core.adapter import Adapter, Expiring
-from turnlog.core.log.values import Message
+from turnlog.core.log.values import Commit, Message
 from turnlog.core.state.ledger import Ledger
 
 ROLLOVER_SECONDS = 120  # how long before a connection's end to start looking for a pause between turns
@@ -100,13 +100,28 @@ class Rollover:
 def _between_rounds(ledger: Ledger) -> bool:
     """The provider may do nothing more until it has the result. Whatever has words can be asked of the next."""
     lifecycle = ledger.lifecycle
-    return lifecycle.responses.keys() <= ledger.paused_responses() and lifecycle.wordless.isdisjoint(lifecycle.turns)
+    return _generating(ledger) <= ledger.paused_responses() and lifecycle.wordless.isdisjoint(lifecycle.turns)
+
+
+def _generating(ledger: Ledger) -> set[str]:
+    """Given audio needs no connection."""
+    return {id for id, response in ledger.lifecycle.responses.items() if not response.given}
+
+
+def awaits_detection(ledger: Ledger, adapter: Adapter[Any]) -> bool:
+    """The app has turned it on, so no commit need come for this push-to-talk connection."""
+    is_due = adapter.setup.turn_detection is None and ledger.connections.setup.turn_detection is not None
+    return is_due and Commit() not in ledger.outbox.waiting.values()
 
 
 def _between_turns(ledger: Ledger, adapter: Adapter[Any], awaits_receipts: bool) -> bool:
     lifecycle, outbox = ledger.lifecycle, ledger.outbox
     is_sending = any(awaits_receipts or not isinstance(sent, Message) for sent in outbox.in_flight.values())
-    if lifecycle.responses or lifecycle.turns or is_sending or adapter.holds_input():
+    if awaits_detection(ledger, adapter):
+        has_speech = any(turn.commit_id for turn in lifecycle.turns.values())  # the rest is sent again
+    else:
+        has_speech = bool(lifecycle.turns) or adapter.holds_input()
+    if _generating(ledger) or has_speech or is_sending:
         return False
     if any(call.hosted for call in ledger.rounds.unfinished.values()):
         return False  # it would end with its connection

@@ -6,6 +6,7 @@ from turnlog.core.audio.microphone import Microphone
 from turnlog.core.engine.connection import OPEN, Connection
 from turnlog.core.engine.intake import Intake
 from turnlog.core.engine.resending import Resending
+from turnlog.core.engine.rollover import awaits_detection
 from turnlog.core.errors import LimitError
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import RETOLD, Clear, Commit, Content, Message, Problem, Request, ToolOutput, Update
@@ -127,6 +128,8 @@ class Sender:
         connection = self._connection
         if connection.congested or connection.phase is not OPEN:
             self._adapter.note_audio_waits()
+            return False
+        if awaits_detection(self._ledger, self._adapter):
             return False
         if not self._adapter.takes_audio(len(audio) / self._microphone.bytes_per_ms):
             return False

@@ -100,6 +100,7 @@ class Session(State):
                 raise UsageError(f"send_audio() takes bytes, or an async iterable of them, not {type(audio).__name__}.")
             audio = bytes(audio)
         runtime.require_open()
+        audio = engine.microphone.whole_samples(audio)
         if engine.deaf and not (audio := engine.silenced(audio)):
             return None
         if "audio" in runtime.recorded:

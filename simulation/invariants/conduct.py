@@ -23,6 +23,7 @@ from turnlog.simulation.servers.truth import Close, Frame
 ev = turnlog.events
 
 _STALL_SECONDS = 7
+_LONGEST_TURN_SECONDS = 120
 _LAST_FRAMES = 8
 _REFUSAL = re.compile(r"'error': \{|'reason': 'content'")
 _FOR_GOOD = re.compile("insufficient_quota|exceeded your current quota|'reason': 'content'")
@@ -186,13 +187,22 @@ def no_wait_outlasts_the_timeout(call: Observed) -> None:
     if not (seconds and any(wait.to and not wait.done and now - wait.at > seconds for wait in app.waits)):
         return
     has_own_bound = call.tool.approval or "options" in call.settings or any(s.given or s.guarded for s in app.inputs)
-    if has_own_bound or not all(job.outcome.done() for job in (*app.runs, *app.checks)):
+    if has_own_bound or _is_on_the_line(call) or not all(job.outcome.done() for job in (*app.runs, *app.checks)):
         return
     news = [r.at for r in app.records if r.event.type == "connection.opened" or not r.event.type.startswith(_NO_NEWS)]
     drops = ((r.at, r.event.error) for r in app.records if isinstance(r.event, ev.ConnectionDropped))
     news += [at for at, error in drops if error and "question waited" in error.message]  # a stall starts it afresh
     quiet = min(now - max(*news, *call.sounds), _silence_until(call, now + 1) - 1) - app.audio_seconds
     demand(quiet < seconds + 0.6, "wait.timeout", f"a wait is open after {quiet:g} s without progress")
+
+
+def _is_on_the_line(call: Observed) -> bool:
+    """The caller of an attached call has been speaking, for less than the longest turn."""
+    since = max(call.world.losses, default=0)
+    frames = ((at, str(frame.payload)) for at, frame in call.world.reads if not read(frame, since))
+    at, last = next(((at, text) for at, text in reversed([*frames]) if "input_audio_buffer." in text), (0, ""))
+    is_long = call.world.loop.time() > max(at, *(record.at for record in call.app.records)) + _LONGEST_TURN_SECONDS
+    return "call_id" in call.settings and "speech_started" in last and not is_long
 
 
 def still_answers(call: Observed, word: str, chunks_before: int) -> None:

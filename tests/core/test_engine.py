@@ -88,9 +88,10 @@ def audio_of(frames):
 def test_muting_ends_a_detected_turn_with_silence_behind_its_last_batch(detection, ms):
     engine = Driven(engine={"mic_batch_ms": 300}, turn_detection={"type": "server_vad", **detection})
     engine.send_audio(SOUND)
-    for on in (True, True, False):
-        engine.mute(on)
+    engine.mute(True)
+    engine.mute(True)
     assert audio_of(engine.take(0)) == SOUND + bytes(48 * ms)
+    engine.mute(False)
     assert [event.on for event in engine.logged(ev.MicrophoneMuted)] == [True, False]
 
 

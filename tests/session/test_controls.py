@@ -375,3 +375,24 @@ def test_a_delegate_is_not_given_the_voices_filler_as_the_last_message():
         call.advance(1)
 
     assert given == [[{"role": "user", "content": "Where is my order"}]]
+
+
+def test_short_mutes_do_not_delay_a_provider_that_takes_audio_in_real_time():
+    with Steered("gpt-live") as call:
+        for on in (False, True) * 8:
+            call.session.mute(on)
+            call.run(call.session.send_audio(bytes(9600)))
+            call.advance(0.2)
+        call.session.mute(False)
+        call.run(call.session.send_audio(speech(200)))
+        call.advance(1)
+        assert call.world.sounds
+
+
+def test_a_microphone_that_parts_its_samples_is_sent_in_whole_ones():
+    with Steered("openai") as call:
+        audio = speech(100)
+        for start in range(0, len(audio), 333):
+            call.run(call.session.send_audio(audio[start : start + 333]))
+        frames = [base64.b64decode(frame["audio"]) for frame in call.sent_frames() if "audio" in frame]
+        assert b"".join(frames) == audio and not any(len(frame) % 2 for frame in frames)

@@ -101,3 +101,27 @@ def test_a_call_of_gpt_live_work_that_was_given_up_does_not_block_the_next_quest
         call.provider.call()
         second = call.send()
     assert second.reply.status == "answered"
+
+
+@pytest.mark.parametrize("settings", [{}, {"call_id": "rtc_1"}, {"reconnect": False}], ids=str)
+def test_the_time_that_the_caller_speaks_is_not_counted(settings):
+    with Call("openai", reply_timeout=10, **settings) as call:
+        send_audio = (lambda: None) if "call_id" in settings else call.send_audio
+        send_audio()
+        call.provider.user_starts()
+        wait = call.wait()
+        for _ in range(30):
+            send_audio()
+            call.advance(0.5)
+        call.provider.user_stops()
+    assert wait.reply.status == "answered"
+
+
+def test_a_turn_of_an_attached_call_that_never_ends_is_given_up_after_two_minutes():
+    with Call("openai", reply_timeout=10, call_id="rtc_1") as call:
+        call.provider.user_starts()
+        wait = call.wait()
+        call.advance(129)
+        assert wait.reply is None
+        call.advance(2)
+        assert wait.reply.status == "timed_out"

@@ -432,3 +432,17 @@ def test_a_note_that_ends_such_a_turn_does_not_cut_given_audio():
         call.release()
 
         assert call.reply_to(id).status == "answered"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "interruptible", "last"), [(3, True, "interrupted"), (6, True, "interrupted"), (6, False, "answered")]
+)
+def test_a_barge_in_cuts_given_sentences_however_many_have_been_read_ahead(seconds, interruptible, last):
+    with Steered("openai") as call:
+        ids = [call.run(call.session.say(words, speech(seconds * 1000))) for words in ("One.", "Two.", "Three.")]
+        call.advance(1)
+        if not interruptible:
+            ids.append(call.run(call.session.say(DISCLOSURE, speech(6000), interruptible=False)))
+        call.user_says("Stop.")
+        call.autopilot()
+        assert call.reply_to(ids[-1]).status == last
