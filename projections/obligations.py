@@ -391,13 +391,17 @@ class Obligations(Fold):
         entries.sort(key=lambda entry: self._start_order.get(entry.id, 0))
         texts = [] if status == "blocked" else [text for entry in entries if (text := entry.text.strip())]
         bills = [bill for id in ids if (bill := self._bills.by_response.get(id))]
-        is_fact = status in ("closed", "timed_out") and not entries
+        if status in ("closed", "timed_out"):  # that is a fact, but whose words it holds may be a guess
+            is_guess = any(entry.inferred and entry.status == "completed" for entry in entries)
+            is_guess |= bool(entries) and any(debt.guessed_in for debt in batch)
+        else:
+            is_guess = any(debt.inferred or debt.guessed_in for debt in batch)
         return Reply(
             "answered" if status == "silent" and texts else cast(Status, status),
             " ".join(texts),
             tuple(call for entry in entries for call in entry.tool_calls),
             functools.reduce(operator.add, bills) if bills else NOTHING,
             next((debt.error for debt in batch if debt.error), None),
-            not is_fact and any(debt.inferred or debt.guessed_in for debt in batch),
+            is_guess,
             tuple(entry.id for entry in entries),
         )

@@ -265,6 +265,12 @@ def an_answer_is_reported_as_failed(real, obligations, status, batch):
     return real(obligations, "failed" if status == "answered" else status, batch)
 
 
+@defect("reply.status", "openai xai", Obligations, "_reply")
+def an_answer_to_speech_is_reported_as_interrupted(real, obligations, status, batch):
+    is_to_speech = status == "answered" and all(debt.kind == "speech" for debt in batch)
+    return real(obligations, "interrupted" if is_to_speech else status, batch)
+
+
 @defect("reply.inferred", "gpt-live", Obligations, "_reply")
 def a_guess_is_passed_off_as_certain(real, obligations, status, batch):
     return replace(real(obligations, status, batch), inferred=False)

@@ -125,7 +125,7 @@ class Screening:
             elif self._history.response(id) is None:
                 self._engine.record(ev.Released(id))  # the log was cut before its subject
             elif self._still_guarded(id, "response"):
-                ahead = {*takewhile(id.__ne__, (entry.id for entry in entries))}
+                ahead = {*takewhile(id.__ne__, (e.id for e in entries if isinstance(e, UserEntry | AssistantEntry)))}
                 self._link(id, (each.id for each in unjudged if each.id in ahead))  # which it answered is not known
                 if id not in ledger.lifecycle.responses:  # one that is open is about to end, and be judged
                     self._judge_whole_response(id)

@@ -100,7 +100,7 @@ class Judge(Observed):
             if wait.reply and not wait.checked:
                 wait.checked = True
                 if wait.reply.status in ("closed", "timed_out"):  # `wait.timeout` and `call.ended` judge those
-                    if wait.to and not wait.to.given:
+                    if wait.to and not (wait.to.given or wait.reply.inferred):
                         replies.own_text(self, wait.to, wait.at, wait.reply)
                     continue
                 if wait.to and wait.to.direction:

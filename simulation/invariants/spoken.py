@@ -48,7 +48,6 @@ def own_replies(call: Observed) -> None:
 def _has_its_status(
     call: Observed, reply: turnlog.Reply, speech: list[Item], subjects: list[answers.Subject], work: list[Response]
 ) -> bool:
-    ended = next(reversed(call.logged(turnlog.events.SessionEnded)), None)
     match reply.status:
         case "answered":
             return any(answers.answered(call, subject) for subject in subjects)
@@ -56,12 +55,16 @@ def _has_its_status(
             return any(answers.answered(call, subject) for subject in subjects) or any(map(call.may_be_cleared, speech))
         case "closed" | "timed_out":
             return True  # `wait.hang` and `wait.timeout` judge those
-        case "failed" if ended and ended.error and ended.error == reply.error:
-            return True
+        case "failed" if call.ended_in_outage and not call.closed_by_app:
+            return True  # `call.ended` judges why
         case "blocked" if call.objections_to(*speech) or endings.seed_had_blocked_speech(call, work):
             return True
         case "refused" if endings.was_turned_down(call, 0, subjects):
             return True
+        case "refused" if any(subject(told) for subject in subjects for told in call.truth.refused):
+            return True
+        case "refused" if reply.error and reply.error.code == "no_room":
+            return endings.seed_was_full(call)
     return reply.status in endings.statuses(call, 0, work)
 
 

@@ -35,8 +35,10 @@ def runs(call: Observed) -> None:
 
 def hosted_runs(call: Observed) -> None:
     """Only the app approves the provider's own tool. History does not say that it never ran, if it may have."""
+    by_scripts = {decision.call_id: 0 for decision in call.logged(ev.ApprovalDecided) if decision.approved}
+    approved = by_scripts | call.app.approved  # a script may call the session itself
     for id, tick in ((id, each.approved_tick) for id, each in call.made.items() if each.approved_tick):
-        demand(call.app.approved.get(id, tick) < tick, "tool.approval", f"{id} was approved, and not by the app")
+        demand(approved.get(id, tick) < tick, "tool.approval", f"{id} was approved, and not by the app")
     for entry in (entry for entry in call.state.history if isinstance(entry, ToolResultEntry)):
         if (made := call.made.get(entry.call_id)) and made.hosted and entry.status == "not_run":
             demand(call.tool.approval and made.id not in call.app.approved, "tool.once", f"{made.id} may have run")

@@ -1,12 +1,14 @@
 """The checks can fail: exploration exposes a planted defect for each invariant."""
 
 import operator
+from contextlib import closing
 
 import pytest
 from defects import DEFECTS
 
 import turnlog
 from turnlog.core.audio.playback import Playback
+from turnlog.core.audio.speaker import Speaker
 from turnlog.simulation.explore import search
 from turnlog.simulation.explore.run import shrink
 from turnlog.simulation.findings import script as do
@@ -78,3 +80,26 @@ def test_a_phone_line_that_still_plays_is_judged(step, code, monkeypatch):
     monkeypatch.setattr(Playback, "finishes_at", lambda *_: None)
     with pytest.raises(Violation, match=code):
         play()
+
+
+def test_a_hosted_call_that_is_approved_without_the_app_is_judged():
+    tools = [{"type": "mcp", "server_label": "docs", "require_approval": "always"}]
+    with closing((call := Call("openai", options={"tools": tools})).world):
+        call.send()
+        do.play(call, "begin call_hosted finish")
+        [id] = call.judge.made
+        call.session._engine.answer_approval(turnlog.events.ApprovalDecided(id, True))
+        call.session._runtime.pump()
+        with pytest.raises(Violation, match=r"tool\.approval"):
+            call.finish()
+
+
+def test_audio_is_owed_again_after_blocked_speech(monkeypatch):
+    with closing((call := Call("openai", guardrail={"on": ["input"]})).world):
+        do.talk(call)
+        call.check_flags()
+        call.heal()
+        monkeypatch.setattr(Speaker, "_play", lambda *_: None)
+        call.send()
+        with pytest.raises(Violation, match=r"audio\.missing"):
+            call.heal()

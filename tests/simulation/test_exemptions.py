@@ -304,6 +304,22 @@ def unnamed_cut_before_the_first_word(call, by_the_caller):
     return call.truth.responses[0].status
 
 
+@twins("xai", variants={"xai": {"barge_in_completes": True}})
+def unnamed_cut_whose_speech_shows_late(call, by_the_caller):
+    call.send_audio()
+    call.send("Question")
+    call.provider.begin()
+    call.hold_frames()
+    if not by_the_caller:
+        call.provider.finish_empty()
+    call.provider.user_starts("Stop")
+    while not call.truth.responses[0].ended.read:
+        call.deliver_frame()
+    call.advance(0.3)
+    call.release()
+    return call.truth.responses[0].status
+
+
 @twins(GEMINI_2_5, options={"proactivity": {"proactiveAudio": True}})
 def out_of_turn(call, declines):
     call.send("First")

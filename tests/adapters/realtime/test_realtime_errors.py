@@ -49,7 +49,10 @@ ERRORS = {
         [ev.InputRejected("in", ODD)],
     ),
     "one that names nothing is the request's if no response follows": ([ask, error("odd"), 2.9, 0.1], [REFUSED]),
-    "and is not if one does": ([ask, error("odd"), created(), 3], [ev.ResponseStarted("r", ("q",))]),
+    "and is not if one does, which is a guess unless it names the request": (
+        [ask, error("odd"), created(), 3],
+        [ev.ResponseStarted("r", ("q",), guessed=("q",))],
+    ),
     "its parameter can show that it is the request's": (
         [send, ask, error("odd", param="response.voice"), 3],
         [REFUSED],

@@ -350,3 +350,17 @@ def test_the_app_can_decline_pushed_speech_that_was_blocked_while_its_request_wa
         call.provider.finish()
         declined = call.steer.instruct()
     assert declined.reply.status == "answered"
+
+
+@pytest.mark.parametrize("move", ["crash", "suspend"])
+def test_after_a_resume_an_answer_does_not_fall_with_speech_that_came_after_it(move):
+    with Call("openai", guardrail={"timeout": 600}) as call:
+        question = call.send()
+        call.check_passes()
+        do.answer(call)
+        call.advance(2)
+        do.talk(call)
+        call.advance(1)
+        getattr(call, move)()
+        call.check_flags([check.is_speech for check in call.open_checks].index(True))
+    assert question.reply.status == "answered"

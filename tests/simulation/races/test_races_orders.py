@@ -196,3 +196,28 @@ def test_pushed_speech_that_cuts_a_reply_keeps_its_own_words(reply_to_typed):
             do.play(call, "notice_speech transcribe transcribe")
             call.commit_audio()
     assert do.turns(call)[-2:] == [("s1x s2x", "complete"), ("s3x s4x", "complete")]
+
+
+@pytest.mark.parametrize("status", ["closed", "timed_out"])
+def test_a_reply_that_is_given_up_says_that_its_words_may_be_anothers(status):
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", reply_timeout=11) as call:
+        call.send_audio()
+        call.hold_sends()
+        question = call.send()
+        do.play(call, "user_starts user_stops begin say")
+        if status == "closed":
+            call.close()
+        else:
+            call.release()
+            call.advance(15)
+    assert (question.reply.status, question.reply.inferred) == (status, True)
+
+
+def test_a_reply_behind_an_error_that_names_nothing_is_a_guess_on_xai():
+    tools = [{"type": "mcp", "server_label": "docs", "require_approval": "never"}]
+    with Call("xai", call_id="rtc_1", options={"tools": tools}) as call:
+        call.provider.turn_down_next_request()
+        question = call.send()
+        do.play(call, "user_starts begin_early user_stops call_hosted user_starts run_hosted user_stops")
+        do.play(call, "end_hosted user_starts")
+    assert question.reply.inferred
