@@ -27,6 +27,7 @@ _LONGEST_TURN_SECONDS = 120
 _LAST_FRAMES = 8
 _REFUSAL = re.compile(r"'error': \{|'reason': 'content'")
 _FOR_GOOD = re.compile("insufficient_quota|exceeded your current quota|'reason': 'content'")
+_TURN_MARK = re.compile(r"input_audio_buffer\.(speech_|committed|cleared)")
 _NO_NEWS = ("connection.", "provider.", "usage.", "recorded.", "reply.request")
 
 
@@ -200,7 +201,7 @@ def _is_on_the_line(call: Observed) -> bool:
     """The caller of an attached call has been speaking, for less than the longest turn."""
     since = max(call.world.losses, default=0)
     frames = ((at, str(frame.payload)) for at, frame in call.world.reads if not read(frame, since))
-    at, last = next(((at, text) for at, text in reversed([*frames]) if "input_audio_buffer." in text), (0, ""))
+    at, last = next(((at, text) for at, text in reversed([*frames]) if _TURN_MARK.search(text)), (0, ""))
     is_long = call.world.loop.time() > max(at, *(record.at for record in call.app.records)) + _LONGEST_TURN_SECONDS
     return "call_id" in call.settings and "speech_started" in last and not is_long
 

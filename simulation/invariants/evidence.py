@@ -75,6 +75,7 @@ class Observed:
     closed_by_app: bool = False  # before that
     ignored_barge_ins: set[Frame] = field(default_factory=set)  # a reply that may not be interrupted was under way
     heard_again: set[Item] = field(default_factory=set)  # speech that a later connection got the audio of
+    falls_with_speech: list[float] = field(default_factory=list)  # ticks by which a response may have been blocked so
     sounds: list[float] = field(default_factory=list)  # when the app sent audio that was not silence
     microphone: bytes = b""  # all the audio that it sent
     pauses: int = 0  # how often it sent silence

@@ -282,7 +282,7 @@ def runs_on_from_interrupted_speech(call: Observed, response: Response) -> bool:
     for tick in sorted(earlier, reverse=True):
         if 0 < tick < began and call.time_of(began) - call.time_of(tick) < _SILENCE_SECONDS["gpt-live"] + 0.01:
             began = tick
-    silenced_at = (*call.app.interruptions, *(at for at, _ in call.app.flagged))
+    silenced_at = (*call.app.interruptions, *call.falls_with_speech, *(at for at, _ in call.app.flagged))
     return any(began < at < shown for at in silenced_at) and call.excuse("short_pause")
 
 

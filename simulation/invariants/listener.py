@@ -43,7 +43,6 @@ class Listener:
         self._playing: list[tuple[float, turnlog.AudioChunk]] = []  # since the last cut, each with its start time
         self._quiet_at = 0.0
         self._unsure: list[int] = []  # ticks at which a barge-in may or may not have found a reply guarded
-        self._blocked_at = 0
         self._reports = len(call.app.played)
         # An attached call sends its last seconds again during the handshake, when `audio()` has no reader yet.
         self._replayed = {began.response_id for began in call.logged(ev.AudioBegan) if call.goes_on_without_us}
@@ -74,7 +73,8 @@ class Listener:
         cuts = [*map(read_tick, barge_ins), *interruptions]
         may_cut = any(tick >= since for tick in (*call.doubts, *self._unsure))
         if app.speech_was_blocked and any(isinstance(event, ev.Blocked) for event in logged):
-            may_cut, self._blocked_at = True, call.world.tick + 1  # a response falls with the speech that it answers
+            may_cut = True
+            call.falls_with_speech.append(call.world.tick + 0.5)
         may_cut |= bool(app.played) and any(sent.given or sent.guarded for sent in app.inputs)  # its reports stopped
         cleared = any(chunk.clear for chunk in chunks)
         holds_audio = call.guardrail and call.guardrail.hold_audio  # then a cut may find nothing to clear
@@ -148,7 +148,9 @@ class Listener:
             anew = call.is_split(response) or exemptions.speech_may_have_moved_on(call, response, max(cuts), frame)
             self._most += ms * anew
             return
-        doubtful = began < self._blocked_at or any(began < tick < now for tick, _ in call.app.flagged)
+        doubtful = began < max(call.falls_with_speech, default=0) or any(
+            began < tick < now for tick, _ in call.app.flagged
+        )
         doubtful |= any(began <= tick for tick in self._unsure)
         if call.app.hung_up_at is not None and call.app.session.state in ("closing", "closed"):
             doubtful |= frame.read_at >= min(call.left_at, call.world.loop.time())  # too late to be played

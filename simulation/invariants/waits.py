@@ -118,7 +118,7 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
         justified = justified or exemptions.runs_on_from_interrupted_speech(call, response)
         justified = justified or (reply.inferred and exemptions.request_crossed_own_reply(call, reply.response_ids))
         justified = justified or exemptions.seemed_filler_of_failed_work(call, response)
-        justified = justified or exemptions.speech_followed_an_empty_end(call, response)
+        justified = justified or any(exemptions.speech_followed_an_empty_end(call, each) for each in work)
         over_it = (item for item in call.truth.items if item.kind == "speech" and item not in response.saw)
         justified = justified or (reply.inferred and any(exemptions.spoken_over_a_reply(call, i) for i in over_it))
         demand(justified, "wait.early", f"a wait returned before the end of {response.id or [*contents(response)]}")
