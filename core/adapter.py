@@ -45,6 +45,11 @@ class Profile(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     overload_retries: int = 3  # for a response that fails for an overload or a rate limit
     seed_entry_bytes: int = 32_000  # about 8,000 tokens; a longer entry is shortened, or it would crowd out the rest
 
+    @property
+    def seed_room(self) -> tuple[float, float]:
+        """The most tokens and entries of a seed, where the provider refuses more."""
+        return math.inf, math.inf
+
 
 class Endpoint(NamedTuple):
     url: str

@@ -93,7 +93,7 @@ class GeminiAdapter(Port):
         self.adopt_turn_taking(body.get("realtimeInputConfig", {}))
         if self._resumption:
             body["sessionResumption"] = body["sessionResumption"] | {"handle": self._resumption.handle}
-        elif seed := seeds.what_fits(self, seed, self.profile.seed_tokens):
+        elif seed := seeds.what_fits(self, seed):
             turns = [self._turn(said) for _, said in seed]
             self._seed = [_as_one_turn(turns)] if self.profile.quoted_history else turns
             self.taking_history = self.profile.history_config and not self.profile.quoted_history

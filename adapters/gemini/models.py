@@ -1,5 +1,6 @@
 """How the models differ. `profile=` overrides any of it."""
 
+import math
 import re
 
 from msgspec import structs
@@ -28,6 +29,10 @@ class GeminiProfile(Profile, frozen=True, kw_only=True):
     thinking_level: str | None = None
     silent_seconds: float = 10  # a prompt with no output for this long was declined
     merged_seconds: float = 3  # or, if a reply could have seen it, was answered by that reply
+
+    @property
+    def seed_room(self) -> tuple[float, float]:
+        return self.seed_tokens, math.inf
 
 
 _LATEST = GeminiProfile(

@@ -117,7 +117,7 @@ class LiveAdapter(Port):
         if with_images := tuple(id for id, said in seed if isinstance(said, Message) and said.images):
             self.seed_losses.append(ev.SeedTrimmed(with_images, "the provider takes only text"))
         texts = [(id, said) for id, said in seed if seeds.text_of(said)]
-        kept = seeds.what_fits(self, texts, self.profile.seed_tokens, config.SEED_MESSAGES)
+        kept = seeds.what_fits(self, texts)
         return [config.seed_message(said) for _, said in kept]
 
     def _started(self, session: wire.Session) -> None:

@@ -25,6 +25,10 @@ class LiveProfile(Profile, frozen=True, kw_only=True):
     seed_tokens: int = 8192
     item_bytes: int = 0  # a longer message or result is shortened for the backend; 0 until it has refused one
 
+    @property
+    def seed_room(self) -> tuple[float, float]:
+        return self.seed_tokens, SEED_MESSAGES
+
 
 _FORMATS = (*common.pcm(24000, 16000), *common.G711)
 _OPENAI = LiveProfile(

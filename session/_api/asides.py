@@ -16,6 +16,8 @@ from turnlog._config.reconnect import Reconnect
 from turnlog._runtime.dialer import Dialer
 from turnlog._runtime.runtime import Runtime
 from turnlog._transport.network import NETWORK
+from turnlog.adapters import seeds
+from turnlog.core import wording
 from turnlog.core.errors import TurnlogError
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem, Seed, Usage
@@ -83,14 +85,23 @@ class Asides:
         if summary is None:
             if covers <= self._covered:
                 return Reply("none")
-            reply = await self.ask(_SUMMARISE, in_context((*history.entries, *history.placed), history.summary, covers))
-            if reply.status == "answered" and (reply.error or not reply.text):
-                return structs.replace(reply, status="failed")  # cut short, or spoken with no transcript
+            reply = await self._summarise(in_context((*history.entries, *history.placed), history.summary, covers))
             if covers < self._covered:
                 return Reply("none")  # a later one has overtaken it
         if reply.status == "answered" and not runtime.stopping:
             runtime.record(ev.Compacted(f"summary_{runtime.ledger.log.length}", reply.text, max(covers, self._covered)))
         return reply
+
+    async def _summarise(self, conversation: Seed) -> Reply:
+        """A call can outgrow a seed. Then it is taken in parts, each behind the summary so far."""
+        size = seeds.first_part(self._dialer.targets[0].profile, conversation)
+        reply = await self.ask(_SUMMARISE, conversation[:size])
+        if reply.status == "answered" and (reply.error or not reply.text):
+            return structs.replace(reply, status="failed")  # cut short, or spoken with no transcript
+        if reply.status != "answered" or not conversation[size:]:
+            return reply
+        rest = await self._summarise([("summary", wording.summary(reply.text)), *conversation[size:]])
+        return structs.replace(rest, usage=reply.usage + rest.usage)
 
     @property
     def _covered(self) -> int:

@@ -316,3 +316,20 @@ def test_a_handoff_does_not_wait_for_long_given_audio(provider):
         call.advance(30)
         assert call.heard == speech(30_000)
         assert sum("Please hold." in text for text in call.context()) == 1
+
+
+@pytest.mark.parametrize(("count", "padding"), [(150, ""), (60, " and so on" * 60)], ids=["many", "long"])
+def test_a_call_that_has_outgrown_a_seed_is_summarised_in_parts(count, padding):
+    with Steered("gpt-live") as call:
+        notes = [f"Note {number}.{padding}" for number in range(count)]
+        for note in notes:
+            call.run(call.session.send(note, role="system"))
+        call.advance(5)
+        compacting = call.begin(call.session.compact(keep_last=0))
+        call.model_says("The first part.")
+        call.model_says("All of it.")
+
+        first, second = (" ".join(item.text for item in aside.truth.items) for aside in call.world.asides)
+        assert all(note in first or note in second for note in notes) and "The first part." in second
+        assert compacting.result().text == call.session.history[-1].text == "All of it."
+        assert compacting.result().usage.input_tokens == call.session.usage.input_tokens
