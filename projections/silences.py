@@ -163,6 +163,7 @@ class Silences:
                         end, ended = owing.last_reply
                     stages, seconds = staged(owing.changes, start, end), round(end - start, 4)
                     follows_reply = quiet[0] > owing.changes[0][0] and quiet[0] not in given_ends
+                    follows_reply &= not any(start < each.playback.start <= end for each in responses if each.playback)
                     if ended and seconds and not _is_aftermath(stages, ended, follows_reply=follows_reply):
                         owed = owing.owed[bisect.bisect(owing.owed, start, key=lambda each: each[0]) - 1][1]
                         self.done.append(Silence(start, seconds, stages, ended, tuple(owed)))

@@ -66,7 +66,8 @@ class GivenAudio:
             self._ledger.record(ev.ReplyGivenUp(waiting, "interrupted"))
 
     def wants_more(self, id: str) -> bool:
-        return id in self.sources and len(self.sources[id].chunks) * CHUNK_MS < AHEAD_SECONDS * 1000
+        most_ms = 1 if id == self.playing else AHEAD_SECONDS * 1000  # once it plays, the speaker has what is ahead
+        return id in self.sources and len(self.sources[id].chunks) * CHUNK_MS < most_ms
 
     def advance(self, *, in_order: bool) -> float:
         """Returns when to call again. With `in_order`, it waits for the directions that a model has yet to speak."""

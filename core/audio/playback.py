@@ -39,7 +39,7 @@ class Playback:
         self._tracks: dict[str, _Track] = {}
         self._ends_at = 0.0
         self._app_reports = False
-        self._fed_at = 0.0
+        self._fed_at = self._reported_at = 0.0
         self.remote: dict[str, float] = {}  # in the provider's own buffer, in order, and when each starts to play
 
     def add(self, response_id: str, ms: float) -> int:
@@ -62,7 +62,8 @@ class Playback:
         self._app_reports = True
         if not (track := self._tracks.get(response_id)):
             return
-        track.reported_ms = max(track.reported_ms, played_ms)
+        if played_ms > track.reported_ms:
+            track.reported_ms, self._reported_at = played_ms, self._clock.now
         reached = next((at for ms, at in track.pauses if played_ms <= ms), track.ends_at)
         for id, other in list(self._tracks.items()):  # audio plays in the order that it came
             if other.ends_at < reached and id not in self._open:
@@ -91,6 +92,10 @@ class Playback:
         """By the clock: that response, or else all audio so far."""
         return track.ends_at if (track := self._tracks.get(response_id or "")) else self._ends_at
 
+    def last_sign_at(self, response_id: str | None = None) -> float:
+        """A player that has fallen behind the clock is still at work for as long as it reports."""
+        return max(self.ends_at(response_id), self._reported_at)
+
     def finishes_at(self, paused: Container[str]) -> float | None:
         """When all audio so far will have been played: `None` if it has, infinity if only news can tell.
 
@@ -106,10 +111,11 @@ class Playback:
         """The listener is gone, so the clock plays no more."""
         self._clock = Clock(self._clock.now)
 
-    def unheard(self) -> list[PlaybackCut]:
-        """How far the listener got in each response of which there is more."""
-        cuts = (PlaybackCut(id, self._heard(track), int(track.received_ms)) for id, track in self._tracks.items())
-        return [cut for cut in cuts if cut.heard_ms < cut.audio_ms]
+    def unheard(self, elsewhere: Collection[str] = ()) -> list[PlaybackCut]:
+        """How far the listener got in each response of which there is more, here or `elsewhere`."""
+        tracks = self._tracks | {id: _Track() for id in elsewhere if id not in self._tracks}
+        cuts = (PlaybackCut(id, self._heard(track), int(track.received_ms)) for id, track in tracks.items())
+        return [cut for cut in cuts if cut.heard_ms < cut.audio_ms or cut.response_id in elsewhere]
 
     def cut(self, speaking: Collection[str], played_ms: int | None) -> list[PlaybackCut]:
         """Stop everything. `played_ms` is the app's word on the response that is playing."""

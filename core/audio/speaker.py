@@ -156,8 +156,7 @@ class Speaker:
 
     def log_unheard(self) -> None:
         """The listener is gone. The app keeps the audio that it was given, but history must not count it as heard."""
-        withheld = [self.playback.position(id) or ev.PlaybackCut(id, 0, 0) for id in self._withheld]
-        for cut in {cut.response_id: cut for cut in (*self.playback.unheard(), *withheld)}.values():
+        for cut in self.playback.unheard([*filter(None, [self.given]), *self._withheld]):
             self._ledger.record(self.in_words(cut))
 
     def _play(self, response_id: str, data: bytes) -> None:

@@ -74,7 +74,7 @@ class Director:
 
     def caller_cuts_in(self) -> None:
         """Given audio that is cut takes with it what waits behind, however much of that has been read ahead."""
-        if any(map(self._speaker.has_audio_of, self.given.untold)):
+        if self.given.playing or any(map(self._speaker.has_audio_of, self.given.untold)):
             directions = self._conversation.directions.items()
             self.given.drop_waiting(but={id for id, request in directions if not request.interruptible})
 
@@ -98,7 +98,7 @@ class Director:
     def _follow_playback(self) -> float:
         speaker, now, deadline = self._speaker, self._clock.now, math.inf
         for id in list(self._conversation.unheard):
-            end = speaker.playback.ends_at(id)
+            end = speaker.playback.last_sign_at(id)
             if id not in self._conversation.unheard or speaker.is_withheld(id):
                 continue
             if not speaker.has_audio_of(id):
@@ -131,7 +131,8 @@ class Director:
         if self._hang_up_began == math.inf:
             self._hang_up_began = self._busy_at = now
         is_running = any(call.started for call in ledger.rounds.unfinished.values())
-        self._busy_at = max(now if is_running or speaker.playback.remote else self._busy_at, speaker.playback.ends_at())
+        is_busy = is_running or speaker.playback.remote
+        self._busy_at = max(now if is_busy else self._busy_at, speaker.playback.last_sign_at())
         end = speaker.finishes_at()
         conversation = self._conversation
         is_owed = conversation.causes() or conversation.directions or ledger.outbox.held or ledger.rounds.unfinished

@@ -80,6 +80,10 @@ class Engine:
             own = min(own, self._resending.deadline, self._watchdog.stall_deadline, self._watchdog.gone_deadline)
         return min(own, connection.deadline)
 
+    @property
+    def hears_a_turn(self) -> bool:
+        return self._lookout.hears_a_turn()
+
     def advance(self) -> None:
         """Act on the time, and send all that can go."""
         now, connection, sender, director = self.clock.now, self.connection, self._sender, self.director
@@ -290,13 +294,14 @@ class Engine:
         self.director.given.drop_waiting()
 
     def _cancel(self, ids: Container[str]) -> None:
-        """Where the provider cannot be stopped, the rest goes unheard."""
+        """Where the provider cannot be stopped, the rest goes unheard. One that only waits for a tool has no rest."""
+        adapter = self.connection.adapter if self.connection else None
         for id, said in list(self.ledger.lifecycle.responses.items()):
             if id not in ids or said.backend or said.given:
                 continue
-            if self.connection and self.connection.adapter.profile.cancel:
-                self.connection.adapter.cancel(id)
-            else:
+            if adapter and adapter.profile.cancel:
+                adapter.cancel(id)
+            elif not (adapter and adapter.waits_for_result() and id in self.ledger.paused_responses()):
                 self.ledger.give_up_on(id, "interrupted")
 
     def _silence(self, blocked_id: str) -> None:

@@ -15,6 +15,7 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 from turnlog.core.state.ledger import Ledger
 
+DEAD_MICROPHONE_SECONDS = 10
 _LONGEST_TURN_SECONDS = 120
 _FROZEN = Problem("link_frozen", "the link is open, and nothing gets through")
 
@@ -67,6 +68,12 @@ class Lookout:
         if self.ledger.connections.setup.call_id:  # its audio goes by another route
             spoke_at = min(self.ledger.log.clock.now, self.watchdog.progress_at + _LONGEST_TURN_SECONDS)
         return max(spoke_at if self.ledger.lifecycle.turn_for_commit() else -math.inf, self.speaker.playback.ends_at())
+
+    def hears_a_turn(self) -> bool:
+        """Only more audio ends one, so it stays open for good if the microphone's stream dies."""
+        last_sign_at = max(self.watchdog.progress_at, self.busy_until())
+        is_alive = self.ledger.log.clock.now < last_sign_at + DEAD_MICROPHONE_SECONDS
+        return is_alive and bool(self.ledger.lifecycle.turn_for_commit())
 
     def _output_is_due(self) -> bool:
         ledger = self.ledger

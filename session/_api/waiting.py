@@ -9,6 +9,7 @@ import anyio
 from turnlog._runtime.runtime import Runtime
 from turnlog.core.engine.connection import OPEN
 from turnlog.core.engine.director import REPORT_SECONDS
+from turnlog.core.engine.lookout import DEAD_MICROPHONE_SECONDS
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Content, Message
 from turnlog.core.state.ledger import CALLERS_ROLES
@@ -34,7 +35,7 @@ async def for_idle(runtime: Runtime, seconds: float) -> None:
     def is_busy() -> bool:
         is_open = engine.connection is not None and engine.connection.phase is OPEN
         holds_the_button = engine.setup.turn_detection is None and engine.microphone.has_news
-        is_speaking = holds_the_button or engine.ledger.lifecycle.turn_for_commit() or engine.keypad.is_in_use
+        is_speaking = holds_the_button or engine.hears_a_turn or engine.keypad.is_in_use
         return bool(is_speaking or runtime.projections.obligations.open_ids or not is_open)
 
     def note(event: ev.Event) -> None:
@@ -44,10 +45,11 @@ async def for_idle(runtime: Runtime, seconds: float) -> None:
     runtime.reactors = [*runtime.reactors, note]
     try:
         while not runtime.stopping:
-            await runtime.until(lambda: runtime.stopping or not is_busy())
+            while runtime.awake() and not runtime.stopping and is_busy():
+                with anyio.move_on_after(DEAD_MICROPHONE_SECONDS):
+                    await runtime.until(lambda: runtime.stopping or not is_busy())
             signs.clear()
-            runtime.awake()
-            overdue_in = engine.speaker.playback.ends_at() + REPORT_SECONDS - runtime.clock.now
+            overdue_in = engine.speaker.playback.last_sign_at() + REPORT_SECONDS - runtime.clock.now
             with anyio.move_on_after(math.inf if engine.setup.call_id else overdue_in):  # a `played()` may never come
                 await for_playback(runtime)
             with anyio.move_on_after(seconds):

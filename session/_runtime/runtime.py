@@ -225,6 +225,7 @@ class Runtime:
         self.pump_soon()
 
     def played(self, response_id: str, ms: int) -> None:
+        self.awake()
         self.engine.played(response_id, ms)
         if self.engine.director.is_active:
             self.pump_soon()

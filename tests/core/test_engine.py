@@ -436,9 +436,9 @@ def test_a_long_source_is_read_and_played_some_seconds_ahead():
     for step, ahead_until in ((0, 10), (5.1, 15)):
         engine.take(step)
         assert (round(engine.speaker.playback.ends_at()), round(engine.deadline)) == (ahead_until, ahead_until - 5)
-    assert [source.wants_more(each) for each in (id, "unknown")] == [True, False]
-    source.add(id, bytes(48 * 200))
-    assert not source.wants_more(id)
+    assert [source.wants_more(each) for each in (id, "unknown")] == [False, False]
+    engine.take(10.1)
+    assert source.wants_more(id)
 
 
 def test_a_message_waits_behind_given_audio_that_is_playing():

@@ -396,3 +396,15 @@ def test_a_microphone_that_parts_its_samples_is_sent_in_whole_ones():
             call.run(call.session.send_audio(audio[start : start + 333]))
         frames = [base64.b64decode(frame["audio"]) for frame in call.sent_frames() if "audio" in frame]
         assert b"".join(frames) == audio and not any(len(frame) % 2 for frame in frames)
+
+
+@pytest.mark.parametrize("create_response", [True, False])
+def test_a_microphone_that_dies_in_mid_turn_leaves_the_call_idle(create_response):
+    with Call("openai", reply_timeout=30, turn_detection={"create_response": create_response}) as call:
+        call.send_audio()
+        call.provider.user_starts()
+        waiting = call.world.loop.create_task(call.session.wait_for_idle(8))
+        call.advance(15)
+        assert not waiting.done()
+        call.advance(30)
+        assert waiting.result()

@@ -446,3 +446,77 @@ def test_a_barge_in_cuts_given_sentences_however_many_have_been_read_ahead(secon
         call.user_says("Stop.")
         call.autopilot()
         assert call.reply_to(ids[-1]).status == last
+
+
+def behind_a_long_reply(call, *sentences):
+    call.run(call.session.send("Go on"))
+    call.provider.begin()
+    call.provider.say("A long reply", 25_000)
+    call.provider.finish()
+    return [call.run(call.session.say(words, speech(3000))) for words in sentences]
+
+
+def test_a_barge_in_cuts_given_sentences_that_wait_behind_a_long_reply():
+    with Steered("openai") as call:
+        ids = behind_a_long_reply(call, "One.", "Two.", "Three.")
+        call.user_says("Stop.")
+        assert [call.reply_to(id).status for id in ids] == ["interrupted"] * 3
+
+
+@pytest.mark.parametrize("leave", ["close", "suspend"])
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_given_audio_that_was_still_to_come_at_the_end_is_not_heard(leave, is_slow):
+    async def slow():
+        yield speech(1000)
+        await anyio.sleep(5)
+
+    with Steered("openai") as call:
+        call.run(call.session.say(DISCLOSURE, slow())) if is_slow else behind_a_long_reply(call, DISCLOSURE)
+        call.advance(2)
+        call.run(getattr(call.session, leave)())
+        messages = turnlog.to_messages(turnlog.replay(call.session.log).history)
+        assert [each["content"] for each in messages if "This" in each["content"]] == ["This call is"] * is_slow
+
+
+def test_a_stream_is_read_only_ten_seconds_ahead():
+    given = []
+
+    async def music():
+        while True:
+            given.append(0.5)
+            yield speech(500)
+
+    with Steered("openai") as call:
+        call.run(call.session.say("Please hold.", music()))
+        assert 10 <= sum(given) <= 11
+        call.advance(30)
+        assert 35 <= sum(given) <= 41
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_a_player_that_has_fallen_behind_is_not_cut_while_it_reports(hangs_up):
+    with Steered("openai") as call:
+        call.run(call.session.say(DISCLOSURE, speech(8000), interruptible=False))
+        if hangs_up:
+            call.begin(call.session.hang_up())
+        for number, (_, chunk) in enumerate(list(call.chunks)):
+            call.do(call.session.played, chunk)
+            call.advance(0.1 if number else 15)
+        assert not call.logged(ev.PlaybackCut) and call.logged(ev.PlaybackFinished)
+
+
+@pytest.mark.parametrize("provider", ["openai", "xai", "gemini"])
+def test_a_tool_that_interrupts_its_own_music_leaves_the_question_its_answer(provider):
+    async def look_up() -> str:
+        session = turnlog.current_call().session
+        await session.say("Please hold.", speech(30_000))
+        await anyio.sleep(5)
+        await session.interrupt()
+        return "Found"
+
+    with Steered(provider, tools=[look_up]) as call:
+        asked = call.run(call.session.send("Where is it?"))
+        call.model_calls("look_up")
+        call.model_says("Here.")
+        reply = call.reply_to(asked)
+        assert (reply.status, reply.text) == ("answered", "Here.")

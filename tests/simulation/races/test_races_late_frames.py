@@ -492,8 +492,9 @@ def test_a_caller_who_goes_on_after_a_long_pause_cuts_given_audio():
     assert logged(call, ev.PlaybackCut)[0] == ev.PlaybackCut(given, 0, 400)
 
 
-def test_a_silence_stays_though_the_last_thing_owed_turns_out_to_need_no_answer():
-    with Call("gemini:gemini-3.1-flash-live-preview") as call:
+@pytest.mark.parametrize(("background", "seconds", "ended"), [(True, 2.3, "interrupted"), (False, 13.3, "answered")])
+def test_a_silence_stays_though_the_last_thing_owed_turns_out_to_need_no_answer(background, seconds, ended):
+    with Call("gemini:gemini-3.8-live", tool={"background": background}) as call:
         call.send()
         do.play(call, "begin say")
         call.drop(1001, after_frames=True)
@@ -503,7 +504,7 @@ def test_a_silence_stays_though_the_last_thing_owed_turns_out_to_need_no_answer(
         call.tool_returns(0)
         call.advance(12)
     [silence] = turnlog.replay(call.session.log).silences
-    assert (silence.start, silence.seconds, silence.ended) == (0.2, 2.3, "interrupted")
+    assert (silence.start, round(silence.seconds, 1), silence.ended) == (0.2, seconds, ended)
 
 
 def test_speech_that_is_only_presumed_is_unconfirmed_when_no_transcript_can_bear_it_out():
