@@ -262,7 +262,7 @@ class Replies:
             self._finish(generation, content)
         self._speech.end_turns(self._answered_in_turn)
         if cut and self._speech.speaking:
-            self._speech.move_on()
+            self._speech.has_cut_in()
         self._answered_in_turn, self._cut, self._caller, self._abandoned = [], None, None, None
 
     def _cut_unseen(self, bill: wire.Bill | None) -> None:

@@ -33,7 +33,7 @@ class _Turn:
     sent_before: tuple[Send, ...] = ()  # with push-to-talk; its text can come while it is spoken, so proves no more
     stopped_at: float = math.inf
     joined: bool = False
-    followed: bool = False  # it had text at `move_on`
+    followed: bool = False  # it had text at `_move_on`
     presumed: bool = False
     lingering: bool = False
     repeated: str | None = None  # once it has been given up unanswered: how much of its text has come again
@@ -181,7 +181,12 @@ class Speech:
         """The caller has begun to speak, so text that follows is not that of a reply which is over."""
         self._end([turn for turn in self._transcribing if turn.presumed and turn.lingering])
 
-    def move_on(self) -> None:
+    def has_cut_in(self) -> None:
+        """The turn that is being spoken has ended the model's. A detected one that still has no text was a cough."""
+        self._end([turn for turn in self._transcribing if turn.lingering and self._port.detects_voice])
+        self._move_on()
+
+    def _move_on(self) -> None:
         """The newest turn has ended or has cut the model's, so further text is more likely its own."""
         for earlier in self._transcribing:
             earlier.followed = bool(earlier.text)
@@ -197,7 +202,7 @@ class Speech:
 
     def _stop(self, turn: _Turn) -> Prompt:
         port, self.speaking, turn.stopped_at = self._port, None, self._port.clock.now
-        self.move_on()
+        self._move_on()
         self._transcribing.append(turn)
         port.emit(ev.SpeechStopped(turn.id))
         prompt = Prompt("speech", [turn.cause], port.speech_interrupts)

@@ -48,6 +48,7 @@ class Requests:
         self.outstanding: list[Request] = []
         self._names_return = False  # this server echoes our metadata, so a response without it is not ours
         self._guessed: Request | None = None  # the last to be claimed by order; its own response may be still to come
+        self._to_retry: ev.Causes = ()  # speech whose reply failed, and is to be asked for after a wait
         self._refusals = 0  # in a row
         self._overloads = Overloads(port)
         self._busy_until = self._overloaded_until = self._speech_due_until = -math.inf
@@ -62,7 +63,7 @@ class Requests:
         return bool(self.outstanding) and {*self.outstanding[0].follows}.isdisjoint(self._items.unacknowledged)
 
     def send(self, causes: ev.Causes, settings: Json | None = None, *, amid_speech: bool = False) -> None:
-        port = self._port
+        port, self._to_retry = self._port, ()
         name = port.new_id(f"{_NAME_PREFIX}{port.link.tag}")
         known_as = port.followed_names[0] if port.followed_names else name
         follows, is_directed = self._items.unacknowledged.copy(), "instructions" in (settings or {})
@@ -145,6 +146,7 @@ class Requests:
         wait = self._overloads.wait_after(error, hinted_seconds(error)) if not self._port.following else None
         if wait is not None and wait < math.inf:
             self._overloaded_until = self._port.wake_in("overloaded", wait)
+            self._to_retry = tuple(cause for cause in causes if cause.startswith("turn_"))
             self._port.emit(ev.RequestLapsed(causes, error.code))
         return wait is not None
 
@@ -157,6 +159,8 @@ class Requests:
     def _claim(self, request: Request, in_doubt: bool = False) -> Request:
         self._forget(request)
         self._refusals = 0
+        if not request.is_directed:  # it crossed that failure, and its response answers the speech too
+            request.causes, self._to_retry = tuple(dict.fromkeys((*request.causes, *self._to_retry))), ()
         put_off = self._items.put_off(request.follows) if request.amid_speech else []
         self._items.passed([sent for sent in request.follows if not (in_doubt or sent in put_off)])
         request.unseen = tuple(sent.id for sent in put_off if sent.id in request.causes)

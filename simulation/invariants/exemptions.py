@@ -29,7 +29,9 @@ def had_to_guess(call: Observed, input: Input, since: float, reply: turnlog.Repl
     work = None if input.direction else work_for(call, input)
     if "delegate" in call.settings:  # the voice has a prompt at once, and no frame marks it until it is handed on
         handed_on = (r for r in work or () if r.id and read(r.shown) and not call.is_gone(r))
-        work = [r for r in handed_on if input.text and _is_for(r, input)] or None
+        over_at = _last_word_at(call, reply) + _SILENCE_SECONDS["gpt-live"]  # its wait can go on, for a verdict
+        in_time = (r for r in handed_on if r.shown and r.shown.read_at < over_at)
+        work = [r for r in in_time if input.text and _is_for(r, input)] or None
     return (
         could_not_tell(call, input.tick, since, work)
         or (input.text is not None and answered_out_of_turn(call, holding(input.text)))
@@ -43,6 +45,11 @@ def had_to_guess(call: Observed, input: Input, since: float, reply: turnlog.Repl
         or any(speech_followed_an_empty_end(call, r) for r in call.truth.responses if r.id in reply.response_ids)
         or (reply.status == "silent" and _answer_came_as_patience_ran_out(call, since))
     )
+
+
+def _last_word_at(call: Observed, reply: turnlog.Reply) -> float:
+    said = (each for response in call.truth.responses for each in response.words)
+    return max((frame.read_at for frame, text in said if {*words(text)} & {*words(reply.text)}), default=math.inf)
 
 
 def _answer_came_as_patience_ran_out(call: Observed, at: float) -> bool:

@@ -33,7 +33,8 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
             return endings.seed_was_full(call, answers.holding(input.text) if input.text else None)
         if reply.error and reply.error.code == "commit_unanswered" and call.world.freezes and call.timeouts:
             return True  # it was given up with an older reply
-        prompts = [answers.holding(input.text)] if input.text else None
+        has_joined = input.text and any(map(answers.holding(input.text), call.truth.items))  # it may be put off
+        prompts = [answers.holding(input.text)] if input.text and has_joined else None
         if endings.was_turned_down(call, input.tick, prompts) or "refused" in endings.statuses(call, input.tick, work):
             return True
         if call.goes_on_without_us and reply.error and reply.error.code.endswith("outputs_required"):

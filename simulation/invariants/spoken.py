@@ -16,19 +16,19 @@ from turnlog.simulation.servers.truth import Item, Response
 
 
 def own_replies(call: Observed) -> None:
-    """A turn is known by its commit or its transcript, which can come after its reply. So this is called at the end."""
+    """A turn is known by its marks, or by a transcript that can come after its reply. So this is called at the end."""
     settled = call.state._projections.obligations.settled
     commits = {join.turn_id: join.id for join in call.logged(turnlog.events.InputJoined)}
-    pushed = _pushed_to_gemini(call)
+    marked = _marked_on_gemini(call)
     for turn in user_turns(call):
         reply, said = settled.get(commits.get(turn.id, turn.id)), {*words(turn.text)}
         speech = [item for item in call.truth.items if said.intersection(heard_transcript(item))]
         is_whole = speech and all(said.issuperset(heard_transcript(item)) for item in speech)  # a pause can split one
-        if turn.id in pushed:
-            speech = is_whole = pushed[turn.id]
-        if not (is_whole and reply) or reply.inferred:
+        if turn.id in marked:
+            speech = is_whole = marked[turn.id]
+        if not (is_whole and reply and any(item.text for item in speech)) or reply.inferred:
             continue
-        subjects = [answers.spoken(item, said if turn.id in pushed else None) for item in speech]
+        subjects = [answers.spoken(item, said if turn.id in marked else None) for item in speech]
         shares = [share for subject in subjects for share in answers.true_answer(call, [subject]).items()]
         if any(_leaves_it_owed(call, response, item) for response, _ in shares for item in speech):
             continue
@@ -68,9 +68,9 @@ def _has_its_status(
     return reply.status in endings.statuses(call, 0, work)
 
 
-def _pushed_to_gemini(call: Observed) -> dict[str, list[Item]]:
-    """By turn. Its transcripts name no turn and can shift, but each commit is one frame."""
-    turns, model, is_gemini = [], "", False
+def _marked_on_gemini(call: Observed) -> dict[str, list[Item]]:
+    """The speech of each turn. Transcripts name no turn and can shift, but each commit or marked start is one frame."""
+    committed, detected, model, is_gemini = [], [], "", False
     for record in call.app.records:
         match record.event:
             case turnlog.events.SessionConfigured(setup=setup):
@@ -78,9 +78,15 @@ def _pushed_to_gemini(call: Observed) -> dict[str, list[Item]]:
             case turnlog.events.ConnectionOpened():
                 is_gemini = model.startswith(("gemini", "vertex"))
             case turnlog.events.InputJoined(turn_id=str(id)) if is_gemini:
-                turns.append(id)
+                committed.append(id)
+            case turnlog.events.SpeechStarted(turn_id=id, expects_reply=True) if is_gemini:
+                detected.append(id)
     speech = [item for item in call.truth.items if item.kind == "speech"]
-    ends = zip(turns, call.world.turn_ends, strict=True)
+    starts = [frame for _, frame in call.world.reads if detected and "ACTIVITY_START" in str(frame.payload)]
+    if detected and len(starts) == len(detected):  # older models mark none
+        pairs = zip(detected, starts, strict=True)
+        return {id: [item for item in speech if item.began is start] for id, start in pairs}
+    ends = zip(committed, call.world.turn_ends, strict=True)
     return {id: [item for item in speech if item.sent_tick == tick] for id, tick in ends}
 
 

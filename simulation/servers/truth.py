@@ -43,6 +43,7 @@ class Item:
     shown: Frame | None = None  # the first frame that shows that it joined; None if no frame does
     transcripts: list[tuple[Frame, str]] = field(default_factory=list)  # speech: the whole text as of each frame
     refused: Frame | None = None  # the refusal; such an item is in `Truth.refused` and in no conversation
+    began: Frame | None = None  # speech that Gemini detects: the frame that marks its start, if any does
     repeated: Frame | None = None  # speech: its whole transcript, sent once more
     awaits_commit: bool = False  # pushed speech that Gemini has begun on; the commit then gives it its `sent_tick`
 

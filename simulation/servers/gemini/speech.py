@@ -36,7 +36,7 @@ class Speech:
         self.line.note("F7", transcripts.unfinished)
         self.barge_in()
         transcripts.speaking = transcripts.utter(text)
-        transcripts.speaking.talked_over = talked_over
+        transcripts.speaking.talked_over, transcripts.speaking.item.began = talked_over, started
 
     @move(lambda s: s.activity_open and s.heard_audio and not s.transcripts.speaking, weight=4)
     def notice_speech(self) -> None:

@@ -221,3 +221,24 @@ def test_a_reply_behind_an_error_that_names_nothing_is_a_guess_on_xai():
         do.play(call, "user_starts begin_early user_stops call_hosted user_starts run_hosted user_stops")
         do.play(call, "end_hosted user_starts")
     assert question.reply.inferred
+
+
+def test_speech_whose_reply_hit_a_rate_limit_shares_the_response_to_a_request_that_crossed_it():
+    with Call("voice-live") as call:
+        call.send_audio()
+        call.hold_frames()
+        do.play(call, "user_starts user_stops begin hit_rate_limit")
+        call.send()
+    assert len([response for response in call.truth.responses if response.words]) == 1
+
+
+def test_a_cough_that_seemed_to_be_answered_does_not_take_the_words_that_cut_that_answer():
+    with Call("gemini") as call:
+        call.hold_frames()
+        call.send_audio()
+        call.provider.user_coughs()
+        call.request_reply()
+        do.play(call, "begin say")
+        call.send_audio()
+        call.provider.user_starts("Stop")
+    assert [text for text, _ in do.turns(call)] == ["", "Stop"]
