@@ -95,14 +95,16 @@ def seed_had_blocked_speech(call: Observed, work: Iterable[Response]) -> bool:
 def speech_asked_for(call: Observed, response: Response) -> list[Item]:
     """A request is also for speech to which the provider has given no reply of its own, or one that failed.
 
-    Any response is also for speech whose request was turned down, and on Gemini for pushed speech that it has seen.
+    Any response is also for speech whose request was turned down, and on Gemini for pushed speech that has shown.
     """
     own = (r for r in call.truth.responses if not r.requested and r.status == "completed")
     answered = {item for reply in own for item in reply.answers}
     turned_down = {item for prompts in call.truth.turned_down.values() for item in prompts}
-    speech = (item for item in response.saw if item.kind == "speech" and item not in answered)
-    is_asked = response.requested or (call.push_to_talk and call.provider_of(response) == "gemini")
-    return [item for item in speech if is_asked or item in turned_down]
+    is_pushed = call.push_to_talk and call.provider_of(response) == "gemini"
+    nearby = (item for item in call.truth.items if is_pushed and item.connection == response.connection)
+    shown = (item for item in nearby if read(item.shown, read_tick(response.shown)))
+    speech = (item for item in (*response.saw, *shown) if item.kind == "speech" and item not in answered)
+    return [item for item in speech if response.requested or is_pushed or item in turned_down]
 
 
 def _speech_passed_over(call: Observed, response: Response) -> Iterator[Item]:

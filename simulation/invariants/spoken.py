@@ -53,6 +53,8 @@ def _has_its_status(
             return any(answers.answered(call, subject) for subject in subjects)
         case "silent" if not reply.text:
             return any(answers.answered(call, subject) for subject in subjects) or any(map(call.may_be_cleared, speech))
+        case "lost":
+            return any(map(call.is_gone, speech))  # `reply.lost` demands that it has no words
         case "closed" | "timed_out":
             return True  # `wait.hang` and `wait.timeout` judge those
         case "failed" if call.ended_in_outage and not call.closed_by_app:
