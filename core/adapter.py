@@ -78,6 +78,12 @@ class BargedIn(Struct):
     """The user cut in, and the provider stops by itself."""
 
 
+class Generated(Struct):
+    """All of a response is here, though the provider ends it only once it would have been played."""
+
+    response_id: str
+
+
 class RemotePlayback(Struct):
     """The provider plays audio over a path of its own, out of one buffer for all responses."""
 
@@ -101,7 +107,7 @@ class Failed(Struct):
     ending: Ending
 
 
-Signal = AudioReceived | BargedIn | RemotePlayback | KeyPressed | Expiring | Failed
+Signal = AudioReceived | BargedIn | Generated | RemotePlayback | KeyPressed | Expiring | Failed
 
 
 class Followed(NamedTuple):

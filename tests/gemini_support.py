@@ -6,7 +6,7 @@ import re
 from adapter_support import new_adapter, pass_time
 
 from turnlog import events as ev
-from turnlog.core.adapter import AudioReceived, BargedIn, Expiring, Failed
+from turnlog.core.adapter import AudioReceived, BargedIn, Expiring, Failed, Generated
 from turnlog.core.log.values import Commit, Message, Setup, ToolOutput, ToolSpec
 
 V2_5, CASCADE = "gemini:gemini-2.5-flash-native-audio-latest", "vertex:gemini-live-2.5-flash"
@@ -100,7 +100,7 @@ class Bench:
                 adapter.request((id,)) if verb == "ask" else adapter.flush()
             else:
                 held = ["held"]
-        events = [told(event) for event in adapter.events if not isinstance(event, ev.ReplyRequested)]
+        events = [told(event) for event in adapter.events if not isinstance(event, ev.ReplyRequested | Generated)]
         self.written = [*map(json.loads, adapter.frames)]
         adapter.events, adapter.frames = [], []
         names = re.sub(r"(resp|turn)_0_", lambda match: match[1][0], ", ".join(held + events))

@@ -25,7 +25,7 @@ from turnlog.adapters.gemini.port import ROUND_TRIP_SECONDS, Port
 from turnlog.adapters.gemini.prompts import Prompt, Prompts
 from turnlog.adapters.gemini.receipts import Receipts
 from turnlog.adapters.gemini.speech import Speech
-from turnlog.core.adapter import AudioReceived, BargedIn
+from turnlog.core.adapter import AudioReceived, BargedIn, Generated
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 
@@ -219,6 +219,8 @@ class Replies:
             generation.generated = not config.thinks_at_length(port.profile, port.setup)
             if prompt and prompt.after_filler:  # no time at all passes in a capture without timings
                 generation.may_be_no_answer = 0 < port.clock.now - prompt.at < _FASTEST_ANSWER_SECONDS
+            if generation.generated and not (generation.calls or generation.may_be_no_answer):
+                port.emit(Generated(generation.id))
 
     def interrupted(self) -> None:
         self._end_caller()

@@ -61,6 +61,7 @@ class Engine:
         self._watchdog = Watchdog(ledger, reply_timeout)
         parts = (ledger, self.speaker, self.director, self._resending, self._watchdog)
         self._intake = Intake(*parts, self.keypad, rolls_over)
+        self.generated = self._intake.generated
         self._lookout = Lookout(*parts, self._intake, recovery.stall)
         for id, content in ledger.outbox.waiting.items():  # from before a crash, so ahead of any audio to come
             if isinstance(content, Commit | Clear):

@@ -1,12 +1,21 @@
 """Takes what an adapter has to tell: events go to the log, audio to the speaker, and signals to whom they concern."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import structs
 
 from turnlog.core import jsontext
-from turnlog.core.adapter import AudioReceived, BargedIn, Expiring, Failed, KeyPressed, RemotePlayback, Signal
+from turnlog.core.adapter import (
+    AudioReceived,
+    BargedIn,
+    Expiring,
+    Failed,
+    Generated,
+    KeyPressed,
+    RemotePlayback,
+    Signal,
+)
 from turnlog.core.audio.playback import heard_share
 from turnlog.core.audio.speaker import Speaker
 from turnlog.core.engine.connection import HANDSHAKING, Connection
@@ -39,6 +48,7 @@ class Intake:
     keypad: Keypad
     rolls_over: bool
     commit: _LastCommit | None = None
+    generated: list[str] = field(default_factory=list)  # the shell takes them from here
 
     def take(self, connection: Connection) -> None:
         adapter = connection.adapter
@@ -86,6 +96,8 @@ class Intake:
             case BargedIn() if not self.director.is_guarding:
                 self.director.caller_cuts_in()
                 self.cut_playback(connection, None, None)
+            case Generated():
+                self.generated.append(signal.response_id)
             case KeyPressed():
                 self.keypad.press(signal)
             case RemotePlayback():

@@ -47,6 +47,8 @@ class Parts:
         connect_aside = functools.partial(_connect_aside, connect, logger, redaction)
         self.asides = Asides(runtime, dialer, functools.partial(connect_aside, metadata=runtime.engine.setup.metadata))
         runtime.reactors += [dialer.react, self.runner.react] + [self._screening.react] * bool(guardrails)
+        if guardrails:
+            runtime.on_generated = self._screening.judge_ahead_of_end
         runtime.reactors += [self.asides.react] * bool(runtime.engine.setup.compact_at)
         runtime.journal.readers += [logger.read, spending.read]
 

@@ -48,6 +48,7 @@ class _Speech:
 class _Response:
     answered: list[_Speech] = field(default_factory=list)
     pieces: int = 0
+    judged: tuple[int, int] | None = None  # the characters and calls that it had when it seemed whole
     last_call: str | None = None
     is_for_results: bool = False  # alone, so the app's request for any speech is still to come
     setup: Setup | None = None  # that of its connection as it began, which a handoff may have replaced since
@@ -61,8 +62,8 @@ class Screening:
         self._checks = Checks(runtime.engine, self._history)
         self._guardrails = guardrails
         self._blockers = [guardrail for guardrail in guardrails if guardrail.mode == "block"]
-        self._asking: Counter[str] = Counter()  # checks under way, by subject
-        self._awaited: Counter[str] = Counter()  # those of them that can block
+        self._asking: Counter[tuple[str, str]] = Counter()  # checks under way, by subject and guardrail
+        self._awaited: Counter[str] = Counter()  # those of them that can block, by subject
         self._speech: dict[str, _Speech] = {}  # by its turn's id, and by any other cause that stands for it
         self._unanswered: list[str] = []  # turns that have joined, and that no response will name
         self._responses: dict[str, _Response] = {}
@@ -96,6 +97,11 @@ class Screening:
                 self._judge_whole_response(event.response_id)
             case _ if any(guardrail.judges("input") for guardrail in self._guardrails):
                 self._follow_speech(event)
+
+    def judge_ahead_of_end(self, id: str) -> None:
+        """It is whole. Its end would come only when the caller had heard it, or had waited that long."""
+        if id in self._ledger.lifecycle.responses:
+            self._judge_whole_response(id)
 
     def recover(self) -> None:
         """Check again what an earlier process left waiting. It is blocked if no guardrail is left to ask."""
@@ -238,11 +244,14 @@ class Screening:
         response = self._response(id)
         response.pieces += 1
         due = [g for g in self._guardrails if g.sample_every and response.pieces % g.sample_every == 0]
-        if due and self._asking[id] < _OPEN_SAMPLES * len(due):
+        if due := [guardrail for guardrail in due if self._asking[id, guardrail.label] < _OPEN_SAMPLES]:
             self._judge_response(id, due, partial=True)
 
     def _judge_whole_response(self, id: str) -> None:
-        self._judge_response(id, self._guardrails, partial=False)
+        said, response = self._history.response(id), self._response(id)
+        if said and response.judged != (content := (len(said.text), len(said.tool_calls))):
+            response.judged = content
+            self._judge_response(id, self._guardrails, partial=False)
         self._release_later(id)
 
     def _judge_response(self, id: str, guardrails: list[Guardrail], *, partial: bool) -> None:
@@ -273,13 +282,13 @@ class Screening:
         if judges := [guardrail for guardrail in guardrails if guardrail.judges(kind)]:
             check = build()
             for guardrail in judges:
-                self._asking[id] += 1
+                self._asking[id, guardrail.label] += 1
                 self._awaited[id] += guardrail.mode == "block"
                 self._spawn(self._ask, guardrail, id, check)
 
     async def _ask(self, guardrail: Guardrail, id: str, check: Check) -> None:
         verdict, error = await guardrail.ask(check)
-        self._asking[id] -= 1
+        self._asking[id, guardrail.label] -= 1
         self._awaited[id] -= guardrail.mode == "block"
         if self._redaction and (check.partial or self._was_cut_short(id)):
             self._redaction.withheld.update([verdict.reason or "", error.message if error else ""])

@@ -72,6 +72,7 @@ class Runtime:
         self.streams = Streams(engine.setup.output_format, self.backend.new_flag)
         self.recorded = recorded
         self.reactors: list[Callable[[ev.Event], None]] = []
+        self.on_generated: Callable[[str], None] = lambda _: None
         self.line: Line | None = None
         self._captions: Captions | None = None
         self.phase = LIVE
@@ -194,6 +195,8 @@ class Runtime:
         try:
             if log.fresh:
                 self._publish_records()  # first, so that a limit or a guardrail can stop what would be sent next
+            while engine.generated:
+                self.on_generated(engine.generated.pop(0))
             if self.phase not in _OPEN:
                 ends_at = math.inf
                 engine.stop()

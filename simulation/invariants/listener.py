@@ -210,7 +210,9 @@ def _judged_first(call: Observed, chunks: list[turnlog.AudioChunk]) -> None:
     judged = {word for job in call.app.checks if job.outcome.done() for word in words(job.subject)}
     for entry in entries_of(call):
         if entry.id in played and not entry.given:
-            is_judged = entry.status != "open" and judged.issuperset(words(entry.text))
+            own = (r for r in call.truth.responses if r.words and r.words[-1][1].strip() in entry.text)
+            is_whole = entry.status != "open" or any(read(response.ended) for response in own)
+            is_judged = is_whole and judged.issuperset(words(entry.text))
             demand(is_judged, "audio.unchecked", f"{entry.text!r} was played before its verdict")
 
 

@@ -252,3 +252,19 @@ def test_a_check_sees_the_keys_and_notes_ahead_of_its_subject_once(first_has_lef
 def test_hold_audio_warns_that_it_cannot_hold_an_attached_call(caplog):
     with Steered("openai", call_id="rtc_1", guardrails=[guardrail(hold_audio=True)]):
         assert "hold_audio has no effect" in caplog.text
+
+
+def test_a_slow_monitor_takes_no_samples_from_a_guardrail_that_blocks():
+    async def slow(check):
+        await anyio.sleep(3)
+
+    async def quick(check):
+        return "a promise" if "guarantee" in check.text else None
+
+    monitor = turnlog.Guardrail(slow, mode="monitor", on=["response"], sample_every=1)
+    with Steered("openai", guardrails=[monitor, turnlog.Guardrail(quick, on=["response"], sample_every=1)]) as call:
+        call.run(call.session.send("Go on"))
+        call.provider.begin()
+        for word in [*["well "] * 12, "guarantee"]:
+            call.provider.say(word)
+        assert call.logged(ev.Blocked)

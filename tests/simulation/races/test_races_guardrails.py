@@ -213,8 +213,8 @@ def test_a_block_in_the_step_of_a_barge_in_leaves_uninterruptible_audio_playing(
         call.send()
         call.send_audio(40, loud=False)
         given = call.steer.play(interruptible=False)
-        do.play(call, "transcribe user_starts user_stops begin say expire")
-        call.check_flags(2)
+        do.play(call, "transcribe user_starts user_stops begin expire")
+        call.check_flags(1)
         call.send_audio()
         call.provider.user_starts()
     assert given.reply.status == "answered"
@@ -364,3 +364,13 @@ def test_after_a_resume_an_answer_does_not_fall_with_speech_that_came_after_it(m
         getattr(call, move)()
         call.check_flags([check.is_speech for check in call.open_checks].index(True))
     assert question.reply.status == "answered"
+
+
+def test_held_audio_does_not_wait_for_the_end_of_geminis_turn():
+    with Call("gemini", guardrail={"on": ["response"], "hold_audio": True}) as call:
+        call.send()
+        do.play(call, "begin say finish")
+        assert not call.app.chunks
+        call.check_passes()
+        assert call.app.chunks
+    assert len(call.app.checks) == 1
