@@ -150,6 +150,11 @@ class Requests:
             self._port.emit(ev.RequestLapsed(causes, error.code))
         return wait is not None
 
+    def with_retries(self, causes: ev.Causes) -> ev.Causes:
+        """A response that begins during the wait answers that speech too."""
+        retries, self._to_retry = self._to_retry, ()
+        return tuple(dict.fromkeys((*causes, *retries)))
+
     def suspect(self, request: Request | None, error: Problem) -> None:
         """It was the oldest when an error came that names nothing."""
         if request and request in self.outstanding:
@@ -159,8 +164,8 @@ class Requests:
     def _claim(self, request: Request, in_doubt: bool = False) -> Request:
         self._forget(request)
         self._refusals = 0
-        if not request.is_directed:  # it crossed that failure, and its response answers the speech too
-            request.causes, self._to_retry = tuple(dict.fromkeys((*request.causes, *self._to_retry))), ()
+        if not request.is_directed:
+            request.causes = self.with_retries(request.causes)
         put_off = self._items.put_off(request.follows) if request.amid_speech else []
         self._items.passed([sent for sent in request.follows if not (in_doubt or sent in put_off)])
         request.unseen = tuple(sent.id for sent in put_off if sent.id in request.causes)

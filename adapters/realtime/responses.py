@@ -105,7 +105,7 @@ class Responses:
             further = (cause for cause in speech if cause not in request.causes and cause not in self._hosted)
             response.answers = (*request.answered, *further)
         elif not (metadata or is_late) and (expected := self._speech.take_expected_reply()) is not None:
-            response.answers = expected
+            response.answers = self._requests.with_retries(expected)
             response.inferred = any(cause in self._hosted for cause in expected)
             self._may_owe_more = response.inferred and len(expected) > 1
         else:

@@ -167,7 +167,8 @@ class Ledger:
         The `resent` turns and commits stay open, since the next connection will get their audio.
         """
         error = dropped.error or Problem("connection_lost", dropped.reason)
-        for id in [id for id, response in self.lifecycle.responses.items() if response.cut]:
+        calling = {call.response_id for id in self.conversation.causes() if (call := self.rounds.calls.get(id))}
+        for id in [id for id, response in self.lifecycle.responses.items() if response.cut and id not in calling]:
             self.give_up_on(id, "interrupted")
         attached, stays = bool(self.connections.setup.call_id), not dropped.ends_process
         going_on = [id for id, r in self.lifecycle.responses.items() if (r.backend and attached) or (r.given and stays)]

@@ -49,15 +49,25 @@ async def for_idle(runtime: Runtime, seconds: float) -> None:
                 with anyio.move_on_after(DEAD_MICROPHONE_SECONDS):
                     await runtime.until(lambda: runtime.stopping or not is_busy())
             signs.clear()
-            overdue_in = engine.speaker.playback.last_sign_at() + REPORT_SECONDS - runtime.clock.now
-            with anyio.move_on_after(math.inf if engine.setup.call_id else overdue_in):  # a `played()` may never come
-                await for_playback(runtime)
+            await _for_reported_playback(runtime)
             with anyio.move_on_after(seconds):
                 await runtime.until(lambda: runtime.stopping or signs or is_busy())
             if not (signs or is_busy()):
                 return
     finally:
         runtime.reactors = [react for react in runtime.reactors if react is not note]
+
+
+async def _for_reported_playback(runtime: Runtime) -> None:
+    """A `played()` may never come."""
+    engine = runtime.engine
+    playback, last_sign_at = engine.speaker.playback, None
+    while runtime.awake() and last_sign_at != playback.last_sign_at():
+        last_sign_at = playback.last_sign_at()
+        overdue_in = math.inf if engine.setup.call_id else last_sign_at + REPORT_SECONDS - runtime.clock.now
+        with anyio.move_on_after(overdue_in):
+            await for_playback(runtime)
+            return
 
 
 def _is_the_callers(content: Content) -> bool:

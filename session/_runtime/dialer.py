@@ -46,7 +46,8 @@ class Dialer:
 
     def aim_at(self, targets: Sequence[Target]) -> None:
         """A dial to the model that the call is leaving is given up, or that model would answer once more."""
-        self._redials.targets, line = list(targets), self._runtime.line
+        self._redials.aim_at(targets)
+        line = self._runtime.line
         left = line.connection if line and line.target.model.name != targets[0].model.name else None
         if left and left.phase is HANDSHAKING:
             left.leave(Ending("rollover", None))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from turnlog._config.reconnect import Reconnect
 from turnlog._config.target import Target
 from turnlog._transport.network import Network
+from turnlog.adapters.overloads import may_pass
 from turnlog.core.adapter import Ending
 from turnlog.core.errors import ConnectionLostError, ProviderError, TurnlogError
 
@@ -23,10 +24,15 @@ _KEY_REFUSED = re.compile(r"^http_40[13]|invalid_api_key|api key|authentication"
 class Redials:
     def __init__(self, targets: Sequence[Target], policy: Reconnect, network: Network) -> None:
         self.targets = list(targets)
+        self._spares: list[Target] = []  # left for an overload, and tried again only if another cannot be had
         self._policy, self._network = policy, network
         self._took: dict[str, float] = {}  # by model, its latest dial and handshake
         self._renewals = 0
         self.is_healthy()
+
+    def aim_at(self, targets: Sequence[Target]) -> None:
+        """A spare has not been checked against the new settings."""
+        self.targets, self._spares = list(targets), []
 
     def is_healthy(self) -> None:
         self._rounds = 0  # failures, counting one for all the models that were tried in turn
@@ -57,6 +63,9 @@ class Redials:
         if ending.reason == "rollover":
             self._moves += 1
             return self._backoff(self._moves - 1, longest)
+        is_overloaded = tried_for is None and ending.next == "give_up" and bool(ending.error and may_pass(ending.error))
+        if not is_overloaded and (tried_for is not None or ending.next == "give_up"):
+            self.targets, self._spares = [*self.targets, *self._spares], []
         self._hung[self.targets[0].model.name] += ending.error is not None and ending.error.code == "stalled"
         self._gives_up_at = min(self._gives_up_at, now + (policy.patience or 0))
         is_patient = bool(self._took) and now < self._gives_up_at
@@ -77,7 +86,8 @@ class Redials:
             return max(0, wait, min(ending.retry_after, LONGEST_RETRY_AFTER))
         if len(self.targets) == 1 or (policy.patience and ending.next == "redial"):
             return self._error(ending)
-        del self.targets[0]
+        left = self.targets.pop(0)
+        self._spares += [left] * is_overloaded
         self._rounds = self._renewals = self._turns = 0
         return 0
 

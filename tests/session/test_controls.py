@@ -408,3 +408,19 @@ def test_a_microphone_that_dies_in_mid_turn_leaves_the_call_idle(create_response
         assert not waiting.done()
         call.advance(30)
         assert waiting.result()
+
+
+def test_a_call_is_not_idle_while_a_player_that_has_fallen_behind_reports():
+    with Steered("openai") as call:
+        call.run(call.session.send("Go on"))
+        call.provider.begin()
+        for _ in range(30):
+            call.provider.say("word ", 1000)
+        call.provider.finish()
+        idle = call.begin(call.session.wait_for_idle(3))
+        for number, (_, chunk) in enumerate(call.chunks):
+            call.do(call.session.played, chunk)
+            call.advance(1 if number else 20)
+            assert not idle.done()
+        call.advance(3)
+        assert idle.result()

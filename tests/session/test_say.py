@@ -506,17 +506,22 @@ def test_a_player_that_has_fallen_behind_is_not_cut_while_it_reports(hangs_up):
 
 
 @pytest.mark.parametrize("provider", ["openai", "xai", "gemini"])
-def test_a_tool_that_interrupts_its_own_music_leaves_the_question_its_answer(provider):
+@pytest.mark.parametrize("drops", [False, True])
+def test_a_tool_that_interrupts_its_own_music_leaves_the_question_its_answer(provider, drops):
     async def look_up() -> str:
         session = turnlog.current_call().session
         await session.say("Please hold.", speech(30_000))
         await anyio.sleep(5)
         await session.interrupt()
+        await anyio.sleep(2)
         return "Found"
 
     with Steered(provider, tools=[look_up]) as call:
         asked = call.run(call.session.send("Where is it?"))
         call.model_calls("look_up")
+        call.advance(6)
+        if drops:
+            call.drop()
         call.model_says("Here.")
         reply = call.reply_to(asked)
         assert (reply.status, reply.text) == ("answered", "Here.")

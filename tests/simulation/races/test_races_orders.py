@@ -242,3 +242,12 @@ def test_a_cough_that_seemed_to_be_answered_does_not_take_the_words_that_cut_tha
         call.send_audio()
         call.provider.user_starts("Stop")
     assert [text for text, _ in do.turns(call)] == ["", "Stop"]
+
+
+def test_a_caller_who_goes_on_during_a_rate_limit_is_answered_once():
+    with Call("openai") as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops begin hit_rate_limit")
+        call.send_audio()
+        do.play(call, "user_starts user_stops")
+    assert len([response for response in call.truth.responses if response.words]) == 1

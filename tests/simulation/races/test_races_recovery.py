@@ -718,3 +718,15 @@ def test_results_behind_one_that_gpt_live_has_no_room_for_take_their_place_on_th
     results = [entry.call_id for entry in call.session.history if entry.kind == "tool_result"]
     first, second, third = call.judge.made
     assert results == [second, first, third]
+
+
+def test_a_model_that_was_left_for_an_overload_takes_over_when_the_fallback_is_down():
+    with Call(["openai", "gemini"]) as call:
+        call.provider.stay_overloaded(4)
+        call.send()
+        call.advance(0.1)
+        call.heal()
+        assert call.world.providers == ["openai", "gemini"]
+        call.outage(100)
+        call.advance(5)
+        assert call.world.providers[-1] == "openai"
