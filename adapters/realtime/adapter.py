@@ -200,7 +200,8 @@ class RealtimeAdapter(Port):
         is_item = subject.startswith(("item", "invalid_tool_call_id"))
         request = None if is_item else next(iter(self.requests.outstanding), None)
         suspect = functools.partial(self.requests.suspect, request, error.problem)
-        may_be_item = not subject.startswith("response")
+        is_overload = request is not None and self.requests.is_ahead_of_items and common.names_overload(subject)
+        may_be_item = not (subject.startswith("response") or is_overload)
         if is_item or (may_be_item and self.requests.is_ahead_of_items):
             self.items.make_room_for_error(is_item=is_item)
         may_be_item = may_be_item and self.items.note_unnamed_error(error.problem, suspect)

@@ -251,3 +251,15 @@ def test_a_caller_who_goes_on_during_a_rate_limit_is_answered_once():
         call.send_audio()
         do.play(call, "user_starts user_stops")
     assert len([response for response in call.truth.responses if response.words]) == 1
+
+
+def test_a_rate_limit_that_names_nothing_is_the_requests_though_a_message_behind_it_is_refused_too():
+    with Call("xai") as call:
+        call.hold_sends()
+        call.provider.turn_down_next_request("rate_limit_exceeded")
+        first = call.send()
+        call.deliver_send()
+        call.provider.refuse_next_item()
+        refused, last = call.send(), call.send()
+    assert [do.status(each) for each in (first, refused, last)] == ["answered", "refused", "answered"]
+    assert (refused.reply.error.code, len(call.world.providers)) == ("string_above_max_length", 1)
