@@ -31,6 +31,7 @@ class Microphone:
         self._batch_due_at = 0.0
         self._encoding = format.encoding
         self._sample_bytes, self._half_sample = format.sample_bytes, b""
+        self._whole_repeat: list[bytes | str] = []  # what was put back, until any of it goes
         self._quiet_bytes = 0
         self._is_behind = False  # an outage has left a backlog
 
@@ -72,7 +73,8 @@ class Microphone:
         self.size += len(data)
 
     def take_back(self, size: int) -> None:
-        """Up to this much of the newest audio, as far as it is still here."""
+        """Up to this much of the newest audio, as far as no connection has had it."""
+        size = min(size, self.size - self.repeated_bytes)
         while self.queue and isinstance(newest := self.queue[-1], bytes) and size > 0:
             self.queue.pop()
             self.size -= len(newest)
@@ -94,6 +96,7 @@ class Microphone:
         return any(isinstance(item, str) for item in self.queue)
 
     def pop(self) -> None:
+        self._whole_repeat = []
         if isinstance(head := self.queue.popleft(), bytes):
             self.size -= len(head)
             self.repeated_bytes = max(0, self.repeated_bytes - len(head))
@@ -130,10 +133,19 @@ class Microphone:
         self.end_batch()
         self.lost_bytes += self.size
         self.queue.clear()
+        self._whole_repeat = []
         self.size = self.repeated_bytes = 0
 
     def put_back(self, items: Sequence[bytes | str]) -> None:
         self.queue.extendleft(reversed(items))
+        self._whole_repeat = list(items)
         size = sum(len(item) for item in items if isinstance(item, bytes))
         self.size += size
         self.repeated_bytes += size
+
+    def take_unsent_repeat(self) -> list[bytes | str]:
+        """What was put back, if the connection never took any of it."""
+        items = self._whole_repeat
+        for _ in items:
+            self.pop()
+        return items

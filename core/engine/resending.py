@@ -187,6 +187,7 @@ class Resending:
 
     def drop(self, dropped: ev.ConnectionDropped, alive_at: float) -> None:
         ledger = self._ledger
+        self._again = self._again or self._microphone.take_unsent_repeat()
         is_news = not self._again
         unheard = self._words_of(self.awaited) if is_news and not dropped.ends_process else {}
         if dropped.ends_process:

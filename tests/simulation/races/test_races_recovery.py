@@ -730,3 +730,17 @@ def test_a_model_that_was_left_for_an_overload_takes_over_when_the_fallback_is_d
         call.outage(100)
         call.advance(5)
         assert call.world.providers[-1] == "openai"
+
+
+def test_speech_that_a_congested_connection_never_took_is_still_awaited_after_its_drop():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        call.send()
+        call.commit_audio()
+        do.play(call, "take_commit transcribe")
+        call.congest()
+        call.drop()
+        call.congest()
+        call.release()
+        call.drop()
+    assert [status for text, status in do.turns(call) if text.startswith("s")] == ["complete"]
