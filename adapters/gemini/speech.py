@@ -34,6 +34,7 @@ class _Turn:
     stopped_at: float = math.inf
     joined: bool = False
     followed: bool = False  # it had text at `_move_on`
+    passed_over: bool = False  # it had no reply when the next turn ended
     presumed: bool = False
     lingering: bool = False
     repeated: str | None = None  # once it has been given up unanswered: how much of its text has come again
@@ -63,6 +64,8 @@ class Speech:
             if self._port.speech_interrupts:
                 self._port.emit(BargedIn())
         elif kind == "ACTIVITY_END" and (turn := self.speaking):
+            for earlier in self._transcribing:
+                earlier.passed_over |= earlier.id in self._prompts.unanswered
             if self._port.speech_interrupts:
                 self._prompts.carry_speech()
             self._stop(turn)
@@ -143,7 +146,7 @@ class Speech:
         unanswered, latest = self._prompts.unanswered, self._port.clock.now - ROUND_TRIP_SECONDS
         followed = self._transcribing if self.speaking else self._transcribing[:-1]
         blank = (turn for turn in followed if not turn.text and turn.stopped_at < math.inf)
-        self._end([turn for turn in blank if turn.id in unanswered or turn.stopped_at < latest])
+        self._end([turn for turn in blank if turn.passed_over or turn.id in unanswered or turn.stopped_at < latest])
 
     def _extend_ended(self, turn: _Turn, text: str) -> None:
         self._join(turn)

@@ -129,10 +129,12 @@ class Resending:
 
     def _continue_as(self, turn_id: str) -> None:
         """Voice detection may divide the audio anew, but with push-to-talk each commit ends a turn again."""
+        outbox = self._ledger.outbox
         while self.awaited:
             earlier = self._ledger.lifecycle.turns.get(id := self.awaited.pop(0))
             self._ledger.record(ev.SpeechAbandoned(id, continued_as=turn_id))
-            if earlier and earlier.commit_id and not self._ledger.connections.setup.turn_detection:
+            is_due = earlier and (earlier.commit_id in outbox.waiting or earlier.commit_id in outbox.in_flight)
+            if is_due and not self._ledger.connections.setup.turn_detection:
                 return
 
     def _cause_of(self, turn_id: str) -> str:

@@ -196,7 +196,8 @@ class Recovery:
 def resent_once(call: Observed) -> None:
     """A converter's last samples are a frame of their own at a commit or a clear, or go with the next silence."""
     given = len(call.sounds) + call.pauses + sum(sent.text is None for sent in call.app.inputs)
-    given += call.clears * isinstance(call.settings.get("audio_format"), turnlog.AudioFormat)
+    mutes = sum(event.on for event in call.logged(ev.MicrophoneMuted)) * call.push_to_talk  # each commits
+    given += (call.clears + mutes) * isinstance(call.settings.get("audio_format"), turnlog.AudioFormat)
     counts = Counter(connection for connection, _ in call.world.sounds)
     once = max(counts.values(), default=0) <= given + 1 and counts.total() <= 2 * given + len(counts)
     demand(

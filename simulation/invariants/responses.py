@@ -98,6 +98,8 @@ def _paused(call: Observed, response: Response) -> bool:
     long_pause = any(b - a >= QUIET_SECONDS for a, b in itertools.pairwise(times))
     first, last = read_tick(frames[0]), read_tick(frames[-1])
     user_spoke = any(i.kind == "speech" and read(i.shown, last) and not read(i.shown, first) for i in call.truth.items)
+    between = (frame for _, frame in call.world.reads if call.heard_again and first < read_tick(frame) < last)
+    user_spoke |= any("input_transcript" in str(frame.payload) for frame in between)  # its words left the truth
     silenced = any(tick < last for tick in (*call.app.interruptions, *(tick for tick, _ in call.app.flagged)))
     earlier = [r for r in call.truth.responses if call.is_live_speech(r) and r.words and read(r.words[-1][0], first)]
     began = read_tick(earlier[-1].shown) if earlier and _runs_on(call, earlier[-1], response) else first

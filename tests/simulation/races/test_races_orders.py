@@ -263,3 +263,13 @@ def test_a_rate_limit_that_names_nothing_is_the_requests_though_a_message_behind
         refused, last = call.send(), call.send()
     assert [do.status(each) for each in (first, refused, last)] == ["answered", "refused", "answered"]
     assert (refused.reply.error.code, len(call.world.providers)) == ("string_above_max_length", 1)
+
+
+def test_a_cough_does_not_take_the_late_transcript_of_the_speech_right_behind_it():
+    with Call("gemini") as call:
+        call.send_audio()
+        call.provider.user_coughs()
+        call.send_audio()
+        call.provider.user_starts("Hello")
+        do.play(call, "user_stops begin call")
+    assert [text for text, _ in do.turns(call)] == ["", "Hello"]

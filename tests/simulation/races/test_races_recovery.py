@@ -744,3 +744,13 @@ def test_speech_that_a_congested_connection_never_took_is_still_awaited_after_it
         call.release()
         call.drop()
     assert [status for text, status in do.turns(call) if text.startswith("s")] == ["complete"]
+
+
+def test_a_turn_whose_commit_the_next_model_refuses_is_continued_with_the_one_behind_it():
+    with Call(["gemini", "openai"], turn_detection=None) as call:
+        call.send_audio(40, loud=False)
+        call.commit_audio()
+        call.send_audio()
+        call.commit_audio()
+        call.fail_over()
+    assert [status for _, status in do.turns(call)] == ["complete"]
