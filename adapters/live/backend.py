@@ -15,7 +15,7 @@ calls, even if their results are on the way. Some failures have no terminal even
 """
 
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, takewhile
 
 from turnlog.adapters.live import wire
 from turnlog.adapters.live.port import Port
@@ -78,7 +78,9 @@ class Backend:
         for id, response in port.link.lifecycle.responses.items():
             if response.backend and port.setup.call_id:
                 self._adopt(id, response.answers, response.guessed)
-        awaited = [call for call in awaited if not any(call in work.calls for work in self._working)]
+        made = reversed(port.link.rounds.calls.values())
+        since_failure = {call.id for call in takewhile(lambda call: not call.voided, made)}  # that ends a round
+        awaited = [id for id in awaited if id in since_failure and not any(id in work.calls for work in self._working)]
         # The calls of each delegation that awaits a continuation.
         self._paused: dict[str | None, list[str]] = {None: awaited} if awaited and not port.setup.delegate else {}
 
@@ -249,7 +251,8 @@ class Backend:
         if event.type == "response.created" and wire_id and wire_id not in self._ids:
             self._created(wire_id, delegation, work)
         elif event.type in _TERMINALS and event.response:
-            self._terminal(named if wire_id in self._ids else work, event.response, event.type == "response.completed")
+            is_known = wire_id in self._ids or (wire_id in self._taken_for_over and work and work.wire_id)
+            self._terminal(named if is_known else work, event.response, event.type == "response.completed")
         elif event.type == "error":
             self.suspect(Problem(event.code or "backend_error", event.message or ""))
         elif work:
@@ -301,7 +304,8 @@ class Backend:
         self._port.emit(*events)
 
     def _terminal(self, work: _Work | None, response: wire.Response, completed: bool) -> None:
-        id = work.id if work else self._ids.get(response.id or "")
+        silent = self._taken_for_over.pop(response.id, None)
+        id = work.id if work else silent.id if silent else self._ids.get(response.id or "")
         if id and response.usage and id not in self._billed:
             self._billed.add(id)
             model = response.model and f"{'azure' if self._port.profile.azure else 'openai'}:{response.model}"
@@ -310,7 +314,7 @@ class Backend:
         error = None if completed else response.error.problem if response.error else Problem(reason)
         if work:
             self._end(work, error)
-        if (silent := self._taken_for_over.pop(response.id, None)) and error:
+        if silent and error:
             self._void_calls(silent, error)
 
     def _end(self, work: _Work, error: Problem | None) -> None:

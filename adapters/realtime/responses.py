@@ -13,6 +13,7 @@ A response of ours that begins behind a commit answers that speech too, or the c
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 from turnlog.adapters import common
@@ -391,7 +392,10 @@ class Responses:
             if owns and response.heard is None and frame.item_id not in response.truncated:
                 response.truncated[frame.item_id] = response.audio.get(frame.item_id, 0)
                 audio_ms = self._length_of(sum(response.audio.values()))
-                self._port.emit(ev.PlaybackCut(response.id, int(frame.audio_end_ms or 0), audio_ms))
+                if len(response.truncated) == 1:  # the items behind the first that is cut have only a cut at 0
+                    ahead = takewhile(lambda id: id != frame.item_id, response.audio)
+                    start_ms = self._length_of(sum(response.audio[id] for id in ahead))
+                    self._port.emit(ev.PlaybackCut(response.id, start_ms + int(frame.audio_end_ms or 0), audio_ms))
 
     def remote_playback(self, frame: wire.Frame) -> None:
         """A stop says that the buffer is empty (OpenAI's SDK), whichever response it names."""

@@ -9,6 +9,7 @@ from collections import Counter
 import turnlog
 from turnlog.projections import entries as en
 from turnlog.simulation.invariants.evidence import Observed, contents, demand, words
+from turnlog.simulation.invariants.history import user_turns
 from turnlog.simulation.servers.truth import Item
 
 ev = turnlog.events
@@ -67,6 +68,7 @@ def complete(call: Observed) -> None:
     told = [fact for fact in conversation if getattr(fact, "kind", "") != "context"]
     counts = Counter(word for fact in told for word in {*contents(fact)})
     repeated = Counter(word for _, word in heard_words(call) if word[0] in "sg")  # as history has them
+    repeated |= Counter(word for turn in user_turns(call) if turn.spoken for word in words(turn.text))  # or had
     twice = [word for word, count in counts.items() if count > (repeated[word] or 1) and word[0] not in "kd"]
     excused = twice and call.goes_on_without_us and call.excuse("unacknowledged_send")
     demand(not twice or excused, "history.not_restored", f"the provider has {twice} twice")

@@ -39,7 +39,8 @@ def own_replies(call: Observed) -> None:
         # It may be answered once more after it was settled, as in a seed. `wait.early` judges when that was.
         last = max((read_tick(r.shown) for r, _ in shares if got.intersection(received_words(r))), default=0)
         certain = (r for r, share in shares if share.certain and read(r.shown, last + 1) and reply.status == "answered")
-        first = next((r for r, _ in shares if r.status == "completed"), None)  # a server can prompt a second with it
+        whole = (r for r, _ in shares if r.status == "completed" or answers.results_of(call, r))
+        first = next(whole, None)  # a server can prompt a second with it
         certain = (r for r in certain if r is first or {*speech}.isdisjoint(r.answers))
         wrong = got - answer | {word for response in certain for word in received_words(response)} - got
         demand(not wrong, "reply.text", f"the reply to {turn.text} ({reply.text!r}) differs in {sorted(wrong)}")

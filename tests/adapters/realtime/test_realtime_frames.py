@@ -1,6 +1,7 @@
 """The adapter alone: frames in, events and frames out. A number in a script is that many seconds passing."""
 
 import ast
+import base64
 import json
 import re
 from itertools import cycle
@@ -322,3 +323,13 @@ def test_only_the_active_response_is_cancelled_and_only_once():
     for id in "rss":
         adapter.responses.cancel(id)
     assert written(adapter) == [{"type": "response.cancel", "response_id": "s"}]
+
+
+def test_a_cut_that_another_makes_in_a_second_item_comes_behind_the_first():
+    second_of_audio = base64.b64encode(bytes(48_000)).decode()
+    audio = [of_response("output_audio.delta", item_id=id, delta=second_of_audio) for id in "abc"]
+    cuts = [
+        {"type": "conversation.item.truncated", "item_id": id, "audio_end_ms": ms} for id, ms in (("b", 200), ("c", 0))
+    ]
+    events = play(ready(), [*audio, *cuts])
+    assert [event for event in events if isinstance(event, ev.PlaybackCut)] == [ev.PlaybackCut("r", 1200, 3000)]

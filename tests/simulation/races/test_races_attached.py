@@ -296,3 +296,22 @@ def test_work_for_a_request_that_was_made_twice_is_not_taken_for_a_later_ones():
         later = call.send()
         do.play(call, "backend_begin backend_fail")
     assert later.reply.status == "answered"
+
+
+def test_a_result_whose_round_failed_before_a_drop_is_asked_for_as_new_work():
+    with Call("azure-gpt-live:gpt-live-1", variants={"gpt-live": {"azure": True}}, call_id="rtc_1") as call:
+        asked = call.send()
+        do.play(call, "backend_begin call finish call_in_further_response backend_fail user_starts")
+        call.drop(1001, after_frames=True)
+    assert asked.reply.status == "answered"
+
+
+def test_the_late_end_of_work_that_was_taken_for_over_is_billed_and_ends_no_other():
+    variants = {"gpt-live": {"azure": True, "idle_frames": False}}
+    with Call("azure-gpt-live:gpt-live-1", variants=variants, call_id="rtc_1") as call:
+        call.send()
+        do.play(call, "user_starts user_stops backend_begin delegate")
+        call.drop(1001, after_frames=True)
+        call.advance(7.5)
+        call.provider.announce_queued()
+    assert call.session.usage.responses == 2
