@@ -68,10 +68,14 @@ def complete(call: Observed) -> None:
     told = [fact for fact in conversation if getattr(fact, "kind", "") != "context"]
     counts = Counter(word for fact in told for word in {*contents(fact)})
     repeated = Counter(word for _, word in heard_words(call) if word[0] in "sg")  # as history has them
-    repeated |= Counter(word for turn in user_turns(call) if turn.spoken for word in words(turn.text))  # or had
+    repeated |= _spoken(call)  # or had, before they were blocked
     twice = [word for word, count in counts.items() if count > (repeated[word] or 1) and word[0] not in "kd"]
     excused = twice and call.goes_on_without_us and call.excuse("unacknowledged_send")
     demand(not twice or excused, "history.not_restored", f"the provider has {twice} twice")
+
+
+def _spoken(call: Observed) -> Counter[str]:
+    return Counter(word for turn in user_turns(call) if turn.spoken for word in words(turn.text))
 
 
 def faithful(call: Observed) -> None:
@@ -111,8 +115,10 @@ def errors_withheld(call: Observed) -> None:
 
 def nothing_blocked(call: Observed) -> None:
     """Once a guardrail has objected to something, it is not sent, and no later connection resumes with it."""
+    # A repeat that became a turn has a verdict of its own. `history.phantom_turn` judges whether it may be one.
+    again = {word for word, count in _spoken(call).items() if count > 1} if call.app.flagged else set()
     for tick, what in call.app.flagged:
-        blocked = {word for word in words(what) if word[0] != "k"}  # the model may use a key again
+        blocked = {word for word in words(what) if word[0] != "k"} - again  # the model may use a key again
         for connection, conversation in enumerate(call.truth.conversations):
             dialled_since = tick < [0, *call.world.losses][connection] and "call_id" not in call.settings
             for fact in conversation:
