@@ -176,9 +176,8 @@ class Items:
         if not sent.seed:
             self._port.emit(ev.InputRejected(sent.id, error) if error else ev.InputJoined(sent.id))
         elif error:
-            self._port.emit(
-                ev.SeedTrimmed((sent.id,), f"refused: {error}"), ev.ReplyGivenUp((sent.id,), "refused", error)
-            )
+            causes = tuple(cause for cause, id in self._port.link.owed().items() if id == sent.id) or (sent.id,)
+            self._port.emit(ev.SeedTrimmed((sent.id,), f"refused: {error}"), ev.ReplyGivenUp(causes, "refused", error))
 
     def _item(self, said: Said) -> Json:
         if isinstance(said, Message):

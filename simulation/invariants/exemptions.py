@@ -373,8 +373,9 @@ def _delegations_may_be_swapped(call: Observed) -> bool:
 
 
 def _earlier_request_outlived_a_drop(call: Observed, input: Input, taken_for_it: tuple[str, ...]) -> bool:
-    """On an attached call on Azure, its work names no request, and is read only after the next has gone."""
-    if not (call.goes_on_without_us and call.world.losses and call.models[0].startswith("azure")):
+    """Or a timeout. On Azure its work names no request, and is read only after the next has gone."""
+    was_given_up = (call.goes_on_without_us and call.world.losses) or (call.provider == "gpt-live" and call.timeouts)
+    if not (was_given_up and any(model.startswith("azure-") for model in call.models)):
         return False
     others = (r for r in call.truth.responses if r.requested and r not in work_for(call, input))
     return any(response.id in taken_for_it for response in others) and call.excuse("unnamed_delegation")

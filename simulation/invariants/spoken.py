@@ -49,6 +49,7 @@ def own_replies(call: Observed) -> None:
 def _has_its_status(
     call: Observed, reply: turnlog.Reply, speech: list[Item], subjects: list[answers.Subject], work: list[Response]
 ) -> bool:
+    fatal = [end.error for end in call.logged(turnlog.events.SessionEnded) if end.error]
     match reply.status:
         case "answered":
             return any(answers.answered(call, subject) for subject in subjects)
@@ -58,7 +59,7 @@ def _has_its_status(
             return any(map(call.is_gone, speech))  # `reply.lost` demands that it has no words
         case "closed" | "timed_out":
             return True  # `wait.hang` and `wait.timeout` judge those
-        case "failed" if call.ended_in_outage and not call.closed_by_app:
+        case "failed" if (call.ended_in_outage and not call.closed_by_app) or reply.error in fatal:
             return True  # `call.ended` judges why
         case "blocked" if call.objections_to(*speech) or endings.seed_had_blocked_speech(call, work):
             return True

@@ -92,7 +92,8 @@ class Stages:
                 is_right = (goes_on if stage.kind == "speech" else at >= speech.end) or speech.stopped_at is None
             else:
                 was_asked = any(is_near(asked, told.since) for asked in call.world.prompts)
-                is_only = len(call.app.inputs) == 1 and not (call.truth.refusals or call.spoke or call.world.freezes)
+                is_only = len(call.app.inputs) + len(call.truth.keys) == 1
+                is_only &= not (call.truth.refusals or call.spoke or call.world.freezes)
                 is_right = stage.kind == "provider" or not (was_asked and is_only)
             demand(is_right, "report.explain", f"{told.id} is in {stage} at {at:g}")
 

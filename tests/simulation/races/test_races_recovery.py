@@ -754,3 +754,14 @@ def test_a_turn_whose_commit_the_next_model_refuses_is_continued_with_the_one_be
         call.commit_audio()
         call.fail_over()
     assert [status for _, status in do.turns(call)] == ["complete"]
+
+
+def test_a_commit_is_refused_with_the_seed_of_its_words():
+    with Call("openai") as call:
+        call.send_audio()
+        commit = call.commit_audio()
+        do.play(call, "transcribe fail_transcript")
+        call.hold_frames()
+        call.drop()
+        call.provider.refuse_next_item()
+    assert commit.reply.status == "refused"
