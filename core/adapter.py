@@ -82,6 +82,7 @@ class Generated(Struct):
     """All of a response is here, though the provider ends it only once it would have been played."""
 
     response_id: str
+    answers: Causes
 
 
 class RemotePlayback(Struct):

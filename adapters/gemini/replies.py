@@ -219,8 +219,8 @@ class Replies:
             generation.generated = not config.thinks_at_length(port.profile, port.setup)
             if prompt and prompt.after_filler:  # no time at all passes in a capture without timings
                 generation.may_be_no_answer = 0 < port.clock.now - prompt.at < _FASTEST_ANSWER_SECONDS
-            if generation.generated and not (generation.calls or generation.may_be_no_answer):
-                port.emit(Generated(generation.id))
+            if generation.generated and not (generation.calls or generation.may_be_no_answer or self._speech.presumes):
+                port.emit(Generated(generation.id, tuple(generation.answers)))
 
     def interrupted(self) -> None:
         self._end_caller()

@@ -53,6 +53,10 @@ class Speech:
         return not (self.speaking or self._transcribing)
 
     @property
+    def presumes(self) -> bool:
+        return any(turn.presumed for turn in self._transcribing)
+
+    @property
     def may_be_unseen(self) -> bool:
         port = self._port
         return port.detects_voice and port.microphone_used and not (port.profile.activity_events or self._marked)

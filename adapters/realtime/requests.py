@@ -153,7 +153,7 @@ class Requests:
     def with_retries(self, causes: ev.Causes) -> ev.Causes:
         """A response that begins during the wait answers that speech too."""
         retries, self._to_retry = self._to_retry, ()
-        return tuple(dict.fromkeys((*causes, *retries)))
+        return tuple(dict.fromkeys((*causes, *(cause for cause in retries if cause in self._port.link.owed()))))
 
     def suspect(self, request: Request | None, error: Problem) -> None:
         """It was the oldest when an error came that names nothing."""

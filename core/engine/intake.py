@@ -48,7 +48,7 @@ class Intake:
     keypad: Keypad
     rolls_over: bool
     commit: _LastCommit | None = None
-    generated: list[str] = field(default_factory=list)  # the shell takes them from here
+    generated: list[Generated] = field(default_factory=list)  # the shell takes them from here
 
     def take(self, connection: Connection) -> None:
         adapter = connection.adapter
@@ -97,7 +97,7 @@ class Intake:
                 self.director.caller_cuts_in()
                 self.cut_playback(connection, None, None)
             case Generated():
-                self.generated.append(signal.response_id)
+                self.generated.append(signal)
             case KeyPressed():
                 self.keypad.press(signal)
             case RemotePlayback():

@@ -18,6 +18,7 @@ from turnlog._guardrails.checks import Checks
 from turnlog._guardrails.guardrail import Check, Guardrail, Kind, held_kinds
 from turnlog._runtime.redaction import Redaction
 from turnlog._runtime.runtime import Runtime
+from turnlog.core.adapter import Generated
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Message, Problem, Setup, ToolOutput
 from turnlog.core.state.ledger import CALLERS_ROLES
@@ -98,9 +99,10 @@ class Screening:
             case _ if any(guardrail.judges("input") for guardrail in self._guardrails):
                 self._follow_speech(event)
 
-    def judge_ahead_of_end(self, id: str) -> None:
+    def judge_ahead_of_end(self, generated: Generated) -> None:
         """It is whole. Its end would come only when the caller had heard it, or had waited that long."""
-        if id in self._ledger.lifecycle.responses:
+        if (id := generated.response_id) in self._ledger.lifecycle.responses:
+            self._link(id, generated.answers)
             self._judge_whole_response(id)
 
     def recover(self) -> None:

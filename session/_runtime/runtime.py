@@ -28,6 +28,7 @@ from turnlog._runtime.line import Line
 from turnlog._runtime.streams import Streams
 from turnlog._transport.backend import Flag, current_backend
 from turnlog._transport.network import NETWORK
+from turnlog.core.adapter import Generated
 from turnlog.core.engine.engine import Engine
 from turnlog.core.errors import LimitError, SessionClosedError, TurnlogError
 from turnlog.core.log import events as ev
@@ -72,7 +73,7 @@ class Runtime:
         self.streams = Streams(engine.setup.output_format, self.backend.new_flag)
         self.recorded = recorded
         self.reactors: list[Callable[[ev.Event], None]] = []
-        self.on_generated: Callable[[str], None] = lambda _: None
+        self.on_generated: Callable[[Generated], None] = lambda _: None
         self.line: Line | None = None
         self._captions: Captions | None = None
         self.phase = LIVE

@@ -374,3 +374,24 @@ def test_held_audio_does_not_wait_for_the_end_of_geminis_turn():
         call.check_passes()
         assert call.app.chunks
     assert len(call.app.checks) == 1
+
+
+@pytest.mark.parametrize("moves", ["begin say transcribe_rest finish", "begin say finish transcribe_rest"])
+def test_a_whole_reply_on_gemini_still_waits_for_the_speech_whose_transcript_trails_it(moves):
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", guardrail={"hold_audio": True}) as call:
+        call.send_audio()
+        do.play(call, f"user_starts user_stops {moves}")
+        call.advance(1)
+        while responses := [number for number, check in enumerate(call.open_checks) if not check.is_speech]:
+            call.check_passes(responses[0])
+        assert not call.app.chunks
+
+
+def test_speech_that_is_blocked_during_a_rate_limit_does_not_block_the_answer_to_the_next():
+    with Call("openai", guardrail={"on": ["input"]}) as call:
+        do.talk(call)
+        do.play(call, "begin hit_rate_limit")
+        call.check_flags()
+        call.advance(10)
+        do.talk(call)
+    assert [reply.status for reply in call.app.replies] == ["blocked", "answered"]
