@@ -101,6 +101,12 @@ def test_a_mutant_that_passes_every_check_with_other_outputs_survives(bench):
     assert (verdict.outcome, verdict.how) == ("survived", "20 of 20 calls differ, 0 tests pass")
 
 
+def test_a_function_that_runs_only_on_import_meets_the_calls(bench):
+    mutant = next(each for each in every_mutant(ROOT) if "handler.kinds = kinds" in each.before)
+    assert mutant.statement
+    assert len(reaching(mutant, bench.survey("openai", ENOUGH_CALLS))) == ENOUGH_CALLS
+
+
 def test_a_mutants_processes_reach_only_this_machine(bench):
     """The events are raised by hand, so that nothing is dialled even if the guard is broken."""
     code = (

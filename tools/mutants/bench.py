@@ -98,9 +98,8 @@ def _install(checkout: Path, site: Path) -> None:
 
 def reaching(mutant: Mutant, survey: Survey) -> list[Check]:
     """The checks that run the mutant's statement. What runs on import reaches all that run code of its folder."""
-    if mutant.statement:
-        places = [(mutant.file, line) for line in mutant.statement]
-    else:
+    places = [place for line in mutant.statement or () if (place := (mutant.file, line)) in survey.ran]
+    if not mutant.statement or (places and not any(survey.ran[place] for place in places)):
         folder = mutant.file.rpartition("/")[0]
         places = [place for place in survey.ran if place[0].startswith(f"{folder}/")]
     names = {name for place in places for name in survey.ran.get(place, ())}

@@ -149,8 +149,8 @@ def _reports(session: Any) -> list[object]:
 
 
 def survey_calls(suite: str, runs: int) -> Survey:
-    _import_all()
     survey, covering = Survey(), _covering()
+    _import_all()
     for name in _scenarios() if suite == "findings" else (f"mutants.{number}" for number in range(runs)):
         covering.switch_context(name)
         try:
