@@ -42,6 +42,7 @@ from turnlog.core.engine.keypad import Keypad
 from turnlog.core.engine.liveness import Liveness
 from turnlog.core.engine.repeats import Repeats
 from turnlog.core.engine.resending import Resending
+from turnlog.core.engine.rollover import Rollover
 from turnlog.core.engine.sender import Sender
 from turnlog.core.engine.watchdog import Watchdog
 from turnlog.core.log import events as ev
@@ -677,6 +678,21 @@ def a_turn_with_no_start_is_no_speech(real, *arguments):
 
 @defect("call.moved", "openai", RealtimeAdapter, "can_update")
 def every_update_takes_a_new_connection(real, adapter, setup):
+    return False
+
+
+@defect("call.moved", "gemini", Rollover, "next_step")
+def a_planned_move_waits_for_no_pause(real, rollover, *args):
+    return "switch"
+
+
+@defect("reply.announced", "openai", Obligations, "_has_content")
+def a_cough_is_announced_as_a_reply(real, obligations, reply):
+    return True
+
+
+@defect("history.phantom_turn", "openai", History, "_is_blank")
+def a_response_with_nothing_in_it_is_an_entry(real, history, entry):
     return False
 
 

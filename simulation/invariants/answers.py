@@ -124,11 +124,16 @@ def _taken_up(call: Observed, response: Response) -> list[Item]:
         return response.answers
     if call.provider_of(response) in ACKNOWLEDGING:
         # A request names no prompt, so it is for all that came before. What speech sets off is for speech alone.
-        return [*response.answers, *(item for item in response.saw if response.requested or item.kind == "speech")]
+        return [*response.answers, *(item for item in response.saw if response.requested or _is_speech(item))]
     if response.id:  # GPT-Live's backend
         return [*response.answers, *response.saw]
     first = next(other for other in call.truth.responses if other.connection == response.connection)
     return [*response.answers, *(first.saw if response.connection else ())]  # a seed has no prompt of its own
+
+
+def _is_speech(item: Item) -> bool:
+    """Or the text that a seed gives for it."""
+    return item.kind == "speech" or (item.kind == "text" and any(word[0] == "s" for word in words(item.text)))
 
 
 def _over(call: Observed, response: Response) -> bool:

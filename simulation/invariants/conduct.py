@@ -1,9 +1,7 @@
-"""The session leaves a connection, gives a reply up or ends the call only for a cause, and keeps to its limits."""
+"""The session gives a reply up or ends the call only for a cause, and keeps to its limits."""
 
-import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable
 
 import turnlog
 from turnlog.simulation.invariants import exemptions
@@ -12,17 +10,16 @@ from turnlog.simulation.invariants.evidence import (
     ROUNDING_SECONDS,
     Observed,
     demand,
-    given_up,
     last_frame,
     read,
     read_tick,
     words,
 )
+from turnlog.simulation.invariants.moves import frames_between, silence_until
 from turnlog.simulation.servers.truth import Close, Frame
 
 ev = turnlog.events
 
-_STALL_SECONDS = 7
 _LONGEST_TURN_SECONDS = 120
 _LAST_FRAMES = 8
 _REFUSAL = re.compile(r"'error': \{|'reason': 'content'")
@@ -31,79 +28,10 @@ _TURN_MARK = re.compile(r"input_audio_buffer\.(speech_|committed|cleared)")
 _NO_NEWS = ("connection.", "provider.", "usage.", "recorded.", "reply.request")
 
 
-def _frames_between(call: Observed, since: float, until: float) -> list[object]:
-    return [frame.payload for at, frame in call.world.reads if since - 1e-3 <= at <= until + 1e-3]
-
-
-def _silence_until(call: Observed, end: float) -> float:
-    """Of the model. Frames that come as a socket closes, or after their response was given up, are too late."""
-    given_up_at = given_up(call)
-    sent = ((response.id, *each) for response in call.truth.responses for each in (*response.words, *response.audio))
-    frames = (frame for id, frame, said in sent if said != "." and frame.read_at < given_up_at.get(id or "", end))
-    return end - max((frame.read_at for frame in frames if frame.read_at < end - 0.11), default=0)
-
-
-def _model_seemed_gone(call: Observed, opened_at: float, left_at: float) -> bool:
-    """On this connection it let two prompts pass without a word, or began no response for a while after a timeout."""
-    records = [record for record in call.app.records if opened_at <= record.at <= left_at]
-    silences = [r.at for r in records if isinstance(r.event, ev.ReplyGivenUp) and r.event.status == "silent"]
-    starts = ((r.at, r.event) for r in records if isinstance(r.event, ev.ResponseStarted))
-    begun = {start.response_id: at for at, start in starts if not (start.backend or start.given)}
-    audible = {record.event.response_id for record in records if isinstance(record.event, ev.AudioBegan)}
-    spoke = [at for id, at in begun.items() if id in audible]
-
-    def has_none(times: Iterable[float], start: float, end: float) -> bool:
-        return start < end <= left_at and not any(start + 1e-3 < at < end - 1e-3 for at in times)
-
-    timeouts = (record.at for record in call.timeouts if record.at >= opened_at)
-    is_stuck = any(has_none(begun.values(), at, at + _STALL_SECONDS / 2 - 0.01) for at in timeouts)
-    return is_stuck or any(has_none(spoke, *pair) for pair in itertools.pairwise(silences))
-
-
-def moves(call: Observed) -> None:
-    """Each costs the caller a silence, and the model all that was not words."""
-    opened_at, changed = 0.0, False
-    for record in call.app.records:
-        match record.event:
-            case ev.ConnectionOpened():
-                opened_at = record.at
-            case ev.Compacted() | ev.Blocked():
-                changed = True
-            case ev.SessionConfigured() if record.seq:
-                changed |= call.app.steers or not {*call.world.providers} <= {*ACKNOWLEDGING}
-            case ev.ConnectionDropped(reason="rollover"):
-                is_warned = "'goAway'" in str(_frames_between(call, opened_at, record.at))
-                is_brief = any("lifetime" in variant for variant in call.world.variants.values())
-                is_due = is_warned or record.at - opened_at > (20 if is_brief else 400)
-                is_due = is_due or _model_seemed_gone(call, opened_at, record.at)
-                demand(changed or is_due, "call.moved", f"a good connection was left at {record.at:g}")
-            case ev.ConnectionDropped(reason="read_failed", error=error) if error and error.code == "link_frozen":
-                froze = any(at <= record.at for at in call.world.freezes)
-                demand(froze, "call.moved", f"a link that worked was taken for frozen at {record.at:g}")
-            case ev.ConnectionDropped(reason="read_failed", error=error) if error and "question" in error.message:
-                is_stalled = _silence_until(call, record.at) > _STALL_SECONDS - 0.01
-                demand(is_stalled, "call.moved", f"a model that was speaking was taken for stalled at {record.at:g}")
-                hosted = (made.id for made in call.made.values() if made.hosted)
-                events = [earlier.event for earlier in call.app.records[: record.seq]]
-                begun = {event.call_id for event in events if isinstance(event, ev.CallAssembled)}.intersection(hosted)
-                running = begun - {event.call_id for event in events if isinstance(event, ev.ToolFinished)}
-                demand(not running, "call.moved", f"the provider was left while it ran {running}")
-
-
-def heeds_warnings(call: Observed) -> None:
-    """A connection whose end was announced in good time is left before it."""
-    drops = [record for record in call.app.records if isinstance(record.event, ev.ConnectionDropped | ev.SessionEnded)]
-    for at, frame in call.world.reads if call.settings.get("reconnect", True) and not call.app.process else ():
-        if isinstance(frame.payload, dict) and (warning := frame.payload.get("goAway")):
-            left = float(warning["timeLeft"].removesuffix("s"))
-            until = next(record.at for record in drops if record.at >= at - 1e-3)
-            demand(left < 3 or until < at + left - 0.1, "call.moved", f"the warning at {at:g} was not heeded")
-
-
 def ending(call: Observed) -> None:
     last, world = call.app.records[-1].event, call.world
     if isinstance(last, ev.SessionEnded) and last.reason == "hangup":
-        told = "call_id" in call.settings or "'session.closed'" in str(_frames_between(call, 0, world.loop.time()))
+        told = "call_id" in call.settings or "'session.closed'" in str(frames_between(call, 0, world.loop.time()))
         demand(told, "call.ended", "nobody hung up")
     elif isinstance(call.app.error, turnlog.ProviderError):
         ends = [frame.payload for _, frame in world.reads[-_LAST_FRAMES:]]
@@ -178,7 +106,7 @@ def asked_first(call: Observed) -> None:
 def timeouts(call: Observed) -> None:
     seconds = call.settings["reply_timeout"]
     for record in call.timeouts:
-        demand(_silence_until(call, record.at) > seconds - 0.01, "wait.timeout", f"{record}, though the model spoke")
+        demand(silence_until(call, record.at) > seconds - 0.01, "wait.timeout", f"{record}, though the model spoke")
         ran = any(job.at < record.at - 0.01 and job.ended_at > record.at - seconds + 0.01 for job in call.app.runs)
         demand(not ran or call.app.process, "wait.timeout", f"{record}, though a tool ran")
 
@@ -193,7 +121,7 @@ def no_wait_outlasts_the_timeout(call: Observed) -> None:
     news = [r.at for r in app.records if r.event.type == "connection.opened" or not r.event.type.startswith(_NO_NEWS)]
     drops = ((r.at, r.event.error) for r in app.records if isinstance(r.event, ev.ConnectionDropped))
     news += [at for at, error in drops if error and "question waited" in error.message]  # a stall starts it afresh
-    quiet = min(now - max(*news, *call.sounds), _silence_until(call, now + 1) - 1) - app.audio_seconds
+    quiet = min(now - max(*news, *call.sounds), silence_until(call, now + 1) - 1) - app.audio_seconds
     demand(quiet < seconds + 0.6, "wait.timeout", f"a wait is open after {quiet:g} s without progress")
 
 

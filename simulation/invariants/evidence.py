@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import turnlog
+from turnlog.projections.silences import Stretch
 from turnlog.projections.state import State
 from turnlog.simulation.providers import PROVIDERS
 from turnlog.simulation.servers.realtime.server import RealtimeServer
@@ -110,6 +111,22 @@ class Observed:
 
     def logged(self, kind: type[_Event]) -> list[_Event]:
         return [record.event for record in self.app.records if isinstance(record.event, kind)]
+
+    @property
+    def listener_keeps_pace(self) -> bool:
+        return not (self.app.played or any(self.app.interruptions.values()))
+
+    def heard(self, given_before: float = math.inf) -> list[tuple[str, Stretch]]:
+        """By a listener who plays each chunk at once, or behind what it has."""
+        app, heard, quiet_at = self.app, list[tuple[str, Stretch]](), 0.0
+        for at, chunk in zip(app.chunk_times, app.chunks, strict=True):
+            if not chunk.clear and at < given_before:
+                start = max(at, quiet_at)
+                quiet_at = start + len(chunk.data) / app.session.output_format.bytes_per_ms / 1000
+                heard.append((chunk.response_id, (start, quiet_at)))
+            elif chunk.clear and not chunk.data:
+                heard, quiet_at = played_before(at, heard), at
+        return heard
 
     def ids_of(self, call_id: str) -> set[str | None]:
         """A seed renames a call whose id is too long for the next provider."""
@@ -210,6 +227,10 @@ class Observed:
 
 def is_near(one: float, other: float) -> bool:
     return abs(one - other) < ROUNDING_SECONDS
+
+
+def played_before(at: float, heard: list[tuple[str, Stretch]]) -> list[tuple[str, Stretch]]:
+    return [(id, (start, min(end, at))) for id, (start, end) in heard if start < at]
 
 
 def read(frame: Frame | None, before: float = float("inf")) -> bool:

@@ -203,6 +203,17 @@ def turns(call: Observed) -> None:
         demand(len(wordless) <= len(speech) + len(commits), "history.phantom_turn", detail)
 
 
+def nothing_blank(call: Observed) -> None:
+    """A response that had neither words, calls nor sound is no entry, and nor is its cut."""
+    audible: set[str] = set()
+    for entry in call.state.history:
+        if isinstance(entry, en.AssistantEntry):
+            demand(entry.parts or entry.audio_ms, "history.phantom_turn", f"{entry} holds nothing")
+            audible.update([entry.id] if entry.text or entry.audio_ms else [])
+        elif isinstance(entry, en.CutEntry):
+            demand(entry.response_id in audible, "history.phantom_turn", f"{entry} cuts nothing")
+
+
 def _spoken_words(call: Observed) -> list[list[str]]:
     return [words(turn.text) for turn in user_turns(call) if turn.spoken]
 
@@ -218,6 +229,7 @@ def doubled_speech(call: Observed) -> None:
         if call.provider_of(item) == "gpt-live":  # the caller spoke on right behind a repeat
             others = {word for turn in recorded if {*turn} <= {*heard} for word in turn}  # pauses can split the first
             runs_on = any(turn[: len(heard)] == heard != turn for turn in recorded) and others == {*heard}
+            runs_on |= any(heard[0] in turn[1:] for turn in recorded)  # or what is repeated began within a turn
             is_excused = runs_on and call.excuse("short_pause")
         else:
             is_excused = transcript_may_have_shifted(call, item) and call.excuse("unmarked_transcript")

@@ -189,3 +189,30 @@ def guesses(call: Observed) -> None:
     named = {id for id, frame in starts.items() if id and "'client_event_id': 'ask" in frame}
     for start in call.logged(turnlog.events.ResponseStarted) if not call.goes_on_without_us else ():
         demand(not (start.guessed and start.response_id in named), "reply.inferred", f"{start} was no guess")
+
+
+def announced(call: Observed) -> None:
+    """`replies()` has the reply to each input and to the caller's words, and none for a cough."""
+    app, ev = call.app, turnlog.events
+    if app.process or app.error:  # either ends that stream early
+        return
+    streamed = Counter(reply.status for reply in app.replies)
+    for reply in (sent.reply for sent in app.inputs if sent.reply):
+        whole = (each for each in app.replies if {*reply.response_ids} <= {*each.response_ids})
+        alike = (reply.status, "answered") if reply.status == "silent" else (reply.status,)  # it may have joined late
+        demand(any(each.status in alike for each in whole), "reply.announced", f"{reply} is not among {streamed}")
+    said: set[str] = set()
+    ignored: set[str] = set()
+    for event in (record.event for record in app.records):
+        match event:
+            case ev.TranscriptExtended() | ev.TranscriptRevised() | ev.TranscriptEnded():
+                said.update([event.turn_id] if (event.text or "").strip() else [])
+            case ev.ReplyGivenUp(causes, "silent", response_id=None):
+                ignored |= said.intersection(causes)
+    is_shown = streamed["silent"] or any(reply.response_ids for reply in app.replies)
+    demand(is_shown or not ignored, "reply.announced", f"{ignored} got no answer, and the app was not told")
+    with_content = {entry.id for entry in call.state.history if isinstance(entry, AssistantEntry)}
+    empty = Counter[str](reply.status for reply in app.replies if with_content.isdisjoint(reply.response_ids))
+    inputs = sum(queued.respond for queued in call.logged(ev.InputQueued))
+    for status, most in (("silent", inputs + len(said)), ("interrupted", inputs), ("closed", inputs)):
+        demand(empty[status] <= most, "reply.announced", f"{empty[status]} empty replies are {status}, to nobody")

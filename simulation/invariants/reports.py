@@ -12,7 +12,7 @@ from turnlog.projections.latency import Latency, latency_of
 from turnlog.projections.silences import Silence, Silences, Stretch
 from turnlog.projections.steering import Control, controls
 from turnlog.projections.summary import Summary, condensed, summarise
-from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand, is_near
+from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand, is_near, played_before
 from turnlog.simulation.invariants.stages import Stages
 
 ev = turnlog.events
@@ -52,35 +52,25 @@ class Reports:
             demand((silence.ended == "error") == bool(self._app.error), "report.silence", f"{silence} did not end so")
         demand(all(silence.ended != "closed" for silence in fold.done), "report.silence", "nobody is said to hang up")
         Stages(self._call, fold.timeline.done).check(explain(records), fold.done)
-        keeps_pace = not (self._app.played or any(self._app.interruptions.values()))
         until = min(records[-1].at, self._call.left_at - _STEP_SECONDS)
-        if keeps_pace and (heard := self._heard(until)):
+        if self._call.listener_keeps_pace and (heard := played_before(until, self._call.heard())):
             pieces = sp.only(sp.Playback, fold.timeline.done)
-            self._playback(_before(until, [(piece.id, (piece.start, piece.end)) for piece in pieces]), heard)
+            self._playback(
+                played_before(until, [(piece.id, (piece.start, piece.end)) for piece in pieces]), heard, until
+            )
             self._silences(fold.done, [stretch for _, stretch in heard], until)
             self._controls(records, steered, heard, until)
             self._playback_waits(heard, until)
-
-    def _heard(self, until: float) -> list[tuple[str, Stretch]]:
-        """The listener plays each chunk at once, or behind what it has."""
-        app, heard, quiet_at = self._app, list[tuple[str, Stretch]](), 0.0
-        for at, chunk in zip(app.chunk_times, app.chunks, strict=True):
-            if not chunk.clear:
-                start = max(at, quiet_at)
-                quiet_at = start + len(chunk.data) / app.session.output_format.bytes_per_ms / 1000
-                heard.append((chunk.response_id, (start, quiet_at)))
-            elif not chunk.data:
-                heard, quiet_at = _before(at, heard), at
-        return _before(until, heard)
 
     def _first_given(self, response_ids: Container[str]) -> float | None:
         chunks = zip(self._app.chunk_times, self._app.chunks, strict=True)
         return next((at for at, chunk in chunks if chunk.data and chunk.response_id in response_ids), None)
 
-    def _playback(self, pieces: list[tuple[str, Stretch]], heard: list[tuple[str, Stretch]]) -> None:
+    def _playback(self, pieces: list[tuple[str, Stretch]], heard: list[tuple[str, Stretch]], until: float) -> None:
         for id in sorted({id for id, _ in (*heard, *pieces)}):
             truly, shown = ([stretch for whose, stretch in each if whose == id] for each in (heard, pieces))
-            is_as_long = abs(_seconds(truly) - _seconds(shown)) < 0.02  # a converter keeps its last samples back
+            may_hide = _UNLOGGED_BREAK_SECONDS * any(end == until for _, end in shown)
+            is_as_long = -0.02 < _seconds(shown) - _seconds(truly) < 0.02 + may_hide  # a converter keeps samples back
             is_in_place = _seconds(truly) - _overlap(truly, shown) < _UNLOGGED_BREAK_SECONDS * max(1, len(shown))
             demand(is_as_long and is_in_place, "report.playback", f"{id} was heard in {truly}, not in {shown}")
 
@@ -216,10 +206,6 @@ def _figures(summary: Summary, silences: list[Silence], records: list[turnlog.Re
         ((summary.seconds, summary.outcome), (records[-1].at, getattr(records[-1].event, "reason", ""))),
     ):
         demand(shown == right, "report.summary", f"{shown} should be {right} in {summary}")
-
-
-def _before(at: float, heard: list[tuple[str, Stretch]]) -> list[tuple[str, Stretch]]:
-    return [(id, (start, min(end, at))) for id, (start, end) in heard if start < at]
 
 
 def _seconds(stretches: Iterable[Stretch]) -> float:

@@ -75,7 +75,11 @@ def _known_to_be_over(call: Observed, response: Response, ended: Frame) -> float
 
 
 def _speech(call: Observed, spans: list[sp.Speech]) -> None:
-    """Where voice detection marks each turn, its span runs from the one mark to the other."""
+    """Where voice detection marks each turn, its span runs from the one mark to the other. A commit ends one."""
+    commits = ((r.at, r.event.turn_id) for r in call.app.records if isinstance(r.event, turnlog.events.InputJoined))
+    for at, turn_id in commits if not call.app.process else ():
+        is_late = any(span.id == turn_id and span.end > at + ROUNDING_SECONDS for span in spans)
+        demand(not is_late, "report.span", f"{turn_id} was committed at {at:g}, and goes on in {spans}")
     if call.push_to_talk or not {*call.world.providers} <= {"openai", "azure"}:
         return
     frames = [(at, frame.payload) for at, frame in call.world.reads if isinstance(frame.payload, dict)]

@@ -108,7 +108,8 @@ def notes(call: Observed) -> None:
         demand(is_answered <= count <= 1, "steer.keys", f"{sent.text} is in history {count} times")
     own = {sent.id for sent in call.app.inputs}
     presses = [event for event in call.logged(ev.InputQueued) if event.id not in own and _is_keys(event)]
-    demand(all(e.respond for e in presses) or call.provider == "xai", "steer.keys", "the caller's keys got no reply")
+    is_right = all(event.respond != (call.provider == "xai") for event in presses)  # which tells its model itself
+    demand(is_right, "steer.keys", f"the caller's keys got no reply, or two: {presses}")
     logged = "".join(getattr(event.content, "text", "") for event in presses)
     pressed = "".join(key for frame, key in call.truth.keys if frame.read)
     demand(logged == pressed or call.app.process, "steer.keys", f"{pressed} was pressed, and the log has {logged}")

@@ -118,7 +118,9 @@ def settled(call: Observed) -> None:
 
 def voice_was_told(call: Observed) -> None:
     """GPT-Live's voice has a context of its own, and cannot speak to what only its backend was sent."""
-    told = {word for item in call.truth.items if item.kind == "context" for word in words(item.text)}
+    appended = [item.text for item in call.truth.items if item.kind == "context"]
+    demand(all(appended), "wire.duplicate", "the provider was given context with no text")
+    told = {word for text in appended for word in words(text)}
     for sent in _typed(call) if call.world.providers == ["gpt-live"] else ():
         is_answered = sent.reply and sent.reply.status == "answered"
         demand(not is_answered or words(sent.text or "")[0] in told, "wire.lost", f"the voice never got {sent.text}")

@@ -9,6 +9,7 @@ from defects import DEFECTS
 import turnlog
 from turnlog.core.audio.playback import Playback
 from turnlog.core.audio.speaker import Speaker
+from turnlog.core.engine.watchdog import Watchdog
 from turnlog.simulation.explore import search
 from turnlog.simulation.explore.run import shrink
 from turnlog.simulation.findings import script as do
@@ -92,6 +93,15 @@ def test_a_hosted_call_that_is_approved_without_the_app_is_judged():
         call.session._runtime.pump()
         with pytest.raises(Violation, match=r"tool\.approval"):
             call.finish()
+
+
+def test_a_move_while_a_message_awaits_its_verdict_is_judged(monkeypatch):
+    monkeypatch.setattr(Watchdog, "is_stalled", lambda _, now, seconds, heard_until: 8 <= now < 8.4)
+    with pytest.raises(Violation, match="a check held it up"), Call("openai", guardrail={"timeout": 600}) as call:
+        call.send()
+        call.advance(8)
+        call.send()
+        call.advance(1)
 
 
 def test_audio_is_owed_again_after_blocked_speech(monkeypatch):
