@@ -297,6 +297,8 @@ class Obligations(Fold):
         if event.continued_as in self.causes():
             for debt in self._waiting_on([event.turn_id]):
                 debt.waits_on.append(event.continued_as)
+        elif event.continued_as and event.turn_id in self._debts:
+            self._debts[event.turn_id].has_words = False  # they go on in a turn whose reply is its commit's
         self._withdraw(event.turn_id, "silent", None)
 
     @on(ev.SessionEnded)
@@ -318,9 +320,9 @@ class Obligations(Fold):
     def _blocked(self, event: ev.Blocked) -> None:
         id = event.subject_id
         self._unchecked.discard(id)
-        if id in self._debts and self._debts[id].kind == "tool":
-            return  # the model is told that the result was withheld, and answers that
         entry, generation = self._history.response(id), self._generations.get(id)
+        if not entry and id in self._debts and self._debts[id].kind == "tool":
+            return  # the model is told that the result was withheld, and answers that
         if generation:
             generation.blocked = True
         causes = [

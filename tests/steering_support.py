@@ -66,7 +66,8 @@ class Steered(ScriptedCall):
     def crash(self, **settings):
         """Another process resumes the call from what the store has now."""
         store = MemoryStore(self.session.log.read())
-        self.world.pipe.server.disconnect()
+        if self.connected:
+            self.world.pipe.server.disconnect()
         self.world.pipe = None
         self._handler.cancel()
         self.world.advance(4)

@@ -48,6 +48,10 @@ _GO_ON = "Carry the conversation on."
 _STOP = "What you were just saying was cut off. Leave the rest unsaid, without remark, and carry on at the next turn."
 
 
+def _is_moderation(problem: Problem) -> bool:
+    return "moderation" in f"{problem.code} {problem.message}".lower() or "content" in problem.code
+
+
 class LiveAdapter(Port):
     """A connection begins a session with a seed, forks a stored one, or attaches to a call that outlives it.
 
@@ -250,7 +254,7 @@ class LiveAdapter(Port):
             self._start_refused(error)  # on an attached call, other errors ahead of the start are replayed ones
         elif problem.code == "response_input_buffer_full":
             self._out_of_room(problem)
-        elif "moderation" in f"{problem.code} {problem.message}".lower() or "content" in problem.code:
+        elif _is_moderation(problem) and not str(echo).startswith(("item", REQUEST_PREFIX)):
             self._voice.end_speech(problem)
         elif self._backend.refused(echo, problem):
             return

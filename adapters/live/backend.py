@@ -22,7 +22,7 @@ from turnlog.adapters.live.port import Port
 from turnlog.adapters.live.receipts import Receipts
 from turnlog.adapters.live.voice import Voice
 from turnlog.adapters.overloads import Overloads, may_pass
-from turnlog.core.adapter import DELEGATE
+from turnlog.core.adapter import DELEGATE, Ending, Failed
 from turnlog.core.calls import CallAssembler, Ref
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
@@ -72,7 +72,8 @@ class Backend:
         self._begun_earlier, self._came_back = set(port.link.past.worked_on), bool(port.link.past.frames_read)
         self._asked_earlier = port.link.past.requests
         # How many responses had begun when a drop or a timeout left a request unaccounted for.
-        self._lost_track_at = 0 if self._came_back else None
+        is_in_doubt = not {*port.link.owed()}.isdisjoint(chain(*self._asked_earlier))
+        self._lost_track_at = 0 if self._came_back and is_in_doubt else None
         awaited = list(port.link.awaited_calls()) if port.setup.call_id else []
         self.open_calls = set(awaited)  # with `delegate=`, the delegations that the app has
         for id, response in port.link.lifecycle.responses.items():
@@ -166,6 +167,9 @@ class Backend:
             return barrier  # it is about an earlier request, which a further response was taken to answer
         if self._lost_track_at == len(self._ids) and not barrier:
             request.continues = True  # we had asked already, and that work is still to begin
+            return True
+        if barrier and not (crossed or self._port.setup.call_id or self._port.following):
+            self._port.emit(Failed(Ending("provider_error", error)))  # it wants a result that we cannot give
             return True
         self._requests.remove(request)
         if crossed:

@@ -185,7 +185,8 @@ class Speech:
             self._responses.barge_in()
 
     def stopped(self, frame: wire.Frame) -> None:
-        if (known := self._turns.get(frame.item_id)) and known.stopped and self._reopens(known):
+        known = self._turns.get(frame.item_id)
+        if known and (known.stopped or not (known.committed or self.open)) and self._reopens(known):
             known.causes += self._responses.drop_premature(known.id)  # the second start was left out
         if self.open and self.detecting:
             self.open.stopped = True

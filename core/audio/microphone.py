@@ -3,6 +3,8 @@
 import math
 from collections import deque
 from collections.abc import Sequence
+from itertools import takewhile
+from typing import cast
 
 from turnlog.core import limits
 from turnlog.core.audio.loudness import is_loud
@@ -13,7 +15,7 @@ _PAUSE_MS = 2000  # longer than the silence that ends a turn
 
 
 class Microphone:
-    """A queue of audio, with marks where a commit or a clear has to go in between."""
+    """A queue of audio, with marks where a commit, a clear or the change to push-to-talk has to go in between."""
 
     def __init__(self, format: AudioFormat, batch_ms: int) -> None:
         self.bytes_per_ms = format.bytes_per_ms
@@ -21,7 +23,7 @@ class Microphone:
         self._batch_ms = batch_ms
         self.batch_bytes = int(batch_ms * format.bytes_per_ms)
         self.capacity = int(limits.MIC_BACKLOG_SECONDS * 1000 * format.bytes_per_ms)
-        self.queue: deque[bytes | str] = deque()  # audio, or the id of a commit or clear
+        self.queue: deque[bytes | str] = deque()  # audio, or the id of such an input
         self.size = 0
         self.repeated_bytes = 0  # at the head of the queue: an earlier connection was sent them too
         self.has_news = False  # audio has come since the last commit or clear
@@ -32,6 +34,7 @@ class Microphone:
         self._encoding = format.encoding
         self._sample_bytes, self._half_sample = format.sample_bytes, b""
         self._whole_repeat: list[bytes | str] = []  # what was put back, until any of it goes
+        self._end_of_detection = ""  # a mark
         self._quiet_bytes = 0
         self._is_behind = False  # an outage has left a backlog
 
@@ -85,6 +88,17 @@ class Microphone:
         self.end_batch()
         self.queue.append(id)
         self.has_news = False
+
+    def end_detection(self, update_id: str) -> None:
+        """What comes from now on is pushed, and waits for a connection that takes it so."""
+        self.mark(update_id)
+        self._end_of_detection = update_id
+
+    def left_to_detect(self) -> list[bytes]:
+        """The audio ahead of that, unless a commit or a clear has been asked for around it."""
+        marks = [item for item in self.queue if isinstance(item, str)]
+        ahead = takewhile(lambda item: isinstance(item, bytes), self.queue) if marks == [self._end_of_detection] else ()
+        return cast(list[bytes], [*ahead])
 
     @property
     def has_loss_to_log(self) -> bool:

@@ -25,10 +25,9 @@ from turnlog.core.engine.sender import Sender, is_retold
 from turnlog.core.engine.watchdog import Watchdog
 from turnlog.core.errors import LimitError
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import AudioChunk, Clear, Commit, Content, ImageRef, Message, Problem, Setup, Update
+from turnlog.core.log.values import AudioChunk, Clear, Commit, Content, ImageRef, Json, Message, Problem, Setup, Update
 from turnlog.core.state.ledger import Ledger
-
-_ENDLESS_ROUNDS = Problem("too_many_tool_rounds", "the model went on calling tools when it had to answer in words")
+from turnlog.core.state.rounds import ENDLESS_ROUNDS
 
 
 class Engine:
@@ -220,28 +219,37 @@ class Engine:
         return self.ledger.store_image(data, media_type)
 
     def update(self, setup: Setup) -> None:
-        if setup != self.setup:
-            if self.setup.turn_detection and not setup.turn_detection:
-                self.microphone.has_news = False  # no button is being held
-            self.queue(Update(), False)
-            self.ledger.record(ev.SessionConfigured(setup))
+        if setup == self.setup:
+            return
+        id, connection = self.queue(Update(), False), self.connection
+        if self.setup.turn_detection and not setup.turn_detection:
+            if not connection or connection.adapter.setup.turn_detection:
+                if connection and not setup.call_id:
+                    self._close_detected_turn(self.setup.turn_detection)
+                self.microphone.end_detection(id)
+            self.microphone.has_news = False  # no button is being held
+        self.ledger.record(ev.SessionConfigured(setup))
+
+    def _close_detected_turn(self, detection: Json) -> int:
+        """It ends only at silence, and the app may send no more audio. Returns the bytes of silence."""
+        size = self.setup.input_format.size_of(detection.get("silence_duration_ms", 500) + 1000)
+        self.microphone.end_batch()
+        self.microphone.add(self.setup.input_format.silence(size))
+        return size
 
     def mute(self, on: bool) -> None:
-        """Voice detection ends a turn only at silence, and the app may send no more audio."""
         if on == self.ledger.controls.muted:
             return
         self.ledger.record(ev.MicrophoneMuted(on))
         if self.connection and self.connection.phase is OPEN and not self.connection.congested:
             self.microphone.take_back(self._padding)  # a provider that takes audio in real time would hear speech late
         self._padding = 0
-        format, detection = self.setup.input_format, self.setup.turn_detection
+        detection = self.setup.turn_detection
         if on and self.microphone.has_news and detection is None:
             self.queue(Commit(), True)
             self._intake.commit = None  # a request that follows is not for this speech
         elif on and self.microphone.has_news and detection:
-            self.microphone.end_batch()
-            self._padding = format.size_of(detection.get("silence_duration_ms", 500) + 1000)
-            self.microphone.add(format.silence(self._padding))
+            self._padding = self._close_detected_turn(detection)
 
     def silenced(self, data: bytes) -> bytes:
         """What stands for the microphone's audio while `deaf`. With push-to-talk, silence would begin a turn."""
@@ -354,12 +362,14 @@ class Engine:
         self._watchdog.progress_at = self.clock.now
         self.director.tool_finished(call_id)
         if call.rounds_too_many > 2:  # where a result prompts the model by itself, nothing else stops it
-            ledger.record(ev.CallVoided(call_id, "failed", _ENDLESS_ROUNDS))
+            ledger.record(ev.CallVoided(call_id, "failed", ENDLESS_ROUNDS))
         ledger.finish_call(call_id, status, output)
         if call.rounds_too_many > 1:
-            ledger.give_up_on(call.response_id, "failed", _ENDLESS_ROUNDS, also=(call_id,))
+            ledger.give_up_on(call.response_id, "failed", ENDLESS_ROUNDS, also=(call_id,))
         if call.rounds_too_many > 2 and self.connection:
-            self._abandon(_ENDLESS_ROUNDS, self.connection)
+            self._abandon(ENDLESS_ROUNDS, self.connection)
+            if not self.setup.call_id:  # this one may do nothing more until it has the result
+                self.connection.rollover.at_next_pause(self.clock.now)
 
     def _abandon(self, error: Problem, connection: Connection) -> None:
         """The adapter forgets all that it was asked, so what has not been given up is asked for again."""

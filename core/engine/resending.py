@@ -244,6 +244,17 @@ class Resending:
         self._is_detected = setup.turn_detection is not None
         self._microphone.put_back(self._again)
         self._again = []
+        if not self._is_detected and (pieces := self._microphone.left_to_detect()):
+            self._commit_undetected(pieces)
+
+    def _commit_undetected(self, pieces: list[bytes]) -> None:
+        """The app changed to push-to-talk after this was said, so nothing else would end its turn."""
+        has_sound = any(is_loud(piece, self._encoding) for piece in pieces)
+        if self.awaited or (has_sound and not is_steady(pieces, self._encoding)):
+            self._microphone.queue[len(pieces)] = self._ledger.queue(Commit(), True)
+        else:
+            for _ in pieces:
+                self._microphone.pop()
 
     def give_up(self) -> None:
         """The deadline has passed. A turn that has words is told to the provider as text, as a seed would have."""

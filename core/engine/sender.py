@@ -71,7 +71,7 @@ class Sender:
     def _goes_with_audio(self, mark: Content) -> bool:
         """The caller's voice waits behind it. A clear joins nothing, and detected speech overtakes messages anyway."""
         detects = self._adapter.setup.turn_detection and self._ledger.connections.setup.turn_detection
-        return isinstance(mark, Clear) or bool(detects)
+        return isinstance(mark, Clear) or (isinstance(mark, Commit) and bool(detects))
 
     def _can_be_handed_on(self, call_id: str) -> bool:
         """The provider has a hosted call's result already, and the next connection is not told of a broken call."""
@@ -109,7 +109,8 @@ class Sender:
                 holds = request.given or not (frees_result or was_cut_unseen)
             else:
                 has_commit = self._microphone.has_marks and not self._goes_with_audio(Commit())
-                holds = not ((has_commit and not self._adapter.takes_direction()) or frees_result)
+                ends_turn = has_commit or awaits_detection(self._ledger, self._adapter)
+                holds = not ((ends_turn and not self._adapter.takes_direction()) or frees_result)
             if holds:
                 return earlier
         return None

@@ -15,7 +15,7 @@ from turnlog.core.state.connections import Connections
 from turnlog.core.state.controls import Controls
 from turnlog.core.state.lifecycle import Lifecycle
 from turnlog.core.state.outbox import Outbox
-from turnlog.core.state.rounds import Rounds
+from turnlog.core.state.rounds import ENDLESS_ROUNDS, Rounds
 
 CALLERS_ROLES = ("user", "keys")
 
@@ -102,6 +102,11 @@ class Ledger:
                 self.log.append(event)
             case ev.ResponseStarted(given=False):
                 self._hold("response", event.response_id)
+                self.log.append(event)
+            case ev.TranscriptEnded(turn_id=id):
+                is_new = id not in self.outbox.held and id not in self.rounds.blocked
+                if is_new and "input" in self._checked and (event.text or self.conversation.transcript(id)).strip():
+                    self._hold("input", id)
                 self.log.append(event)
             case ev.ResponseEnded():
                 self.log.append(structs.replace(event, audio_ms=round(self.audio_ms.pop(event.response_id, 0))))
@@ -246,6 +251,8 @@ class Ledger:
         if known := self.rounds.calls.get(event.call_id or ""):
             if known.response_id != event.response_id:
                 self.log.append(ev.CallRepeated(event.response_id, known.id))
+                if known.rounds_too_many > 1:
+                    self.give_up_on(event.response_id, "failed", ENDLESS_ROUNDS, also=(known.id,))
             return
         if isinstance(event, ev.CallAssembled) and len(self.rounds.unfinished) >= limits.OPEN_CALLS:
             raise LimitError(f"The provider left more than {limits.OPEN_CALLS} tool calls open.")

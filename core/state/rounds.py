@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from turnlog.core import limits
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, on
-from turnlog.core.log.values import Json, Request, Setup, ToolOutput
+from turnlog.core.log.values import Json, Problem, Request, Setup, ToolOutput
+
+ENDLESS_ROUNDS = Problem("too_many_tool_rounds", "the model went on calling tools when it had to answer in words")
 
 
 @dataclass(slots=True)
@@ -50,6 +52,10 @@ class Rounds(Fold):
         """Whether the model has had its rounds, and is to answer in words."""
         return len(self.in_a_row) >= limits.TOOL_ROUNDS
 
+    @property
+    def _too_many(self) -> int:
+        return max(0, len(self.in_a_row) - limits.TOOL_ROUNDS)
+
     @on(ev.SessionConfigured)
     def _configured(self, event: ev.SessionConfigured) -> None:
         self._setup = event.setup
@@ -87,7 +93,7 @@ class Rounds(Fold):
             event.response_id,
             event.response_id,
             offered=self._setup.delegate or any(tool.name == event.name for tool in tools),
-            rounds_too_many=max(0, len(self.in_a_row) - limits.TOOL_ROUNDS),
+            rounds_too_many=self._too_many,
             hosted=event.hosted,
             redacted=event.redacted,
         )
@@ -103,7 +109,7 @@ class Rounds(Fold):
     def _repeated(self, event: ev.CallRepeated) -> None:
         self.in_a_row[event.response_id] = None
         if call := self.calls.get(event.call_id):
-            call.response_id, call.voided = event.response_id, None
+            call.response_id, call.voided, call.rounds_too_many = event.response_id, None, self._too_many
 
     @on(ev.ApprovalRequested, ev.ApprovalDecided)
     def _approval(self, event: ev.ApprovalRequested | ev.ApprovalDecided) -> None:

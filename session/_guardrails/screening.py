@@ -29,6 +29,7 @@ from turnlog.projections.entries import AssistantEntry, BlockedEntry, UserEntry
 _SETTLE_SECONDS = 0.25
 _FIRST_WORD_SECONDS = 3  # how long a response waits for a transcript to begin
 _OPEN_SAMPLES = 4  # of one response; a checker that is further behind is spared the next
+_UNCHECKED = {"error": "The process stopped before the request had been checked. Ask for it again."}
 
 
 @dataclass(eq=False)
@@ -135,8 +136,16 @@ class Screening:
             elif self._still_guarded(id, "response"):
                 ahead = {*takewhile(id.__ne__, (e.id for e in entries if isinstance(e, UserEntry | AssistantEntry)))}
                 self._link(id, (each.id for each in unjudged if each.id in ahead))  # which it answered is not known
+                if self._redaction and self._response(id).answered:
+                    self._withhold_calls(id)
                 if id not in ledger.lifecycle.responses:  # one that is open is about to end, and be judged
                     self._judge_whole_response(id)
+
+    def _withhold_calls(self, response_id: str) -> None:
+        """The model made them on the real words, and a guardrail can now be shown only the stored ones."""
+        for call in list(self._ledger.rounds.unfinished.values()):
+            if call.response_id == response_id and not (call.started or call.hosted):
+                self._engine.finish_call(call.id, "not_run", _UNCHECKED)
 
     def _still_guarded(self, id: str, kind: Kind) -> bool:
         if not (guarded := kind in held_kinds(self._guardrails)):
@@ -190,8 +199,6 @@ class Screening:
     def _judge_speech(self, speech: _Speech, text: str) -> None:
         speech.over = True
         if text.strip() and not speech.objection:
-            if self._blocks("input") and speech.id not in self._ledger.outbox.held:
-                self._engine.record(ev.HeldForCheck(speech.id))  # so that a process that resumes the call asks again
             self._judge(speech.id, "input", self._guardrails, lambda: self._speech_check(speech, text))
         self._release_later(speech.id)
 

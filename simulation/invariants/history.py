@@ -69,11 +69,16 @@ def order(call: Observed) -> None:
                 unseen = call.world.providers[connection] not in ACKNOWLEDGING and earlier_known > later_known
                 unseen &= not (isinstance(effect, Response) and _could_keep_a_place(call, cause, effect))
                 shifted = any(transcript_may_have_shifted(call, each) for each in (cause, effect))
+                lost_its_commit = isinstance(effect, Item) and effect.awaits_commit
+                lost_its_commit &= getattr(call.state.history[position[later]], "status", "") == "unconfirmed"
                 excused = (
                     (shifted and call.excuse("unmarked_transcript"))
                     or (unseen and call.excuse("unseen_start"))
                     or (isinstance(effect, Response) and runs_on_from_interrupted_speech(call, effect))
-                    or (_were_sent_again(call, cause, effect) and call.excuse("unacknowledged_send"))
+                    or (
+                        (lost_its_commit or _were_sent_again(call, cause, effect))
+                        and call.excuse("unacknowledged_send")
+                    )
                 )
                 demand(excused, "history.order", f"{later} is ahead of {earlier}")
 

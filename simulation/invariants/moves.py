@@ -53,6 +53,8 @@ def causes(call: Observed) -> None:
                 opened_at = record.at
             case ev.Compacted() | ev.Blocked():
                 changed = True
+            case ev.CallVoided(error=error) if error and error.code == "too_many_tool_rounds":
+                changed = True
             case ev.SessionConfigured() if record.seq:
                 changed |= call.app.steers or not {*call.world.providers} <= {*ACKNOWLEDGING}
             case ev.ConnectionDropped(reason="rollover"):
@@ -119,10 +121,11 @@ def _is_about_to_end(call: Observed, opened_at: float, now: float) -> bool:
 
 def _demand_a_pause(call: Observed, opened_at: float, move: turnlog.Record) -> None:
     """It cuts off neither the model nor the caller, and leaves little to play, of which no cut could be told."""
+    handed_to_app = {event.call_id for event in call.logged(ev.CallAssembled)}  # such work outlives its connection
     for response in call.truth.responses if not call.timeouts else ():
         is_current = response.shown and opened_at + ROUNDING_SECONDS < response.shown.read_at < move.at - 1e-3
         is_cut = is_current and response.status == "lost" and not call.is_live_speech(response)
-        demand(not is_cut, "call.moved", f"a move at {move.at:g} cut off {response}")
+        demand(not is_cut or response.id in handed_to_app, "call.moved", f"a move at {move.at:g} cut off {response}")
     events = [record.event for record in call.app.records]
     for event in itertools.takewhile(lambda event: not isinstance(event, ev.ConnectionOpened), events[move.seq :]):
         demand(not (isinstance(event, ev.SpeechResent) and event.turn_ids), "call.moved", f"{move} led to {event}")

@@ -55,9 +55,9 @@ def asked_once(call: Observed) -> None:
     texts, shown = {sent.id: sent.text for sent in _typed(call)}, list[Item]()
     begun: set[str] = set()  # a request for these is only logged
     for event in (record.event for record in call.app.records) if call.goes_on_without_us else ():
-        if isinstance(event, ev.ResponseStarted) and event.response_id in work:
-            shown += () if event.answers else work[event.response_id].answers
-            begun.update(event.answers)
+        if isinstance(event, ev.ResponseStarted):
+            shown += work[event.response_id].answers if event.response_id in work and not event.answers else ()
+            begun.update(event.answers if event.backend or event.response_id in work else ())
         elif isinstance(event, ev.ReplyRequested):
             again = [
                 id for id in {*event.causes} - begun if any(id == i.call_id or texts.get(id) == i.text for i in shown)

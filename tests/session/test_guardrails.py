@@ -357,3 +357,13 @@ def test_the_work_of_a_check_grows_no_faster_than_the_conversation():
 
     small, medium, large = map(lines_run, (50, 100, 200))
     assert 0 < large - medium <= 2.05 * (medium - small)
+
+
+def test_a_response_with_a_broken_call_is_blocked_like_any_other():
+    with Call("gemini", guardrail=RESPONSE) as call:
+        sent = model_says(call, "The password is hunter2.", end=False)
+        call.provider.garble_call()
+        while not call.open_checks:
+            call.provider.proceed()
+        call.check_flags()
+        assert (sent.reply.status, sent.reply.text) == ("blocked", "")

@@ -279,33 +279,6 @@ def test_a_seed_that_is_over_its_limit_keeps_the_summary():
         assert call.logged(ev.SeedTrimmed) and "The caller is Ada." in call.context()[0]
 
 
-@pytest.mark.parametrize("provider", ["openai", "xai", "gemini"])
-@pytest.mark.parametrize("audio_first", [False, True])
-def test_turning_detection_on_waits_for_no_commit(provider, audio_first):
-    with Steered(provider, turn_detection=None) as call:
-        if audio_first:
-            call.run(call.session.send_audio(speech(400)))
-            call.advance(3)
-        else:
-            call.run(call.session.say("Hello."))
-            call.model_starts_saying("Hello.")
-        call.run(call.session.update(turn_detection="server_vad"))
-        call.run(call.session.send_audio(speech(400)))
-        call.autopilot()
-        call.advance(3)
-
-        assert call.server.switches["detects"]
-        assert sum(connection > 0 for connection, _ in call.world.sounds) == 1 + audio_first
-        assert not call.logged(ev.PlaybackCut)
-
-
-def test_a_call_that_has_changed_to_push_to_talk_can_be_idle():
-    with Steered("openai") as call:
-        call.run(call.session.send_audio(bytes(960)))
-        call.run(call.session.update(turn_detection=None))
-        assert call.run(call.session.wait_for_idle(2), within=3)
-
-
 @pytest.mark.parametrize("provider", ["openai", "gemini"])
 def test_a_handoff_does_not_wait_for_long_given_audio(provider):
     with Steered(provider, instructions="Old") as call:

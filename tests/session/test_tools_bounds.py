@@ -12,8 +12,12 @@ import pytest
 from tool_support import begin, everywhere, finish, model_calls, on_real_loop, outcomes, run_once, statuses
 
 import turnlog
+from turnlog import events as ev
 from turnlog._tools.runner import CLEANUP_SECONDS
 from turnlog.core.limits import TOOL_ROUNDS
+from turnlog.core.log.values import Clock, Request
+from turnlog.core.state.ledger import Ledger
+from turnlog.projections.state import Projections
 from turnlog.simulation.world.call import Call
 
 
@@ -210,6 +214,34 @@ def test_a_model_that_calls_tools_without_end_is_stopped(provider):
         assert sent.reply.status == "answered" or sent.reply.error.code == "too_many_tool_rounds"
         model_calls(call, ("again", {}))
         assert len(runs) == TOOL_ROUNDS + 1
+
+
+def test_a_model_that_was_left_without_a_result_answers_the_next_question():
+    async def again():
+        pass
+
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", tools=[again]) as call:
+        call.send()
+        for _ in range(TOOL_ROUNDS + 3):
+            call.provider.begin()
+            call.provider.call([("again", {})])
+            call.advance(0.3)
+        sent = call.send()
+        call.heal()
+        assert sent.reply.status == "answered"
+
+
+def test_a_model_that_repeats_one_call_id_without_end_is_stopped():
+    ledger = Ledger(Clock(), state := Projections())
+    question = cause = ledger.queue(Request(), True)
+    for number in range(TOOL_ROUNDS + 2):
+        assert question not in state.obligations.settled
+        ledger.record(ev.ResponseStarted(id := f"resp_{number}", (cause,)))
+        ledger.record(ev.CallAssembled(id, "call_0", "again", {}))
+        ledger.record(ev.ResponseEnded(id, "completed", (cause,)))
+        ledger.finish_call(cause := "call_0", "ok", None)
+    assert state.obligations.settled[question].error.code == "too_many_tool_rounds"
+    assert not state.causes()
 
 
 def test_a_model_that_is_past_its_rounds_is_told_to_answer_and_can():

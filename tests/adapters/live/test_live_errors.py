@@ -27,10 +27,11 @@ from live_support import (
 
 from turnlog.core.adapter import Failed
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import Problem
+from turnlog.core.log.values import Problem, Request
 
 BARRIER = "function_call_outputs_required"
 CAME_BACK = [ev.FramesRead(("old",))]
+HAD_ASKED = [*CAME_BACK, ev.InputQueued("a", Request(), respond=True), ev.ReplyRequested(("a",))]
 UNDER_WAY = [*CAME_BACK, ev.ResponseStarted("r", ("a",), backend=True)]
 WORKED_ON = [*UNDER_WAY, ev.ResponseEnded("r", "completed", ("a",), final=False)]
 ASKED = (asks("a"), ["> create"])
@@ -65,7 +66,12 @@ TABLES = {
         ([delegates("r", "other"), calls("c")], ["start r", "call.assembled"]),
         (error(BARRIER), ["reply.request_lapsed"]),
     ],
-    "and otherwise an earlier one's": [ASKED, ([error(BARRIER), 3], []), (error(BARRIER, "$ask"), ["refused a: "])],
+    "and otherwise an earlier one's": [ASKED, ([error(BARRIER), 3], []), (error(BARRIER, "$ask"), ["redial"])],
+    "a refusal for its content is the message's, and not the speech's": [
+        SPEAKING,
+        ([types("a"), error("content_filter", "$item")], ["> item.create", "> update", "input.rejected"]),
+    ],
+    "or the request's": [ASKED, (error("content_filter", "$ask"), ["refused a: "])],
     "a request that a call crossed can be refused for another reason": [
         ASKED,
         ([delegates("r", "other"), calls("c")], ["start r", "call.assembled"]),
@@ -163,15 +169,17 @@ ATTACHED = {
         [([asks("a"), delegates("s"), backend("completed", "s")], ["start s", "over s: a"])],
     ),
     "a refusal shows that our last connection had asked already": (
-        CAME_BACK,
+        HAD_ASKED,
         [
             ASKED,
             ([error("odd", "$ask"), 3], []),
             ([backend("created", "r"), backend("completed", "r")], ["start r", "over r: a"]),
         ],
     ),
-    "unless work has been seen since": (
-        CAME_BACK,
+    "unless it had not": (CAME_BACK, [ASKED, (error("odd", "$ask"), ["refused a: "])]),
+    "a call that cannot move gives up at a barrier": ([], [ASKED, (error(BARRIER, "$ask"), ["refused a: "])]),
+    "a refusal is final once work has been seen": (
+        HAD_ASKED,
         [*WORKING, DONE, (requests("b"), ["> create"]), (error("odd", "$ask"), ["refused b: "])],
     ),
     "a barrier may be about calls that were made while we were away": (

@@ -315,3 +315,16 @@ def test_the_late_end_of_work_that_was_taken_for_over_is_billed_and_ends_no_othe
         call.advance(7.5)
         call.provider.announce_queued()
     assert call.session.usage.responses == 2
+
+
+def test_a_question_that_was_taken_for_the_voices_own_work_is_not_asked_again():
+    variants = {"gpt-live": {"azure": True, "idle_frames": False}}
+    with Call("azure-gpt-live:gpt-live-1", variants=variants, call_id="rtc_1") as call:
+        call.provider.speak_unprompted()
+        call.send_pages()
+        do.play(call, "user_starts user_stops delegate give_way backend_begin finish")
+        call.send()
+        call.provider.backend_begin()
+        call.drop()
+        do.play(call, "backend_finish backend_begin call")
+    assert sum('"response.create"' in str(frame) for frame in call.world.written) == 3

@@ -10,6 +10,7 @@ from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
 
 LONG = "Let me look that up for you, it will only take a moment."
+PAST = [{"role": "user", "content": "h1x"}, {"role": "assistant", "content": "h2x"}]
 
 
 @pytest.mark.parametrize("model", ["openai", "voice-live", "xai"])
@@ -273,3 +274,35 @@ def test_a_cough_does_not_take_the_late_transcript_of_the_speech_right_behind_it
         call.provider.user_starts("Hello")
         do.play(call, "user_stops begin call")
     assert [text for text, _ in do.turns(call)] == ["", "Hello"]
+
+
+def test_a_turn_that_goes_on_unannounced_behind_a_clear_gets_the_answer_to_it():
+    variants = {"xai": {"transcribes_cleared": True}}
+    with Call("xai", variants=variants) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops begin user_goes_on begin_early")
+        call.clear_audio()
+        call.provider.user_goes_on_unannounced()
+        wait = call.wait()
+    assert wait.reply.status == "answered"
+
+
+def test_pushed_speech_whose_commit_never_arrived_is_unconfirmed():
+    model, variants = "gemini:gemini-2.5-flash-native-audio-latest", {"gemini": {"every_turn_completes": False}}
+    with Call(model, variants=variants, turn_detection=None, history=PAST) as call:
+        call.send_audio()
+        call.provider.begin()
+        call.congest()
+        call.commit_audio()
+        do.play(call, "call notice_speech transcribe_rest expire")
+    assert call.session.history[2].status == "unconfirmed"
+
+
+def test_a_delegation_that_the_app_has_outlives_a_planned_move():
+    with Call("gpt-live", steers=True, delegate=True) as call:
+        asked = call.send()
+        call.steer.compact(0, given=True)
+        call.advance(0.1)
+        call.steer.play()
+        call.provider.delegate()
+    assert asked.reply.status == "answered"
