@@ -183,6 +183,9 @@ class GeminiAdapter(Port):
         if frame.error:
             self._error(Problem(frame.error.status, frame.error.message))
 
+    def note_gap(self) -> None:
+        self.replies.note_gap()
+
     def _content(self, content: wire.ServerContent, parts: Iterable[wire.Part], audio: list[bytes]) -> None:
         replies = self.replies
         if content.input_transcription and content.input_transcription.text:

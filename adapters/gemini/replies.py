@@ -46,6 +46,7 @@ class Generation:
     generated: bool = False  # it is whole, so a cut that follows does not make it interrupted
     may_be_no_answer: bool = False  # but the rest of the calling turn; only silence tells which
     unheard: bool = False  # the listener gets no more of it, though its turn stays open for as long as it would play
+    may_have_ended: bool = False  # a frame was unreadable when only its turn's end was due
     calls: int = 0  # how many it has made
     parts: dict[tuple[str, int], int] = field(default_factory=dict)  # by source, and the calls ahead of it
 
@@ -171,6 +172,8 @@ class Replies:
     def spoken(self, text: str) -> None:
         """A transcript can trail its turn's end (Google's SDK), and would begin a generation that nothing ends."""
         prompts, speech = self._prompts, self._speech
+        if not common.follows_on(text):
+            self._end_if_overtaken()
         is_in_turn = self.current or self._abandoned or self._caller or (prompts.owed and not speech.speaking)
         may_be_prompted = prompts.due or prompts.carried or prompts.guessing or speech.may_be_unseen
         if is_in_turn or not self._latest:
@@ -192,12 +195,14 @@ class Replies:
 
     def audio(self, data: bytes) -> None:
         """An answer's transcript never comes behind its audio (recorded), so bare audio is still the caller's."""
+        self._end_if_overtaken()
         generation = self.current or self.generation()
         generation.spoke = self._closes_call = True
         generation.trailed = self._calls.awaited_by(generation.id)
         self._port.events.append(AudioReceived(generation.id, data))
 
     def calls(self, calls: list[wire.FunctionCall]) -> None:
+        self._end_if_overtaken()
         if not calls:
             problem = Problem("calls_missing", "the model's tool call held no calls")
             self._port.emit(ev.CallRejected(self.generation().id, problem))
@@ -211,6 +216,15 @@ class Replies:
             self._port.emit(ev.UsageReported(bill.usage(), id or self._abandoned or self._latest))
 
     # Boundaries
+
+    def note_gap(self) -> None:
+        if self.current and (self.current.generated or self._cut):
+            self.current.may_have_ended = True
+
+    def _end_if_overtaken(self) -> None:
+        """More output has come, so the unreadable frame was the turn's end."""
+        if self.current and self.current.may_have_ended:
+            self.turn_complete(wire.NO_CONTENT, None)
 
     def generation_complete(self) -> None:
         if generation := self.current:

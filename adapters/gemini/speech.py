@@ -125,6 +125,9 @@ class Speech:
             if last.text.strip().startswith(text.strip()):
                 return None
             last.repeated = "" if self._marked else None  # there, the words become that turn's
+        is_late = turn and port.clock.now - turn.stopped_at > port.profile.silent_seconds
+        if turn and is_late and turn.text and text.strip() == turn.text.strip():
+            return None  # the stall was behind another reply, so this turn was never given up
         if turn is None and last and self._marked:
             self._extend_ended(last, text)
             return None

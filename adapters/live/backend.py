@@ -68,6 +68,7 @@ class Backend:
         self._overloads = Overloads(port)
         self._requests: list[_Request] = []
         self._echoed = False  # this server returns our event ids, so work without one is not from our request
+        self._has_gap = False
         self.has_message = False  # one that no request has followed
         self._begun_earlier, self._came_back = set(port.link.past.worked_on), bool(port.link.past.frames_read)
         self._asked_earlier = port.link.past.requests
@@ -248,6 +249,9 @@ class Backend:
         if (rest := self._abandoned) and not (work or event.response):
             work = self._start(rest.wire_id, rest.delegation, [])
         self._abandoned = None
+        continuation = next((request for request in self._requests if request.continues), None)
+        if continuation and self._has_gap and not (work or event.response or event.type == "error"):
+            work = self._start(None, delegation, self._grant(continuation), guessed=True)  # its start was unreadable
         if work and work.queued and wire_id in (None, work.wire_id or wire_id):
             work.queued = False
             for waiting in self._requests if self._came_back else ():
@@ -295,6 +299,7 @@ class Backend:
         self._note_calls(work, events)
 
     def note_gap(self) -> None:
+        self._has_gap = True
         for work in self._working:
             work.assembler.note_gap()
 

@@ -92,9 +92,9 @@ class Requests:
             return self._claim(request)
         return None
 
-    def claim_by_order(self, metadata: Json | None, *, in_doubt: bool) -> Request | None:
+    def claim_by_order(self, metadata: Json | None, *, in_doubt: bool, start_was_read: bool) -> Request | None:
         """One that may be the provider's own does not show that the items ahead of the request have arrived."""
-        could_be_ours = self._port.following or not (self._names_return or metadata)
+        could_be_ours = self._port.following or not ((self._names_return and start_was_read) or metadata)
         if not (self.outstanding and could_be_ours):
             return None
         self._guessed = self._claim(self.outstanding[0], in_doubt)

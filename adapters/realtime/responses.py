@@ -79,11 +79,11 @@ class Responses:
         if frame.response and frame.response.id not in self._ids:
             self._start(frame.response)
 
-    def _start(self, announced: wire.Response) -> _Response:
+    def _start(self, announced: wire.Response, *, start_was_read: bool = True) -> _Response:
         port, id = self._port, self._port.fresh_id(announced.id or self._port.new_id("resp"))
         response = _Response(id, announced.id, CallAssembler(id))
         self._end_empty()
-        self._attribute(response, announced.metadata)
+        self._attribute(response, announced.metadata, start_was_read)
         self._requests.response_began()
         for late in [each for each in self._recent.values() if each.given_up]:
             self._truncate_given_up(late)  # its end may never come
@@ -97,7 +97,7 @@ class Responses:
         port.emit(ev.ResponseStarted(id, response.answers, guessed=response.answers if response.inferred else ()))
         return response
 
-    def _attribute(self, response: _Response, metadata: Json | None) -> None:
+    def _attribute(self, response: _Response, metadata: Json | None, start_was_read: bool) -> None:
         response.otherwise, self.overdue = () if metadata else self.overdue, ()
         may_owe_more, self._may_owe_more = self._may_owe_more, False
         is_late = response.otherwise and self._speech.commit_is_unheard()
@@ -112,7 +112,9 @@ class Responses:
         else:
             may_replace = self.active and self._port.profile.eager_turns  # an early reply, whose end is late
             may_be_unasked = bool(response.otherwise or may_owe_more or may_replace or self._speech.may_start_a_reply())
-            response.guessed = self._requests.claim_by_order(metadata, in_doubt=may_be_unasked)
+            response.guessed = self._requests.claim_by_order(
+                metadata, in_doubt=may_be_unasked, start_was_read=start_was_read
+            )
             response.answers = response.guessed.answered if response.guessed else response.otherwise
             response.inferred = response.guessed is not None and (may_be_unasked or response.guessed.suspected)
 
@@ -121,7 +123,7 @@ class Responses:
             return response
         if wire_id is None:
             return self.active
-        return None if wire_id in self._ids else self._start(wire.Response(wire_id))
+        return None if wire_id in self._ids else self._start(wire.Response(wire_id), start_was_read=False)
 
     def _given_up(self, wire_id: str | None) -> _Response | None:
         response = self._recent.get(self._ids.get(wire_id, ""))

@@ -67,6 +67,8 @@ class Watchdog:
         taken = {cause for id, response in responses.items() for cause in (id, *response.answers)}
         taken |= ledger.rounds.calls.keys() if running else set()  # a result waits for the rest of its round
         behind = [at for cause, at in owed.items() if cause not in taken and (responses or cause not in asked)]
+        guarded = (id for id, request in ledger.conversation.directions.items() if not request.interruptible)
+        behind += [owed[id] for id in guarded if id in owed and id in taken]  # the caller is silenced, and cannot ask
         if behind and (responses or not asked.isdisjoint(owed)):
             self.stall_deadline = min(behind) + seconds / 2
         return now >= self.stall_deadline

@@ -37,6 +37,7 @@ class Purchases(Fold):
         self._billed_models: set[str] = set()
         self._awaited: dict[str, str] = {}  # responses that have ended since the last bill of tokens, and had none
         self._backend: set[str] = set()  # responses that work behind a voice
+        self._in_gap: set[str] = set()  # responses whose bill may have been in a frame that could not be read
         self._open: dict[str, bool] = {}  # responses, and whether each has had its bill
 
     def read(self, records: Sequence[Record]) -> None:
@@ -119,6 +120,10 @@ class Purchases(Fold):
         elif model not in self._billed_models:
             self.unbilled.setdefault(model, []).append(id)
 
+    @on(ev.FrameSkipped)
+    def _skipped(self, event: ev.FrameSkipped) -> None:
+        self._in_gap.update(self._open)
+
     @on(ev.UsageReported)
     def _billed(self, event: ev.UsageReported) -> None:
         usage = event.usage
@@ -139,7 +144,8 @@ class Purchases(Fold):
             if id in self._open:
                 self._open[id] = True
             if not event.aside:
-                self._awaited = {} if token_count(usage) else self._awaited
+                if token_count(usage):
+                    self._awaited = {other: by for other, by in self._awaited.items() if other in self._in_gap - {id}}
                 self._billed_models.add(bill.model)
                 self.unbilled.pop(bill.model, None)
                 if id in (unbilled := self.unbilled.get(self._setup.model, [])):  # billed under another model's name

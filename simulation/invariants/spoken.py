@@ -42,8 +42,16 @@ def own_replies(call: Observed) -> None:
         whole = (r for r, _ in shares if r.status == "completed" or answers.results_of(call, r))
         first = next(whole, None)  # a server can prompt a second with it
         certain = (r for r in certain if r is first or {*speech}.isdisjoint(r.answers))
+        certain = (r for r in certain if not _came_unannounced(call, r, speech, reply))
         wrong = got - answer | {word for response in certain for word in received_words(response)} - got
         demand(not wrong, "reply.text", f"the reply to {turn.text} ({reply.text!r}) differs in {sorted(wrong)}")
+
+
+def _came_unannounced(call: Observed, response: Response, speech: list[Item], reply: turnlog.Reply) -> bool:
+    """It was over before the speech showed, and so seemed to be for a message. A drop then had that answered anew."""
+    shown = min(read_tick(item.shown) for item in speech)
+    was_over = any(read(bill.frame, shown) for bill in response.bills) and call.is_gone(response)
+    return bool(was_over and call.app.inputs and reply.text) and call.excuse("unseen_start")
 
 
 def _has_its_status(

@@ -130,6 +130,7 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
         justified = justified or endings.was_turned_down(call, since, [subject])
         justified = justified or exemptions.runs_on_from_earlier_turn(call, speech)
         justified = justified or exemptions.spoken_over_a_reply(call, speech)
+        justified = justified or any(exemptions.speech_followed_an_empty_end(call, each) for each in work)
         justified = justified or _speech_timed_out(call)
         is_past = call.is_gone(speech) or wait.at > call.time_of(since) + SPEECH_PATIENCE_SECONDS
         justified = justified or (is_past and exemptions.went_unanswered(call, speech, wait.at))

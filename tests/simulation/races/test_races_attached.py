@@ -328,3 +328,16 @@ def test_a_question_that_was_taken_for_the_voices_own_work_is_not_asked_again():
         call.drop()
         do.play(call, "backend_finish backend_begin call")
     assert sum('"response.create"' in str(frame) for frame in call.world.written) == 3
+
+
+def test_an_empty_end_that_speech_follows_is_inferred_to_cut_the_reply_to_earlier_speech():
+    options = {"tools": [{"type": "mcp", "server_label": "docs", "require_approval": "never"}]}
+    with Call("xai", call_id="rtc_1", options=options, steers=True) as call:
+        call.steer.send_keys()
+        call.provider.user_starts()
+        call.fail_next_send()
+        wait = call.wait()
+        call.provider.mishear()
+        call.steer.send_keys()
+        do.play(call, "begin call_hosted user_starts")
+    assert (wait.reply.status, wait.reply.inferred) == ("interrupted", True)

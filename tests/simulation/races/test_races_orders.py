@@ -306,3 +306,26 @@ def test_a_delegation_that_the_app_has_outlives_a_planned_move():
         call.steer.play()
         call.provider.delegate()
     assert asked.reply.status == "answered"
+
+
+def test_a_transcript_that_a_stalled_server_repeats_behind_another_reply_is_there_once():
+    with Call("gemini", turn_detection=None) as call:
+        call.send_audio()
+        call.send()
+        call.advance(12)
+        call.provider.begin()
+        call.commit_audio()
+        do.play(call, "transcribe transcribe say")
+        call.advance(36)
+        call.provider.repeat_transcript()
+    assert "user: s2x s3x" in call.transcript()
+
+
+def test_speech_that_shows_behind_what_seemed_a_late_answer_is_answered_after_a_drop():
+    with Call("gemini:gemini-2.5-flash-native-audio-latest") as call:
+        call.send_audio()
+        call.send()
+        call.provider.user_starts()
+        call.advance(35)
+        do.play(call, "begin say finish overtake_transcript transcribe refuse_at_random")
+    assert [line.partition(":")[0] for line in call.transcript()[-2:]] == ["user", "assistant"]
