@@ -3,8 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from itertools import takewhile
-from typing import cast
 
 from turnlog.core import limits
 from turnlog.core.audio.loudness import is_loud
@@ -34,7 +32,6 @@ class Microphone:
         self._encoding = format.encoding
         self._sample_bytes, self._half_sample = format.sample_bytes, b""
         self._whole_repeat: list[bytes | str] = []  # what was put back, until any of it goes
-        self._end_of_detection = ""  # a mark
         self._quiet_bytes = 0
         self._is_behind = False  # an outage has left a backlog
 
@@ -88,17 +85,6 @@ class Microphone:
         self.end_batch()
         self.queue.append(id)
         self.has_news = False
-
-    def end_detection(self, update_id: str) -> None:
-        """What comes from now on is pushed, and waits for a connection that takes it so."""
-        self.mark(update_id)
-        self._end_of_detection = update_id
-
-    def left_to_detect(self) -> list[bytes]:
-        """The audio ahead of that, unless a commit or a clear has been asked for around it."""
-        marks = [item for item in self.queue if isinstance(item, str)]
-        ahead = takewhile(lambda item: isinstance(item, bytes), self.queue) if marks == [self._end_of_detection] else ()
-        return cast(list[bytes], [*ahead])
 
     @property
     def has_loss_to_log(self) -> bool:

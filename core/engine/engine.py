@@ -29,6 +29,8 @@ from turnlog.core.log.values import AudioChunk, Clear, Commit, Content, ImageRef
 from turnlog.core.state.ledger import Ledger
 from turnlog.core.state.rounds import ENDLESS_ROUNDS
 
+_LONGEST_SEMANTIC_PAUSE_MS = 8000  # OpenAI's SDK, for the lowest eagerness
+
 
 class Engine:
     def __init__(
@@ -222,17 +224,19 @@ class Engine:
         if setup == self.setup:
             return
         id, connection = self.queue(Update(), False), self.connection
-        if self.setup.turn_detection and not setup.turn_detection:
-            if not connection or connection.adapter.setup.turn_detection:
-                if connection and not setup.call_id:
-                    self._close_detected_turn(self.setup.turn_detection)
-                self.microphone.end_detection(id)
+        if (detection := self.setup.turn_detection) and not setup.turn_detection:
+            is_pushed = connection is not None and not connection.adapter.setup.turn_detection  # it has yet to move
+            if connection and not (is_pushed or setup.call_id):
+                self._close_detected_turn(detection)
+            if not (is_pushed and self.microphone.has_marks):
+                self._resending.end_detection(id, detection, is_pushed)
             self.microphone.has_news = False  # no button is being held
         self.ledger.record(ev.SessionConfigured(setup))
 
     def _close_detected_turn(self, detection: Json) -> int:
         """It ends only at silence, and the app may send no more audio. Returns the bytes of silence."""
-        size = self.setup.input_format.size_of(detection.get("silence_duration_ms", 500) + 1000)
+        usual_ms = _LONGEST_SEMANTIC_PAUSE_MS if detection.get("type") == "semantic_vad" else 500
+        size = self.setup.input_format.size_of(detection.get("silence_duration_ms", usual_ms) + 1000)
         self.microphone.end_batch()
         self.microphone.add(self.setup.input_format.silence(size))
         return size

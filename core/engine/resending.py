@@ -15,7 +15,7 @@ from itertools import dropwhile, islice
 from turnlog.core.audio.loudness import is_loud, is_steady
 from turnlog.core.audio.microphone import Microphone
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import Commit, Message, Problem, Setup
+from turnlog.core.log.values import Commit, Json, Message, Problem, Setup
 from turnlog.core.state.ledger import Ledger
 from turnlog.core.state.lifecycle import OpenResponse
 
@@ -49,6 +49,7 @@ class Resending:
         self._is_detected = True  # on the connection that was sent this audio, whatever the app has asked for since
         self._again: list[bytes | str] = []  # for the next connection that opens
         self._retold: dict[str, str] = {}  # the cause of each message that stands for a turn
+        self._detected_until = ("", True)  # the mark of a change to push-to-talk, and whether speech got replies
         self.awaited: list[str] = []  # the turns that are to be heard again
         self.spoke_at = -math.inf  # the last sound in a turn, whether or not it is kept
         self.deadline = math.inf
@@ -244,16 +245,26 @@ class Resending:
         self._is_detected = setup.turn_detection is not None
         self._microphone.put_back(self._again)
         self._again = []
-        if not self._is_detected and (pieces := self._microphone.left_to_detect()):
-            self._commit_undetected(pieces)
+        if not self._is_detected:
+            self._commit_undetected()
 
-    def _commit_undetected(self, pieces: list[bytes]) -> None:
-        """The app changed to push-to-talk after this was said, so nothing else would end its turn."""
-        has_sound = any(is_loud(piece, self._encoding) for piece in pieces)
-        if self.awaited or (has_sound and not is_steady(pieces, self._encoding)):
-            self._microphone.queue[len(pieces)] = self._ledger.queue(Commit(), True)
+    def end_detection(self, update_id: str, detection: Json, is_pushed_already: bool) -> None:
+        """What comes from now on is pushed, and waits for a connection that takes it so."""
+        self._microphone.mark(update_id)
+        self._detected_until = update_id, detection.get("create_response") is not False
+        if is_pushed_already:
+            self._commit_undetected()
+
+    def _commit_undetected(self) -> None:
+        """Only a commit or a clear ends a turn that was spoken before that change, and the app may send none."""
+        queue, (mark, respond) = self._microphone.queue, self._detected_until
+        if [item for item in queue if isinstance(item, str)] != [mark]:
+            return
+        ahead = [*islice(queue, queue.index(mark))]
+        if self.awaited or any(isinstance(piece, bytes) and is_loud(piece, self._encoding) for piece in ahead):
+            queue[len(ahead)] = self._ledger.queue(Commit(), respond)
         else:
-            for _ in pieces:
+            for _ in (*ahead, mark):
                 self._microphone.pop()
 
     def give_up(self) -> None:

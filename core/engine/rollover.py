@@ -125,4 +125,6 @@ def _between_turns(ledger: Ledger, adapter: Adapter[Any], awaits_receipts: bool)
         return False
     if any(call.hosted for call in ledger.rounds.unfinished.values()):
         return False  # it would end with its connection
+    if awaits_detection(ledger, adapter) and lifecycle.turn_for_commit():
+        return True  # what was asked may be waiting for the end of that turn
     return outbox.asked.isdisjoint(ledger.conversation.causes())

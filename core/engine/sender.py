@@ -56,7 +56,7 @@ class Sender:
                 continue  # given audio is played, not sent
             elif isinstance(content, Message) and behind_resent and not self._commit_is_due():
                 blocked, keeps_order = True, id in self._outbox.resending and self._resending.has_words
-            elif (earlier := self._direction_ahead_of(id, content)) or behind_direction:
+            elif (earlier := self._direction_ahead_of(id, content)) or (behind_direction and not self._holds_audio(id)):
                 behind_direction |= not isinstance(content, Request)  # an update may pass a direction
                 handing_off |= isinstance(content, Update) and earlier is not None and self._needs_no_result(earlier)
             elif isinstance(content, Update) and not adapter.serves(self._ledger.connections.setup):
@@ -72,6 +72,11 @@ class Sender:
         """The caller's voice waits behind it. A clear joins nothing, and detected speech overtakes messages anyway."""
         detects = self._adapter.setup.turn_detection and self._ledger.connections.setup.turn_detection
         return isinstance(mark, Clear) or (isinstance(mark, Commit) and bool(detects))
+
+    def _holds_audio(self, id: str) -> bool:
+        """An update that turns voice detection on or off."""
+        is_update = isinstance(self._outbox.waiting.get(id), Update)
+        return is_update and (id in self._microphone.queue or awaits_detection(self._ledger, self._adapter))
 
     def _can_be_handed_on(self, call_id: str) -> bool:
         """The provider has a hosted call's result already, and the next connection is not told of a broken call."""

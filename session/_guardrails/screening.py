@@ -136,7 +136,7 @@ class Screening:
             elif self._still_guarded(id, "response"):
                 ahead = {*takewhile(id.__ne__, (e.id for e in entries if isinstance(e, UserEntry | AssistantEntry)))}
                 self._link(id, (each.id for each in unjudged if each.id in ahead))  # which it answered is not known
-                if self._redaction and self._response(id).answered:
+                if self._redaction and (self._response(id).answered or self._blocks("response")):
                     self._withhold_calls(id)
                 if id not in ledger.lifecycle.responses:  # one that is open is about to end, and be judged
                     self._judge_whole_response(id)

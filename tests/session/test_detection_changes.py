@@ -135,3 +135,61 @@ def test_words_that_wait_for_a_pushed_turn_do_not_hold_up_turning_detection_on(p
         call.advance(5)
 
         assert call.server.switches["detects"] and call.reply_to(words).status == "answered"
+
+
+def test_semantic_detection_gets_its_longest_pause():
+    with Steered("openai", turn_detection="semantic_vad") as call:
+        call.run(call.session.send_audio(speech(600)))
+        call.provider.user_starts()
+        take, heard = call.server.microphone, []
+        call.server.microphone = lambda: heard.append(take()) or heard[-1]
+        call.run(call.session.update(turn_detection=None))
+
+        assert b"".join(audio for audio, _, _ in heard).endswith(bytes(8 * 48_000))
+
+
+def test_a_message_behind_given_audio_does_not_hold_up_turning_detection_on():
+    with Steered("openai", turn_detection=None) as call:
+        call.run(call.session.say("Please hold.", speech(30_000)))
+        call.run(call.session.send("The caller is on hold.", role="system"))
+        call.run(call.session.update(turn_detection="server_vad"))
+        call.run(call.session.send_audio(speech(400)))
+        call.advance(3)
+
+        assert [connection for connection, _ in call.world.sounds] == [1]
+
+
+@pytest.mark.parametrize("replies", [True, False])
+def test_what_was_said_in_an_outage_is_answered_as_detection_would_have(replies):
+    with Steered("openai", turn_detection={"create_response": replies}) as call:
+        call.outage(2)
+        call.run(call.session.send_audio(speech(400)))
+        call.run(call.session.update(turn_detection=None))
+        call.autopilot()
+        call.advance(10)
+
+        assert roles(call) == ["user", *["assistant"] * replies]
+
+
+@with_both
+def test_speech_between_turning_detection_on_and_off_again_is_answered(provider):
+    with Steered(provider, turn_detection=None) as call:
+        call.run(call.session.send("Hello"))
+        call.model_starts_saying("A greeting")
+        call.run(call.session.update(turn_detection="server_vad"))
+        call.run(call.session.send_audio(speech(400)))
+        call.run(call.session.update(turn_detection=None))
+        call.autopilot()
+        call.advance(10)
+
+        assert roles(call) == ["user", "assistant"] * 2
+
+
+def test_a_question_that_a_push_cut_off_does_not_hold_up_turning_detection_on():
+    with Steered("gemini", turn_detection=None) as call:
+        call.run(call.session.send("Hello"))
+        call.run(call.session.send_audio(speech(400)))
+        call.run(call.session.update(turn_detection="server_vad"))
+        call.advance(3)
+
+        assert call.server.switches["detects"]

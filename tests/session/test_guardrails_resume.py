@@ -25,6 +25,10 @@ def guarded(runs):
     return {"tools": [wipe], "guardrails": [no_cards]}
 
 
+def without_cards(text):
+    return text.replace("4111", "####")
+
+
 def asks_for_a_wipe(call):
     call.user_says("Wipe card 4111")
     call.model_calls("wipe")
@@ -62,6 +66,20 @@ def test_words_that_a_suspend_cut_off_are_judged(provider, guarded):
         assert len(blocked_turns(call)) == 1
 
 
+def test_a_call_does_not_run_on_a_response_check_of_redacted_history(guarded, runs):
+    async def no_cards(check):
+        await anyio.sleep(1)
+        return turnlog.Verdict("4111" in str(check.messages), "a card")
+
+    guarded |= {"guardrails": [turnlog.Guardrail(no_cards, on=["response"])], "redact": without_cards}
+    with Steered("openai", **guarded) as call:
+        asks_for_a_wipe(call)
+        suspend_and_resume(call, **guarded)
+        call.advance(5)
+
+        assert not runs and [event.status for event in call.logged(ev.ToolFinished)] == ["not_run"]
+
+
 def test_no_crash_parts_a_transcript_from_its_hold(guarded):
     with Steered("openai", **guarded) as call:
         call.user_says("Wipe card 4111")
@@ -74,7 +92,7 @@ def test_no_crash_parts_a_transcript_from_its_hold(guarded):
 @everywhere
 @pytest.mark.parametrize("leave", [suspend_and_resume, Steered.crash])
 def test_a_call_does_not_run_on_a_verdict_about_redacted_words(provider, leave, guarded, runs):
-    guarded["redact"] = lambda text: text.replace("4111", "####")
+    guarded["redact"] = without_cards
     with Steered(provider, **guarded) as call:
         asks_for_a_wipe(call)
         leave(call, **guarded)
