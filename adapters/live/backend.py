@@ -80,6 +80,9 @@ class Backend:
         for id, response in port.link.lifecycle.responses.items():
             if response.backend and port.setup.call_id:
                 self._adopt(id, response.answers, response.guessed)
+        continuing = [work for work in self._working if not port.link.rounds.calls.keys().isdisjoint(work.answers)]
+        for work in self._working if continuing else ():
+            work.queued = work not in continuing  # other work waits behind a tool round
         made = reversed(port.link.rounds.calls.values())
         since_failure = {call.id for call in takewhile(lambda call: not call.voided, made)}  # that ends a round
         awaited = [id for id in awaited if id in since_failure and not any(id in work.calls for work in self._working)]

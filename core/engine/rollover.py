@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from turnlog.core.adapter import Adapter, Expiring
-from turnlog.core.log.values import Commit, Message
+from turnlog.core.log.values import Clear, Commit, Message
 from turnlog.core.state.ledger import Ledger
 
 ROLLOVER_SECONDS = 120  # how long before a connection's end to start looking for a pause between turns
@@ -111,7 +111,7 @@ def _generating(ledger: Ledger) -> set[str]:
 def awaits_detection(ledger: Ledger, adapter: Adapter[Any]) -> bool:
     """The app has turned it on, so no commit need come for this push-to-talk connection."""
     is_due = adapter.setup.turn_detection is None and ledger.connections.setup.turn_detection is not None
-    return is_due and Commit() not in ledger.outbox.waiting.values()
+    return is_due and not any(isinstance(content, Commit | Clear) for content in ledger.outbox.waiting.values())
 
 
 def _between_turns(ledger: Ledger, adapter: Adapter[Any], awaits_receipts: bool) -> bool:

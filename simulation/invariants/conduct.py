@@ -217,5 +217,6 @@ def says_goodbye(call: Observed) -> None:
     """Only then does GPT-Live send its last bill."""
     world, last = call.world, call.app.records[-1].event
     is_plain = world.providers == ["gpt-live"] and not (call.logged(ev.ConnectionDropped) or world.congestions)
+    is_plain &= "send_failed" not in call.truth.triggers
     if is_plain and last == ev.SessionEnded("closed") and "call_id" not in call.settings:
         demand(b'{"type":"session.close"}' in world.written, "usage.total", "the last bill was never asked for")

@@ -237,7 +237,9 @@ def doubled_speech(call: Observed) -> None:
             runs_on |= any(heard[0] in turn[1:] for turn in recorded)  # or what is repeated began within a turn
             is_excused = runs_on and call.excuse("short_pause")
         else:
-            is_excused = transcript_may_have_shifted(call, item) and call.excuse("unmarked_transcript")
+            said_again = any(turn[: len(heard)] == heard != turn for turn in recorded) and heard in recorded
+            said_again &= bool(item.transcripts) and item.shown is item.transcripts[0][0]  # no frame marks turns
+            is_excused = (said_again or transcript_may_have_shifted(call, item)) and call.excuse("unmarked_transcript")
         demand(is_excused, "history.phantom_turn", f"{twice} is twice in {recorded}")
 
 

@@ -193,3 +193,16 @@ def test_a_question_that_a_push_cut_off_does_not_hold_up_turning_detection_on():
         call.advance(3)
 
         assert call.server.switches["detects"]
+
+
+def test_a_clear_behind_audio_that_had_to_wait_does_not_hold_up_turning_detection_on():
+    with Steered("xai", turn_detection=None) as call:
+        call.run(call.session.send("Hello"))
+        call.model_starts_saying("A greeting")
+        call.run(call.session.send_audio(speech(400)))
+        call.run(call.session.clear_audio())
+        call.run(call.session.update(turn_detection="server_vad"))
+        call.autopilot()
+        call.advance(10)
+
+        assert call.server.switches["detects"]

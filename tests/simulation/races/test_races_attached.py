@@ -341,3 +341,16 @@ def test_an_empty_end_that_speech_follows_is_inferred_to_cut_the_reply_to_earlie
         call.steer.send_keys()
         do.play(call, "begin call_hosted user_starts")
     assert (wait.reply.status, wait.reply.inferred) == ("interrupted", True)
+
+
+def test_a_call_after_a_crash_is_the_tool_rounds_and_not_that_of_work_queued_behind_it():
+    variants = {"gpt-live": {"azure": True, "other_fields": True, "idle_frames": False}}
+    with Call("azure-gpt-live:gpt-live-1", variants=variants, call_id="rtc_1") as call:
+        call.request_reply()
+        do.play(call, "user_starts backend_begin user_stops call backend_finish delegate announce_queued")
+        call.tool_returns(0)
+        call.provider.backend_begin()
+        call.crash()
+        wait = call.wait()
+        call.provider.call_with_broken_arguments()
+    assert wait.reply.status == "answered"

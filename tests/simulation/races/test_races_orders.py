@@ -329,3 +329,22 @@ def test_speech_that_shows_behind_what_seemed_a_late_answer_is_answered_after_a_
         call.advance(35)
         do.play(call, "begin say finish overtake_transcript transcribe refuse_at_random")
     assert [line.partition(":")[0] for line in call.transcript()[-2:]] == ["user", "assistant"]
+
+
+def test_words_that_go_on_from_a_repeat_are_kept_whole_since_the_caller_may_have_said_them_again():
+    variants = {"gemini": {"every_turn_completes": False}}
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", variants=variants) as call:
+        call.send_audio(40, loud=False)
+        do.play(call, "user_starts transcribe transcribe")
+        call.advance(36)
+        call.send_audio(40, loud=False)
+        do.play(call, "repeat_transcript user_starts")
+    assert call.transcript()[:2] == ["user: s1x s2x", "user: s1x s2x s3x s4x"]
+
+
+def test_a_goodbye_that_cannot_be_written_still_ends_the_call():
+    with Call("gpt-live", steers=True) as call:
+        call.advance(0.1)
+        call.fail_next_send()
+        call.steer.hang_up()
+    assert logged(call, ev.SessionEnded) == [ev.SessionEnded("closed")]
