@@ -295,7 +295,8 @@ class Timeline(Fold):
     @on(ev.PlaybackCut)
     def _cut(self, event: ev.PlaybackCut) -> None:
         self._drop_withheld(event.response_id)
-        self._resuming.pop(event.response_id, None)
+        if resuming := self._resuming.pop(event.response_id, None):
+            event = structs.replace(event, audio_ms=resuming[1])  # the listener never got the rest
         self.playout.cut(event, self._seq, self.at)
         if response := self.responses.get(event.response_id):
             response.cut = True

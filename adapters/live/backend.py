@@ -328,6 +328,8 @@ class Backend:
             self._end(work, error)
         if silent and error:
             self._void_calls(silent, error)
+            # A request to continue it had waited for its end, and has gone with it.
+            self._requests = [r for r in self._requests if not (r.continues and {*r.causes} <= {*silent.calls})]
 
     def _end(self, work: _Work, error: Problem | None) -> None:
         self._working.remove(work)

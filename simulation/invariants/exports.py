@@ -92,11 +92,12 @@ def _cuts(call: Observed, steps: list[Step]) -> None:
     # The link can break between a cut and the word of the speech that made it.
     begun: set[str] = set()
     spoken_over: set[str] = set()
-    for event in events:
+    cut_at = {r.event.response_id: r.at for r in reversed(call.app.records) if isinstance(r.event, ev.PlaybackCut)}
+    for event, record in zip(events, call.app.records, strict=True):
         if isinstance(event, ev.ResponseStarted):
             begun.add(event.response_id)
         elif isinstance(event, ev.SpeechStarted):
-            spoken_over |= begun
+            spoken_over |= {id for id in begun if record.at < cut_at.get(id, record.at) + 1.1}  # a frame's transit
         elif isinstance(event, ev.ConnectionDropped):
             begun = set()
     cut = spoken_over & {event.response_id for event in events if isinstance(event, ev.PlaybackCut)}

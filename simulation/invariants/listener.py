@@ -6,6 +6,7 @@ and a most. The listener plays what it is given back to back, from the moment it
 """
 
 import math
+from itertools import takewhile
 
 from msgspec import structs
 
@@ -63,7 +64,9 @@ class Listener:
             blocked = {event.subject_id for event in logged if isinstance(event, ev.Blocked)}
             stopped = {event.response_id for event in logged if isinstance(event, ev.PlaybackCut)}
             is_obeyed = bool(stopped - blocked)  # `steer.heard` judges that
-            if not is_obeyed or len(barge_ins) > 1:
+            since_cut = takewhile(lambda event: not isinstance(event, ev.PlaybackCut), reversed(logged))
+            guard_came_later = any(isinstance(event, ev.ResponseStarted) and event.given for event in since_cut)
+            if not is_obeyed or len(barge_ins) > 1 or guard_came_later:
                 call.ignored_barge_ins.update(barge_ins)
                 self._unsure += [call.world.tick] * is_obeyed
                 barge_ins = []

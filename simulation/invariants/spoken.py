@@ -71,6 +71,8 @@ def _has_its_status(
             return True  # `call.ended` judges why
         case "blocked" if call.objections_to(*speech) or endings.seed_had_blocked_speech(call, work):
             return True
+        case "blocked" if call.objections_to(*_unanswered_before(call, speech, work)):
+            return True  # one response takes up both, and falls with either
         case "refused" if endings.was_turned_down(call, 0, subjects):
             return True
         case "refused" if any(subject(told) for subject in subjects for told in call.truth.refused):
@@ -78,6 +80,13 @@ def _has_its_status(
         case "refused" if reply.error and reply.error.code == "no_room":
             return endings.seed_was_full(call)
     return reply.status in endings.statuses(call, 0, work)
+
+
+def _unanswered_before(call: Observed, speech: list[Item], work: list[Response]) -> list[Item]:
+    """Earlier speech for which the provider began no reply of its own."""
+    answered = {item for r in call.truth.responses if r not in work and not r.instructions for item in r.answers}
+    seen = (item for response in work for item in response.saw if item.kind == "speech")
+    return [item for item in seen if item not in speech and item not in answered]
 
 
 def _marked_on_gemini(call: Observed) -> dict[str, list[Item]]:

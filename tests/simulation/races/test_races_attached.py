@@ -354,3 +354,29 @@ def test_a_call_after_a_crash_is_the_tool_rounds_and_not_that_of_work_queued_beh
         wait = call.wait()
         call.provider.call_with_broken_arguments()
     assert wait.reply.status == "answered"
+
+
+def test_a_request_to_continue_work_that_then_fails_holds_up_no_question():
+    with Call("azure-gpt-live:gpt-live-1", variants={"gpt-live": {"azure": True}}, call_id="rtc_1") as call:
+        call.send()
+        do.play(call, "backend_begin call")
+        call.tool_returns(0)
+        call.advance(35)
+        call.provider.backend_fail()
+        later = call.send()
+    assert later.reply.status == "answered"
+
+
+def test_a_reply_that_a_late_clear_of_ours_cut_was_not_cut_by_the_caller():
+    with Call("azure", call_id="rtc_1") as call:
+        do.play(call, "user_starts user_stops")
+        call.advance(4)
+        call.hold_sends()
+        call.advance(0.7)
+        call.provider.user_starts()
+        call.deliver_send()
+        do.play(call, "begin say finish")
+        call.release()
+        call.advance(4)
+        do.play(call, "user_stops user_starts")
+    assert len(logged(call, ev.PlaybackCut)) == 3

@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 from field_support import logged
 
+import turnlog
 from turnlog import events as ev
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
@@ -348,3 +349,56 @@ def test_a_goodbye_that_cannot_be_written_still_ends_the_call():
         call.fail_next_send()
         call.steer.hang_up()
     assert logged(call, ev.SessionEnded) == [ev.SessionEnded("closed")]
+
+
+def test_audio_that_waited_behind_given_audio_until_its_cut_is_no_sound():
+    with Call("openai", steers=True) as call:
+        call.send()
+        do.play(call, "begin say")
+        call.steer.play(streamed=True, then="hangs")
+        do.play(call, "call say say say")
+        call.advance(2)
+        call.interrupt()
+    assert turnlog.replay(call.session.log).silences[0].start == pytest.approx(0.4)
+
+
+def test_a_response_to_flagged_speech_and_the_next_turn_is_blocked_for_both():
+    with Call("openai", guardrail={"timeout": 600, "on": ["input"]}, steers=True) as call:
+        call.send_audio()
+        call.provider.user_starts()
+        call.steer.say(interruptible=False)
+        call.advance(4)
+        call.provider.user_stops()
+        call.send_audio(7000)
+        call.provider.transcribe()
+        call.advance(12)
+        call.check_flags(0)
+        call.provider.user_starts()
+    assert [event.subject_id[:4] for event in logged(call, ev.Blocked)] == ["turn", "resp"]
+
+
+def test_a_wait_ends_with_the_cut_reply_that_was_asked_for_its_speech():
+    with Call("xai") as call:
+        call.send_audio()
+        call.provider.user_starts()
+        call.advance(4)
+        wait = call.wait()
+        call.send()
+        do.play(call, "begin call user_stops finish")
+        call.send_audio()
+        call.advance(5)
+        do.play(call, "begin call user_starts")
+    assert wait.reply.status == "interrupted"
+
+
+def test_given_audio_that_may_not_be_interrupted_shields_the_reply_ahead_of_it():
+    with Call("vertex:gemini-live-2.5-flash", steers=True) as call:
+        call.steer.instruct()
+        call.steer.say()
+        call.hold_frames()
+        do.play(call, "begin say finish")
+        call.send_audio()
+        call.provider.complete_turn()
+        call.steer.play(interruptible=False)
+        do.play(call, "user_starts transcribe_rest user_stops begin say call_several")
+    assert "resp_1_4" in {chunk.response_id for chunk in call.app.chunks if chunk.data}
