@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -44,6 +45,7 @@ def main(
 ) -> None:
     """Try random one-line mutants on the findings, then on exploration, then on the tests. Run again, it resumes."""
     os.environ["PYTHONHASHSEED"] = "0"  # for the forks, whose outputs are compared with those of an earlier day
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it, and tests of Ctrl-C hang
     bench = Bench(ROOT, keep)
     mutants = list(every_mutant(bench.checkout))
     if unknown := {*only} - {mutant.id for mutant in mutants}:
