@@ -618,9 +618,9 @@ def speech_goes_with_its_connection(real, *arguments):
 
 
 @defect("audio.resent", "openai", Resending, "opened")
-def speech_is_sent_again_twice(real, resending):
+def speech_is_sent_again_twice(real, resending, setup):
     resending._again *= 3
-    real(resending)
+    real(resending, setup)
 
 
 # Reports and exports
