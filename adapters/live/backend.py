@@ -68,7 +68,7 @@ class Backend:
         self._overloads = Overloads(port)
         self._requests: list[_Request] = []
         self._echoed = False  # this server returns our event ids, so work without one is not from our request
-        self._has_gap = False
+        self._has_gap = False  # a frame could not be read
         self.has_message = False  # one that no request has followed
         self._begun_earlier, self._came_back = set(port.link.past.worked_on), bool(port.link.past.frames_read)
         self._asked_earlier = port.link.past.requests
@@ -105,6 +105,10 @@ class Backend:
     @property
     def busy(self) -> bool:
         return bool(self._working or self._requests)
+
+    @property
+    def _continuation(self) -> _Request | None:
+        return next((request for request in self._requests if request.continues), None)
 
     @property
     def can_continue(self) -> bool:
@@ -153,7 +157,7 @@ class Backend:
         return causes
 
     def request(self, causes: ev.Causes, name: str | None) -> None:
-        if self._paused and (earlier := next((request for request in self._requests if request.continues), None)):
+        if self._paused and (earlier := self._continuation):
             earlier.causes += causes  # it was not refused, so it has waited for these calls too
         else:
             self._requests.append(_Request(name, causes, bool(self._paused), self.has_message or not self._paused))
@@ -252,8 +256,8 @@ class Backend:
         if (rest := self._abandoned) and not (work or event.response):
             work = self._start(rest.wire_id, rest.delegation, [])
         self._abandoned = None
-        continuation = next((request for request in self._requests if request.continues), None)
-        if continuation and self._has_gap and not (work or event.response or event.type == "error"):
+        lacks_start = self._has_gap and not (work or event.response or event.type == "error")
+        if lacks_start and (continuation := self._continuation):
             work = self._start(None, delegation, self._grant(continuation), guessed=True)  # its start was unreadable
         if work and work.queued and wire_id in (None, work.wire_id or wire_id):
             work.queued = False
@@ -373,7 +377,7 @@ class Backend:
 
     def suspect(self, error: Problem) -> None:
         """An error that names no delegation. If the running response gets no terminal, it was that one's end."""
-        is_in_round = self._paused or any(request.continues for request in self._requests)
+        is_in_round = self._paused or self._continuation
         suspects = (work for work in self._working if not (work.queued and is_in_round))
         work = min(suspects, key=lambda work: work.queued, default=None)
         if work and "handoff incomplete" in error.message.lower():
@@ -386,7 +390,7 @@ class Backend:
             self._port.after(request, _TERMINAL_SECONDS, lambda: self.refused(request.name, error))
 
     def abandon(self, error: Problem) -> None:
-        if any(request.continues for request in self._requests):
+        if self._continuation:
             self._lost_track_at = len(self._ids)
         self._requests.clear()
         self._paused.clear()

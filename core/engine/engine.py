@@ -223,15 +223,19 @@ class Engine:
     def update(self, setup: Setup) -> None:
         if setup == self.setup:
             return
-        id, connection = self.queue(Update(), False), self.connection
+        id = self.queue(Update(), False)
         if (detection := self.setup.turn_detection) and not setup.turn_detection:
-            is_pushed = connection is not None and not connection.adapter.setup.turn_detection  # it has yet to move
-            if connection and not (is_pushed or setup.call_id):
-                self._close_detected_turn(detection)
-            if not (is_pushed and self.microphone.has_marks):
-                self._resending.end_detection(id, detection, is_pushed)
-            self.microphone.has_news = False  # no button is being held
+            self._end_detection(id, detection)
         self.ledger.record(ev.SessionConfigured(setup))
+
+    def _end_detection(self, update_id: str, detection: Json) -> None:
+        connection = self.connection
+        is_pushed = connection is not None and not connection.adapter.setup.turn_detection  # it has yet to move
+        if connection and not (is_pushed or self.setup.call_id):
+            self._close_detected_turn(detection)
+        if not (is_pushed and self.microphone.has_marks):
+            self._resending.end_detection(update_id, detection, is_pushed)
+        self.microphone.has_news = False  # no button is being held
 
     def _close_detected_turn(self, detection: Json) -> int:
         """It ends only at silence, and the app may send no more audio. Returns the bytes of silence."""
@@ -368,8 +372,7 @@ class Engine:
         if call.rounds_too_many > 2:  # where a result prompts the model by itself, nothing else stops it
             ledger.record(ev.CallVoided(call_id, "failed", ENDLESS_ROUNDS))
         ledger.finish_call(call_id, status, output)
-        if call.rounds_too_many > 1:
-            ledger.give_up_on(call.response_id, "failed", ENDLESS_ROUNDS, also=(call_id,))
+        ledger.give_up_if_endless(call)
         if call.rounds_too_many > 2 and self.connection:
             self._abandon(ENDLESS_ROUNDS, self.connection)
             if not self.setup.call_id:  # this one may do nothing more until it has the result

@@ -216,8 +216,10 @@ class Resending:
             number for number, piece in enumerate(pieces, 1) if isinstance(piece, str) and piece not in open_commits
         ]
         pieces = pieces[max(done, default=0) :]
-        has_sound = any(isinstance(piece, bytes) and is_loud(piece, self._encoding) for piece in pieces)
-        self._again, self.awaited = (pieces, [*self._turns]) if has_sound else ([], [])
+        self._again, self.awaited = (pieces, [*self._turns]) if self._has_sound(pieces) else ([], [])
+
+    def _has_sound(self, pieces: list[bytes | str]) -> bool:
+        return any(isinstance(piece, bytes) and is_loud(piece, self._encoding) for piece in pieces)
 
     def _is_worth_resending(self, id: str) -> bool:
         ledger, cause = self._ledger, self._cause_of(id)
@@ -261,7 +263,7 @@ class Resending:
         if [item for item in queue if isinstance(item, str)] != [mark]:
             return
         ahead = [*islice(queue, queue.index(mark))]
-        if self.awaited or any(isinstance(piece, bytes) and is_loud(piece, self._encoding) for piece in ahead):
+        if self.awaited or self._has_sound(ahead):
             queue[len(ahead)] = self._ledger.queue(Commit(), respond)
         else:
             for _ in (*ahead, mark):

@@ -113,8 +113,8 @@ class Sender:
                 was_cut_unseen = self._commit_is_due() and not self._is_being_answered(earlier)  # by the open turn
                 holds = request.given or not (frees_result or was_cut_unseen)
             else:
-                has_commit = self._microphone.has_marks and not self._goes_with_audio(Commit())
-                ends_turn = has_commit or awaits_detection(self._ledger, self._adapter)
+                has_mark = self._microphone.has_marks and not self._goes_with_audio(Commit())
+                ends_turn = has_mark or awaits_detection(self._ledger, self._adapter)
                 holds = not ((ends_turn and not self._adapter.takes_direction()) or frees_result)
             if holds:
                 return earlier

@@ -15,7 +15,7 @@ from turnlog.core.state.connections import Connections
 from turnlog.core.state.controls import Controls
 from turnlog.core.state.lifecycle import Lifecycle
 from turnlog.core.state.outbox import Outbox
-from turnlog.core.state.rounds import ENDLESS_ROUNDS, Rounds
+from turnlog.core.state.rounds import ENDLESS_ROUNDS, Call, Rounds
 
 CALLERS_ROLES = ("user", "keys")
 
@@ -156,6 +156,11 @@ class Ledger:
         if owed := tuple(cause for cause in causes if cause in self.conversation.causes()):
             self.log.append(ev.ReplyGivenUp(owed, status, error))
 
+    def give_up_if_endless(self, call: Call) -> None:
+        """The model was told in the round before that it had to answer."""
+        if call.rounds_too_many > 1:
+            self.give_up_on(call.response_id, "failed", ENDLESS_ROUNDS, also=(call.id,))
+
     def finish_call(self, call_id: str, status: str, output: Any) -> None:
         if call := self.rounds.unfinished.get(call_id):
             if call.started and not (call.voided or call.hosted):  # the provider has a hosted call's result already
@@ -251,8 +256,7 @@ class Ledger:
         if known := self.rounds.calls.get(event.call_id or ""):
             if known.response_id != event.response_id:
                 self.log.append(ev.CallRepeated(event.response_id, known.id))
-                if known.rounds_too_many > 1:
-                    self.give_up_on(event.response_id, "failed", ENDLESS_ROUNDS, also=(known.id,))
+                self.give_up_if_endless(known)
             return
         if isinstance(event, ev.CallAssembled) and len(self.rounds.unfinished) >= limits.OPEN_CALLS:
             raise LimitError(f"The provider left more than {limits.OPEN_CALLS} tool calls open.")

@@ -145,7 +145,8 @@ class Purchases(Fold):
                 self._open[id] = True
             if not event.aside:
                 if token_count(usage):
-                    self._awaited = {other: by for other, by in self._awaited.items() if other in self._in_gap - {id}}
+                    self._awaited = {other: by for other, by in self._awaited.items() if other in self._in_gap}
+                    self._awaited.pop(id, None)
                 self._billed_models.add(bill.model)
                 self.unbilled.pop(bill.model, None)
                 if id in (unbilled := self.unbilled.get(self._setup.model, [])):  # billed under another model's name

@@ -231,13 +231,14 @@ def doubled_speech(call: Observed) -> None:
         was_away = call.goes_on_without_us and call.is_gone(item)  # a repeat may be all that the next one hears
         if was_away or not (twice := doubled.intersection(heard)):
             continue
+        begins_a_longer_turn = any(turn[: len(heard)] == heard != turn for turn in recorded)
         if call.provider_of(item) == "gpt-live":  # the caller spoke on right behind a repeat
             others = {word for turn in recorded if {*turn} <= {*heard} for word in turn}  # pauses can split the first
-            runs_on = any(turn[: len(heard)] == heard != turn for turn in recorded) and others == {*heard}
+            runs_on = begins_a_longer_turn and others == {*heard}
             runs_on |= any(heard[0] in turn[1:] for turn in recorded)  # or what is repeated began within a turn
             is_excused = runs_on and call.excuse("short_pause")
         else:
-            said_again = any(turn[: len(heard)] == heard != turn for turn in recorded) and heard in recorded
+            said_again = begins_a_longer_turn and heard in recorded
             said_again &= bool(item.transcripts) and item.shown is item.transcripts[0][0]  # no frame marks turns
             is_excused = (said_again or transcript_may_have_shifted(call, item)) and call.excuse("unmarked_transcript")
         demand(is_excused, "history.phantom_turn", f"{twice} is twice in {recorded}")

@@ -40,6 +40,13 @@ def push(call):
     return call.run(call.session.commit_audio())
 
 
+def overhear(call):
+    """What the provider takes from its microphone from now on."""
+    take, heard = call.server.microphone, []
+    call.server.microphone = lambda: heard.append(take()) or heard[-1]
+    return heard
+
+
 def roles(call):
     return [line.partition(":")[0] for line in call.transcript()]
 
@@ -66,8 +73,7 @@ def test_turning_detection_off_ends_the_turn_that_is_being_spoken(provider, was_
             call.run(call.session.update(turn_detection=detection))
         call.advance(3 * was_pushed)
         call.provider.user_starts()
-        take, heard = call.server.microphone, []
-        call.server.microphone = lambda: heard.append(take()) or heard[-1]
+        heard = overhear(call)
         call.run(call.session.update(turn_detection=None))
 
         [(audio, _, rate)] = [piece for piece in heard if piece[0]]
@@ -141,8 +147,7 @@ def test_semantic_detection_gets_its_longest_pause():
     with Steered("openai", turn_detection="semantic_vad") as call:
         call.run(call.session.send_audio(speech(600)))
         call.provider.user_starts()
-        take, heard = call.server.microphone, []
-        call.server.microphone = lambda: heard.append(take()) or heard[-1]
+        heard = overhear(call)
         call.run(call.session.update(turn_detection=None))
 
         assert b"".join(audio for audio, _, _ in heard).endswith(bytes(8 * 48_000))
