@@ -6,7 +6,7 @@ An adapter serves one connection. It is told of frames, sends and the time, and 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -323,17 +323,17 @@ class Adapter(ABC, Generic[P]):
 
     # For subclasses
 
-    def decode(self, decoder: json.Decoder[F], data: bytes, bill_key: str) -> F:
-        """A bill rides on a reply's end, and what is unreadable in it must not leave the caller waiting."""
+    def decode(self, decoder: json.Decoder[F], data: bytes, spare_keys: Container[str]) -> F:
+        """Bills and details ride on an end or an error, and a fault in them must not leave the caller waiting."""
         try:
             return jsontext.decode(decoder, data)
         except jsontext.Malformed as error:
             try:
-                frame, left_out = jsontext.decode_loosely(decoder, data, bill_key)
+                frame, left_out = jsontext.decode_loosely(decoder, data, spare_keys)
             except jsontext.Malformed:
                 raise error from None  # this one names the field
             if left_out:
-                self.emit(FrameSkipped(Problem("malformed_frame", f"{error}; only a part of its bill is left out")))
+                self.emit(FrameSkipped(Problem("malformed_frame", f"{error}; only that part is left out")))
             return frame
 
     def emit(self, *events: Event | Signal) -> None:

@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
@@ -39,10 +39,10 @@ def decode(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
         raise Malformed("nested too deeply") from None
 
 
-def decode_loosely(decoder: msgspec.json.Decoder[T], data: bytes, spare_key: str) -> tuple[T, list[Any]]:
+def decode_loosely(decoder: msgspec.json.Decoder[T], data: bytes, spare_keys: Container[str]) -> tuple[T, list[Any]]:
     """Null counts as absent, and a number may be a string or end in `.0`.
 
-    What does not fit even so is `Malformed`, except under `spare_key`: there it is left out, and returned beside.
+    What does not fit even so is `Malformed`, except under `spare_keys`: there it is left out, and returned beside.
     """
     if len(data) > limits.MIB:
         raise Malformed("too long to be read a value at a time")
@@ -55,7 +55,7 @@ def decode_loosely(decoder: msgspec.json.Decoder[T], data: bytes, spare_key: str
             elif isinstance(value, dict) and isinstance(kind, type) and issubclass(kind, msgspec.Struct):
                 given = [(field.encode_name, field.type) for field in _fields(kind) if field.encode_name in value]
                 value = {
-                    key: read for key, of in given for read in reading(value[key], of, is_spare or key == spare_key)
+                    key: read for key, of in given for read in reading(value[key], of, is_spare or key in spare_keys)
                 }
         if value is None:
             return

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from turnlog.core.audio.playback import heard_share
+from turnlog.core.audio.playback import heard_share, whole_words
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, on
 from turnlog.core.log.values import RETOLD, Message, PastCall, Said, ToolOutput
@@ -202,6 +202,10 @@ class History(Fold):
     def _text_revised(self, event: ev.TextRevised) -> None:
         if response := self._open.get(event.response_id):
             response.parts["text", event.part] = [event.text]
+            for index, cut in enumerate(self._pending):  # one that is behind an open response is not final
+                if isinstance(cut, en.CutEntry) and cut.response_id == response.id:
+                    heard = whole_words(response.entry().text, len(cut.heard_text))
+                    self._pending[index] = structs.replace(cut, heard_text=heard)
 
     @on(ev.CallAssembled, ev.CallRejected)
     def _call(self, event: ev.CallAssembled | ev.CallRejected) -> None:

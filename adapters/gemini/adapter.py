@@ -150,7 +150,7 @@ class GeminiAdapter(Port):
     # Receiving
 
     def receive(self, data: bytes) -> None:
-        frame, self._just_asked = self.decode(wire.DECODER, data, "usageMetadata"), None
+        frame, self._just_asked = self.decode(wire.DECODER, data, wire.SPARE_KEYS), None
         content, replies = frame.server_content, self.replies
         parts = (content.model_turn.parts if content and content.model_turn else None) or ()
         audio = [common.from_base64(blob.data) for part in parts if (blob := part.inline_data) and blob.is_audio]

@@ -346,7 +346,7 @@ class Replies:
             return
         expired = prompts.expire()
         if not prompts.owed:
-            self._caller = self._caller if self._closes_call else None  # that `turnComplete` is still to come
+            self._stop_awaiting_answer()
             self._receipts.release(confirmed=False)
         for prompt in expired:
             self._speech.end_turns(prompt.causes, unanswered=True)
@@ -376,4 +376,8 @@ class Replies:
         if self.current:
             self._abandoned = self.current.id
             self._end(self.current, "failed", error=error)
-        self._caller = self._cut = None
+        self._cut = None
+        self._stop_awaiting_answer()
+
+    def _stop_awaiting_answer(self) -> None:
+        self._caller = self._caller if self._closes_call else None  # that `turnComplete` is still to come

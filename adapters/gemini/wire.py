@@ -146,4 +146,5 @@ class Frame(_Camel):
 
 
 DECODER = msgspec.json.Decoder(Frame)
+SPARE_KEYS = {"usageMetadata", "turnCompleteReason", "interactionStatus", "sessionResumptionUpdate", "timeLeft"}
 NO_CONTENT = ServerContent()  # the newer models send it often, and it shows nothing

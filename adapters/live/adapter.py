@@ -179,7 +179,7 @@ class LiveAdapter(Port):
     # Receiving
 
     def receive(self, data: bytes) -> None:
-        frame = self.decode(wire.DECODER, data, "usage")
+        frame = self.decode(wire.DECODER, data, wire.SPARE_KEYS)
         if frame.type == "session.output_audio.delta":
             self._voice.audio(common.from_base64(frame.delta or ""))
             return

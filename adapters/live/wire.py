@@ -115,3 +115,4 @@ class Frame(Struct, gc=False):
 
 
 DECODER = msgspec.json.Decoder(Frame)
+SPARE_KEYS = {"usage", "incomplete_details", "model", "code", "param", "message", "expires_at"}

@@ -146,7 +146,7 @@ class RealtimeAdapter(Port):
     # Receiving
 
     def receive(self, data: bytes) -> None:
-        frame = self.decode(wire.DECODER, data, "usage")
+        frame = self.decode(wire.DECODER, data, wire.SPARE_KEYS)
         if route := _ROUTES.get(frame.type):
             part, handler = route
             handler(getattr(self, part) if part else self, frame)

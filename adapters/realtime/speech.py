@@ -158,7 +158,7 @@ class Speech:
 
     def before_request(self) -> None:
         """xAI silently drops a request that follows answered speech, unless the buffer is cleared first."""
-        would_lose_speech = self.open and (self.buffered_ms or not self.open.commit_sent)
+        would_lose_speech = self.open and (self.buffered_ms or (self._port.setup.call_id and not self.open.commit_sent))
         if self.commit_starts_reply and self._items.speech_is_last and not would_lose_speech:
             if self.buffered_ms:
                 self._port.emit(ev.AudioDiscarded(round(self.buffered_ms), "cleared, so that a request is heard"))

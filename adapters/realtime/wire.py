@@ -148,3 +148,4 @@ class Frame(Struct, gc=False):
 
 
 DECODER = msgspec.json.Decoder(Frame)
+SPARE_KEYS = {"usage", "status_details", "metadata", "output", "code", "param", "message", "expires_at"}

@@ -177,6 +177,10 @@ def heard_share(text: str, cut: PlaybackCut) -> str:
     if cut.heard_chars is not None:
         return text[: cut.heard_chars]
     chars = round(len(text) * cut.heard_ms / cut.audio_ms if cut.audio_ms else cut.heard_ms * CHARS_PER_MS)
+    return whole_words(text, chars)
+
+
+def whole_words(text: str, chars: int) -> str:
     if chars >= len(text):
         return text
     whole = _UP_TO_A_BREAK.match(text, 0, chars + 1)

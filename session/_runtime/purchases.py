@@ -39,6 +39,7 @@ class Purchases(Fold):
         self._backend: set[str] = set()  # responses that work behind a voice
         self._in_gap: set[str] = set()  # responses whose bill may have been in a frame that could not be read
         self._open: dict[str, bool] = {}  # responses, and whether each has had its bill
+        self._asides: dict[str, str] = {}  # those that are open and have had no bill of tokens, and their models
 
     def read(self, records: Sequence[Record]) -> None:
         for record in records:
@@ -64,8 +65,14 @@ class Purchases(Fold):
     @on(ev.AsideAsked)
     def _aside_asked(self, event: ev.AsideAsked) -> None:
         self._count_message(model := self._latest_setup.model)
+        self._asides[event.id] = model
         if self._has_history:
             self.seeded[model] = None
+
+    @on(ev.AsideEnded)
+    def _aside_ended(self, event: ev.AsideEnded) -> None:
+        if (model := self._asides.pop(event.id, None)) and event.status in ("closed", "lost", "timed_out"):
+            self.lost[event.id] = model
 
     def _count_message(self, model: str) -> None:
         self.messages[model] = self.messages.get(model, 0) + 1
@@ -89,19 +96,20 @@ class Purchases(Fold):
     def _dropped(self, event: ev.ConnectionDropped) -> None:
         if self._connected and self._metered_at != self.at:
             self.unmetered.append(self._setup.model)
-        self._leave()
+        self._leave(with_asides=event.ends_process)
 
     @on(ev.SessionEnded)
     def _session_ended(self, event: ev.SessionEnded) -> None:
         if self._connected and self._metered_at is not None and self.at - self._metered_at > _LAST_SECONDS:
             self.unmetered.append(self._setup.model)
-        self._leave()
+        self._leave(with_asides=True)
 
-    def _leave(self) -> None:
+    def _leave(self, *, with_asides: bool) -> None:
         """Gemini bills a reply only once it would have played, and a voice that is billed by time has no such bills."""
         self.lost |= {
             id: model for id, model in self._awaited.items() if model not in self.timed or id in self._backend
         }
+        self.lost |= self._asides if with_asides else {}
         self._connected, self._setup, self._awaited = False, self._latest_setup, {}
 
     @on(ev.ResponseStarted)
@@ -141,6 +149,8 @@ class Purchases(Fold):
         if usage.responses or usage.billed_seconds or token_count(usage):
             self.bills.append(bill := Bill(event.model or self._setup.model, event.response_id, usage))
             self.lost.pop(id := event.response_id or "", None)
+            if token_count(usage):
+                self._asides.pop(id, None)
             if id in self._open:
                 self._open[id] = True
             if not event.aside:

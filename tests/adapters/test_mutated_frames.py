@@ -261,6 +261,10 @@ def answered_with(provider, respell):
             holder[key] = respell(key, holder[key]) if isinstance(holder[key], int) else holder[key]
         return [frame]
 
+    return answered(provider, tamper)
+
+
+def answered(provider, tamper):
     call = TamperedCall(provider)
     call.tamper = tamper
     call.do(call.app.queue(call.session.send("Hi"), None, True))
@@ -291,3 +295,24 @@ def test_an_unreadable_count_costs_neither_the_reply_nor_the_other_counts(provid
     assert usage.input_tokens < plain.input_tokens
     assert (usage.output_tokens, usage.input_text_tokens) == (plain.output_tokens, plain.input_text_tokens)
     assert bool(skipped) == (odd is not None)
+
+
+@pytest.mark.parametrize(
+    ("provider", "beside", "odd"),
+    [
+        ("openai", "status_details", {"status_details": []}),
+        ("openai", "status_details", {"metadata": ""}),
+        ("xai", "status_details", {"output": {}}),
+        ("gemini", "turnComplete", {"turnCompleteReason": 0}),
+        ("gemini", "turnComplete", {"interactionStatus": 2}),
+        ("gpt-live", "incomplete_details", {"incomplete_details": "none"}),
+    ],
+)
+def test_an_unreadable_detail_does_not_cost_a_reply_its_end_or_its_bill(provider, beside, odd):
+    def tamper(frame):
+        for holder in [holder for holder, key in places(frame) if key == beside]:
+            holder |= odd
+        return [frame]
+
+    usage, skipped = answered(provider, tamper)
+    assert skipped and usage == answered(provider, lambda frame: [frame])[0]

@@ -31,7 +31,7 @@ class Frame(msgspec.Struct):
     ],
 )
 def test_a_loose_reading(rest, frame, left_out):
-    assert decode_loosely(msgspec.json.Decoder(Frame), f'{{"type": "a", {rest}}}'.encode(), "usage") == (
+    assert decode_loosely(msgspec.json.Decoder(Frame), f'{{"type": "a", {rest}}}'.encode(), {"usage"}) == (
         frame,
         left_out,
     )
@@ -40,11 +40,11 @@ def test_a_loose_reading(rest, frame, left_out):
 @pytest.mark.parametrize("data", [b"null", b"[]", b"{", b'{"type": null}', b'{"type": "a", "index": "x"}'])
 def test_a_loose_reading_leaves_nothing_out_that_is_not_spare(data):
     with pytest.raises(Malformed):
-        decode_loosely(msgspec.json.Decoder(Frame), data, "usage")
+        decode_loosely(msgspec.json.Decoder(Frame), data, {"usage"})
 
 
 def test_a_loose_reading_of_a_huge_frame_is_refused():
     with pytest.raises(Malformed, match="too long"):
         decode_loosely(
-            msgspec.json.Decoder(Frame), b'{"type": "a", "usage": {"counts": [%b1]}}' % (b"1," * 2**19), "usage"
+            msgspec.json.Decoder(Frame), b'{"type": "a", "usage": {"counts": [%b1]}}' % (b"1," * 2**19), {"usage"}
         )

@@ -356,3 +356,17 @@ def test_nor_gpt_live_the_backends_work_that_is_under_way():
         call.run(call.session.close())
 
         assert cost(call.session).unknown == ("gpt-live:gpt-live-1: a response whose bill never came",)
+
+
+@pytest.mark.parametrize("leave", ["close", "crash", "cancel"])
+def test_an_aside_that_is_cut_short_has_an_unknown_cost(leave):
+    with Steered("openai") as call:
+        asking = call.begin(call.session.aside("Is anybody there?"))
+        call.advance(1)
+        if leave == "cancel":
+            asking.cancel()
+            call.advance(1)
+        else:
+            call.crash() if leave == "crash" else call.run(call.session.close())
+
+        assert cost(call.session).total is None and "bill never came" in str(cost(call.session).unknown)

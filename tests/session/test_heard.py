@@ -6,6 +6,7 @@ import anyio
 import pytest
 from session.stores.calls import ask
 from session.stores.virtual import run_virtually
+from steering_support import Steered
 from support import PROVIDERS
 
 import turnlog
@@ -172,3 +173,15 @@ def test_a_cut_keeps_whole_words_only_in_scripts_that_part_them(text, heard):
         call.advance(0.5)
         call.interrupt()
         assert call.session.history[-1].heard_text == heard
+
+
+def test_a_transcript_that_is_revised_after_its_cut_gives_the_words_that_were_heard():
+    with Steered("openai", {"slow_cancel": True}) as call:
+        call.run(call.session.send("Go on"))
+        call.provider.begin()
+        call.provider.say(TEN_WORDS, 2000)
+        call.advance(0.7)
+        call.run(call.session.interrupt())
+        call.world.server.responses.under_way.message.text = TEN_WORDS.replace("bbb", "BBB")
+        call.provider.take_cancel()
+        assert said(call.session) == ["aaa BBB ccc"]

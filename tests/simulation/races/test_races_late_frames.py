@@ -799,3 +799,31 @@ def test_a_message_that_an_unnamed_error_refused_is_not_kept_though_the_call_end
         last = call.send()
     assert refused.reply.status == "refused"
     assert do.turns(call) == [(first.text, "complete"), (last.text, "unconfirmed")]
+
+
+def test_a_request_that_crosses_the_start_of_a_commit_which_xai_takes_late_is_not_dropped():
+    with Call("xai", turn_detection=None) as call:
+        call.send_audio()
+        call.commit_audio()
+        call.advance(12)
+        call.hold_frames()
+        call.provider.begin()
+        call.deliver_frame()
+        call.provider.refuse_next_item()
+        call.send()
+        call.provider.call_ambiguously()
+    assert call.app.replies[-1].status == "answered"
+
+
+def test_the_end_of_a_calling_turn_that_timed_out_is_not_taken_for_the_late_answer():
+    with Call("vertex:gemini-live-2.5-flash", reply_timeout=11) as call:
+        call.request_reply()
+        do.play(call, "begin call")
+        call.send_audio()
+        call.tool_returns()
+        call.advance(8)
+        call.provider.finish()
+        call.advance(4)
+        do.play(call, "complete_turn begin call_several user_starts")
+    [first, *_] = logged(call, ev.ResponseStarted)
+    assert logged(call, ev.UsageReported)[0].response_id == first.response_id
