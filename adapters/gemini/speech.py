@@ -184,7 +184,7 @@ class Speech:
         text, last.repeated = last.repeated or "", None
         is_new = text.strip() not in ("", last.text.strip())
         if is_new and self._marked:
-            self._extend_ended(last, text)
+            self._extend_ended(last, f" {text.lstrip()}")
         return text if is_new and not self._marked else ""
 
     def cut_in(self) -> None:

@@ -181,3 +181,8 @@ def test_a_tool_that_has_yet_to_start_is_not_said_to_run():
     call.add(1, ev.ToolStarted("c"), 1, ev.ToolFinished("c", "pay", "ok", None))
     stages = explain(turnlog.replay(call.log).records())[0].stages
     assert [stage.waited_on for stage in stages[:2]] == ["the tool pay to start", "the tool pay"]
+
+
+def test_a_message_that_waits_to_be_sent():
+    explained = told(OPENED, queued(1), *asked(3), *answered(3, "r1", "q"))["q"]
+    assert stages(explained)[0] == ("outbox", "its turn to be sent", 2)

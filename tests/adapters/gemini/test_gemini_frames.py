@@ -122,6 +122,16 @@ TABLES = {
         (heard(" Hi you"), "speech.started t1, barge-in, speech.joined t1, transcript.extended t1 Hi you"),
         (55, "final t1, silent t1"), (heard(" Hi"), ""), (heard(" you"), ""),
         (say("b"), "speech.joined t2, start r3, text b")]),
+    "words that only begin like a stalled transcript are a new turn": (V2_5, [
+        ("mic", ""), (heard("a b"), "speech.started t1, barge-in, speech.joined t1, transcript.extended t1 a b"),
+        (11, "final t1, silent t1"), (heard("a"), ""), (say("c"), "speech.joined t2, start r3, text c"),
+        (TC, "bill r3 10, transcript.extended t2 a, final t2, completed r3 inferred"),
+    ]),
+    "where turns are marked they are further words of that turn": (V3_8, [
+        *SPOKEN, (heard("a b"), "transcript.extended t1 a b"),
+        (11, "final t1, silent t1"), (heard("a"), ""), (say("c"), "start r2, text c"),
+        (TC, "bill r2 10, transcript.revised t1 a b a, final t1, completed r2 inferred"),
+    ]),
     "other words after a stall are a new turn": (V2_5, [
         (heard(" Hi you"), "speech.started t1, barge-in, speech.joined t1, transcript.extended t1 Hi you"),
         (55, "final t1, silent t1"), (heard(" Hi"), ""),

@@ -322,3 +322,10 @@ def test_words_of_an_idle_timeouts_commit_are_kept_though_their_place_was_given_
     play(adapter := ready(), [speech("timeout_triggered"), COMMITTED, created(), 3.1])
     words = [ev.SpeechJoined(NEXT_TURN), ev.TranscriptEnded(NEXT_TURN, "final", "Yes")]
     assert play(adapter, [transcript("completed", transcript="Yes")] * 2) == words
+
+
+def test_a_request_that_waits_for_speech_is_woken_when_the_microphone_has_stopped():
+    play(adapter := ready(), [speaks, speech("speech_started")])
+    assert not adapter.takes_request() and adapter.deadline == 1
+    play(adapter, [1])
+    assert adapter.takes_request()
