@@ -358,6 +358,11 @@ class Adapter(ABC, Generic[P]):
             id += "'"
         return id
 
+    @property
+    def states_tools(self) -> bool:
+        """An attached call keeps those of whoever set it up, until the app has given some."""
+        return not self.setup.call_id or bool(self.setup.tools) or self.link.past.tools_were_updated
+
     def reconfigure(self, setup: Setup) -> None:
         """Take over what `update()` can change. The audio formats stay those of the wire."""
         detection = self.setup.turn_detection if setup.turn_detection == self._detection else setup.turn_detection

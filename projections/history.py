@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from turnlog.core.audio.playback import heard_share, whole_words
+from turnlog.core.audio.pace import heard_share, whole_words
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Fold, on
 from turnlog.core.log.values import RETOLD, Message, PastCall, Said, ToolOutput

@@ -108,7 +108,7 @@ class LiveAdapter(Port):
     def open(self, seed: Seed) -> None:
         self.following, session = False, config.configuration(self.profile, self.setup)
         if self.setup.call_id:
-            changes = config.backend_update(tools=config.tools(self.setup)) if self.setup.tools else {}
+            changes = config.backend_update(tools=config.tools(self.setup)) if self.states_tools else {}
             self.write({"type": "session.update", "event_id": self.new_id("attach"), "session": changes})
         elif self._fork:
             forked = {"store": True, "audio": {"format": session["audio"]["format"]}}
@@ -249,7 +249,7 @@ class LiveAdapter(Port):
         if error.fatal or problem.code == "responses_validation_failed":
             self._fail(Ending("provider_error", problem, "give_up"))
         elif self._ending:
-            return  # it follows from the error that ended this connection
+            self._backend.end_if_failed(problem)  # anything else follows from the error that ended this connection
         elif not self.ready and (not self.setup.call_id or "attach" in str(echo) or "session" in str(error.param)):
             self._start_refused(error)  # on an attached call, other errors ahead of the start are replayed ones
         elif problem.code == "response_input_buffer_full":
@@ -323,7 +323,7 @@ class LiveAdapter(Port):
             self._create_item("result", id, {"type": "function_call_output", "call_id": id, "output": output})
         elif isinstance(content, Said):
             self._tell(id, content if isinstance(content, Message) else Message("context", wording.tool_note(content)))
-        sets_tools = isinstance(content, Update) and (self._has_backend or self.setup.tools)
+        sets_tools = isinstance(content, Update) and self.states_tools and (self._has_backend or self.setup.tools)
         self._receipts.ask(id, changes=config.backend_update(tools=config.tools(self.setup)) if sets_tools else None)
 
     def _tell(self, id: str, message: Message) -> None:

@@ -375,19 +375,28 @@ class Backend:
             self._port.after(lapsed, wait, lambda: self._port.emit(lapsed))
         return wait is not None
 
+    @property
+    def _running(self) -> _Work | None:
+        is_in_round = self._paused or self._continuation
+        begun = (work for work in self._working if not (work.queued and is_in_round))
+        return min(begun, key=lambda work: work.queued, default=None)
+
+    def end_if_failed(self, error: Problem) -> bool:
+        """At once, or it would be given the items of the next."""
+        if work := self._running if "handoff incomplete" in error.message.lower() else None:
+            self._end(work, error)
+        return work is not None
+
     def suspect(self, error: Problem) -> None:
         """An error that names no delegation. If the running response gets no terminal, it was that one's end."""
-        is_in_round = self._paused or self._continuation
-        suspects = (work for work in self._working if not (work.queued and is_in_round))
-        work = min(suspects, key=lambda work: work.queued, default=None)
-        if work and "handoff incomplete" in error.message.lower():
-            self._end(work, error)  # at once, or it would be given the items of the next
-        elif work:
+        if self.end_if_failed(error):
+            return
+        if work := self._running:
             work.suspected = error
-            self._port.after(work, _TERMINAL_SECONDS, lambda: self._give_up(work, error))
+            self._port.after_silence(work, _TERMINAL_SECONDS, lambda: self._give_up(work, error))
         elif self._requests:
             request = self._requests[0]
-            self._port.after(request, _TERMINAL_SECONDS, lambda: self.refused(request.name, error))
+            self._port.after_silence(request, _TERMINAL_SECONDS, lambda: self.refused(request.name, error))
 
     def abandon(self, error: Problem) -> None:
         if self._continuation:

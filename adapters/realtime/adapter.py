@@ -79,7 +79,7 @@ class RealtimeAdapter(Port):
 
     def open(self, seed: Seed) -> None:
         self.following, self._seed = False, [] if self._restored else seed
-        session = config.configuration(self.profile, self.setup)
+        session = config.configuration(self.profile, self.setup, with_tools=self.states_tools)
         self.setup = config.adopted(self.setup, session)  # `options=` can change turn detection too
         self.write({"type": "session.update", "session": session})
 
@@ -238,7 +238,10 @@ class RealtimeAdapter(Port):
             self.speech.clear()
             self.emit(ev.InputJoined(id))
         elif isinstance(content, Update):
-            self.items.update(id, config.update(self.profile, self.setup, with_detection=self._detection_changed))
+            changes = config.update(
+                self.profile, self.setup, with_tools=self.states_tools, with_detection=self._detection_changed
+            )
+            self.items.update(id, changes)
         elif isinstance(content, ToolOutput) and (
             id in self.hosted or (self._restored and self.link.rounds.is_hosted(id))
         ):

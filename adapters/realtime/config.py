@@ -10,24 +10,23 @@ from turnlog.core.log.values import AudioFormat, Json, Setup
 _DEFAULTS = Setup(model="")
 
 
-def update(dialect: Dialect, setup: Setup, *, with_detection: bool) -> Json:
+def update(dialect: Dialect, setup: Setup, *, with_tools: bool, with_detection: bool) -> Json:
     detection: Json = {"turn_detection": setup.turn_detection}
     placed = {"audio": {"input": detection}} if dialect.session_shape == "nested" else detection
-    return _changeable(dialect, setup) | (placed if with_detection else {})
+    return _changeable(dialect, setup, with_tools) | (placed if with_detection else {})
 
 
-def _changeable(dialect: Dialect, setup: Setup) -> Json:
+def _changeable(dialect: Dialect, setup: Setup, with_tools: bool) -> Json:
     session: Json = {"type": "realtime"} if dialect.session_shape == "nested" else {}
     if setup.instructions is not None:
         session["instructions"] = setup.instructions
-    session["tools"] = [common.function_tool(tool) for tool in setup.tools] + setup.options.get("tools", [])
-    return session
+    tools = [common.function_tool(tool) for tool in setup.tools] + setup.options.get("tools", [])
+    return session | ({"tools": tools} if tools or with_tools else {})
 
 
-def configuration(dialect: Dialect, setup: Setup) -> Json:
-    session = _changeable(dialect, setup) | (_flat if dialect.session_shape == "flat" else _nested)(dialect, setup)
-    if setup.call_id and not session["tools"]:
-        del session["tools"]  # whoever set the call up may have given it some
+def configuration(dialect: Dialect, setup: Setup, *, with_tools: bool = True) -> Json:
+    shaped = _flat if dialect.session_shape == "flat" else _nested
+    session = _changeable(dialect, setup, with_tools) | shaped(dialect, setup)
     return jsontext.merged(session, {key: value for key, value in setup.options.items() if key != "tools"})
 
 

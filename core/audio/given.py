@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from turnlog.core.audio.playback import heard_share
+from turnlog.core.audio.pace import heard_share
 from turnlog.core.audio.speaker import Speaker
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import AudioFormat, Message, Problem, Request
@@ -96,8 +96,8 @@ class GivenAudio:
             source.free_at = min(source.free_at, self._clock.now) if self._speaker.is_free else math.inf
             if self._clock.now < (start := source.free_at + POLITE_SECONDS * self._caller_is_speaking()):
                 return start
-            self.playing, self._speaker.given = id, (response_id := f"given_{ledger.log.length}")
-            self._speaker.given_words = request.words or ""
+            self._speaker.give(response_id := f"given_{ledger.log.length}", request.words or "")
+            self.playing = id
             self.untold.append(response_id)
             ledger.record(ev.InputSent(id))
             ledger.record(ev.ResponseStarted(response_id, (id,), given=True))
@@ -126,6 +126,8 @@ class GivenAudio:
         source, response = self.sources.get(self.playing), self._ledger.lifecycle.responses[speaker.given]
         if response.cut or not source or self.playing not in self._ledger.conversation.causes():
             return self._end("interrupted", None)
+        if not source.ended and source.ms >= AHEAD_SECONDS * 1000 and self._outlives_its_tool(self.playing):
+            return self._end("interrupted", None)
         speaker.given_ms = round(source.ms) if source.ended and not source.error else 0
         while source.chunks and playback.ends_at() < now + AHEAD_SECONDS:
             speaker.add(speaker.given, source.chunks.popleft())
@@ -135,6 +137,12 @@ class GivenAudio:
             return self._end("failed" if source.error else "completed", source.error)
         due = max(source.fed_at, playback.ends_at()) + STALL_SECONDS
         return due if now < due else self._end("failed", _STALLED)
+
+    def _outlives_its_tool(self, id: str) -> bool:
+        """One that has failed cannot stop its hold music, and the model's answer would wait behind that for ever."""
+        request = self._ledger.conversation.directions[id]
+        call = self._ledger.rounds.calls.get(request.during or "")
+        return bool(request.interruptible and call and call.output and call.output.status != "ok")
 
     def _end(self, status: str, error: Problem | None) -> float:
         id, response_id = self.playing or "", self._speaker.given or ""

@@ -5,19 +5,16 @@ the clock estimates one, as if audio were played back to back from the moment it
 """
 
 import math
-import re
 from collections.abc import Collection, Container
 from dataclasses import dataclass
 
 from turnlog.core import limits
 from turnlog.core.log.events import PlaybackCut
-from turnlog.core.log.values import CHARS_PER_MS, Clock
+from turnlog.core.log.values import Clock
 
 _PAUSE_SECONDS = 0.25  # the last audio before a tool call can trail the call
 _LAG_SECONDS = 2  # of a player behind the clock
 BREAK_SECONDS = 0.25  # less is jitter, which a player's buffer may hide; but short gaps add up
-# Thai to Myanmar, Khmer, and Chinese and Japanese do not part their words.
-_UP_TO_A_BREAK = re.compile(r".*[\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uff00-\uffef\U00020000-\U0003ffff]", re.S)
 
 
 @dataclass(slots=True)
@@ -170,18 +167,3 @@ class Playback:
             if self._is_unfinished(first := next(iter(self._tracks))) and len(self._tracks) < limits.UNPLAYED_RESPONSES:
                 return
             del self._tracks[first]
-
-
-def heard_share(text: str, cut: PlaybackCut) -> str:
-    """The share of the text that matches the share of the audio, in whole words where the script has any."""
-    if cut.heard_chars is not None:
-        return text[: cut.heard_chars]
-    chars = round(len(text) * cut.heard_ms / cut.audio_ms if cut.audio_ms else cut.heard_ms * CHARS_PER_MS)
-    return whole_words(text, chars)
-
-
-def whole_words(text: str, chars: int) -> str:
-    if chars >= len(text):
-        return text
-    whole = _UP_TO_A_BREAK.match(text, 0, chars + 1)
-    return whole[0][:chars].removesuffix(" ") if whole else ""

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 from msgspec import structs
 
 from turnlog.core.adapter import RemotePlayback
-from turnlog.core.audio.playback import Playback, heard_share
+from turnlog.core.audio.pace import FAST_SPEECH, chars_spoken, heard_share, outruns, speaking_ms
+from turnlog.core.audio.playback import Playback
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import CHARS_PER_MS, AudioChunk, AudioFormat
+from turnlog.core.log.values import AudioChunk, AudioFormat
 from turnlog.core.state.ledger import Ledger
 
 
@@ -69,6 +70,11 @@ class Speaker:
             self._converting, data = response_id, self.converter.convert(data)
         self._accept(response_id, data)
 
+    def give(self, response_id: str, words: str) -> None:
+        """The last samples of a response that waits for a tool must not end up behind this one."""
+        self.end(self._converting or "")
+        self.given, self.given_words = response_id, words
+
     def end(self, response_id: str) -> None:
         """A converter keeps the last samples back."""
         if self.converter and self._converting == response_id:
@@ -115,7 +121,7 @@ class Speaker:
         if news.step == "started":
             self._ledger.record(ev.AudioBegan(news.response_id))
         if ahead := next(reversed(remote), None):
-            ends_at = remote[ahead] + len(self._ledger.conversation.text_of(ahead)) / CHARS_PER_MS / 1000
+            ends_at = remote[ahead] + speaking_ms(self._ledger.conversation.text_of(ahead)) / 1000
             remote.setdefault(news.response_id, max(now, ends_at))
         elif news.step == "started":
             remote[news.response_id] = now
@@ -138,19 +144,26 @@ class Speaker:
 
     def in_words(self, cut: ev.PlaybackCut) -> ev.PlaybackCut:
         """Words come ahead of their audio, so the share of what has been played so far would say too much."""
-        if cut.audio_ms and (withheld := self._withheld.get(cut.response_id)):
-            return structs.replace(cut, audio_ms=cut.audio_ms + int(sum(map(len, withheld)) / self._bytes_per_ms))
-        if cut.response_id != self.given:
-            return cut
-        heard = heard_share(self.given_words, structs.replace(cut, audio_ms=self.given_ms))
-        return structs.replace(cut, heard_chars=len(heard))
+        if (id := cut.response_id) == self.given:
+            heard = heard_share(self.given_words, structs.replace(cut, audio_ms=self.given_ms))
+            return structs.replace(cut, heard_chars=len(heard))
+        if cut.audio_ms and (withheld := self._withheld.get(id)):
+            cut = structs.replace(cut, audio_ms=cut.audio_ms + int(sum(map(len, withheld)) / self._bytes_per_ms))
+        is_partial = id in self._ledger.lifecycle.responses or id in self._ledger.outbox.cut_off
+        if cut.audio_ms and is_partial and outruns(text := self._ledger.conversation.text_of(id), cut.audio_ms):
+            by_pace = heard_share(text, ev.PlaybackCut(id, round(cut.heard_ms * FAST_SPEECH), 0))
+            return structs.replace(cut, heard_chars=len(by_pace))
+        return cut
 
-    def cut_text(self, heard_chars: int | None) -> None:
+    def cut_text(self, heard_chars: int | None, heard_ms: int | None = None) -> None:
         """The app speaks the text itself. If it does not say how far it got, all that it was given counts."""
-        for id, text in self._ledger.conversation.latest_texts().items():
+        texts = self._ledger.conversation.latest_texts()
+        if heard_ms is not None:
+            heard_chars = chars_spoken(" ".join(filter(None, texts.values())), heard_ms)
+        for id, text in texts.items():
             heard = len(text) if heard_chars is None else min(heard_chars, len(text))
             if heard < len(text) or ((response := self._ledger.lifecycle.responses.get(id)) and not response.cut):
-                self._ledger.record(ev.PlaybackCut(id, round(heard / CHARS_PER_MS), 0, heard))
+                self._ledger.record(ev.PlaybackCut(id, round(speaking_ms(text[:heard])), 0, heard))
             if heard_chars and text:
                 heard_chars = max(0, heard_chars - len(text) - 1)  # a reply joins its responses with a space
 

@@ -192,6 +192,7 @@ class Engine:
 
     def end(self, ended: ev.SessionEnded, *, had_listener: bool) -> None:
         self._release_connection()
+        self.keypad.flush()
         self.microphone.drop_all()
         self._log_lost_audio("the session ended")
         if ended.reason == "hangup" and self.speaker.playback.remote:
@@ -201,6 +202,7 @@ class Engine:
         self.ledger.end(ended)
 
     def suspend(self, *, had_listener: bool) -> None:
+        self.keypad.flush()
         self.disconnect(Ending("suspended", None))
         if had_listener:
             self.speaker.log_unheard()  # after the drop, so that a reply which was half spoken is still owed
@@ -307,8 +309,17 @@ class Engine:
 
     def interrupt(self, played_ms: int | None = None, played_chars: int | None = None) -> None:
         self._cancel(self.ledger.lifecycle.responses)
+        self._give_up_cut_off_replies()
         self._cut_playback(played_ms, played_chars)
         self.director.given.drop_waiting()
+
+    def _give_up_cut_off_replies(self) -> None:
+        """The listener is still on what came before a drop, which the next connection would say again."""
+        conversation = self.ledger.conversation
+        for id, causes in self.ledger.outbox.cut_off.items():
+            is_audible = conversation.text_of(id) if self.setup.output == "text" else self.speaker.has_audio_of(id)
+            if is_audible and (owed := tuple(cause for cause in causes if cause in conversation.causes())):
+                self.ledger.record(ev.ReplyGivenUp(owed, "interrupted", response_id=id))
 
     def _cancel(self, ids: Container[str]) -> None:
         """Where the provider cannot be stopped, the rest goes unheard. One that only waits for a tool has no rest."""
@@ -397,5 +408,4 @@ class Engine:
         if self.connection:
             self.connection.adapter.close()
             self._intake.take(self.connection)
-        self.keypad.flush()
         self.connection = self._sender = None

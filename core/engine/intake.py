@@ -16,7 +16,7 @@ from turnlog.core.adapter import (
     RemotePlayback,
     Signal,
 )
-from turnlog.core.audio.playback import heard_share
+from turnlog.core.audio.pace import heard_share
 from turnlog.core.audio.speaker import Speaker
 from turnlog.core.engine.connection import HANDSHAKING, Connection
 from turnlog.core.engine.director import Director
@@ -24,7 +24,7 @@ from turnlog.core.engine.keypad import Keypad
 from turnlog.core.engine.resending import Resending
 from turnlog.core.engine.watchdog import Watchdog
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import CHARS_PER_MS, Commit, Content, Request
+from turnlog.core.log.values import Commit, Content, Request
 from turnlog.core.state.ledger import Ledger
 
 SAME_BREATH_SECONDS = 0.05  # between a commit and the request that goes with it
@@ -98,6 +98,7 @@ class Intake:
                 self.cut_playback(connection, None, None)
             case Generated():
                 self.generated.append(signal)
+                self.speaker.end(signal.response_id)
             case KeyPressed():
                 self.keypad.press(signal)
             case RemotePlayback():
@@ -109,7 +110,7 @@ class Intake:
 
     def cut_playback(self, connection: Connection | None, played_ms: int | None, played_chars: int | None) -> None:
         if self.ledger.connections.setup.output != "audio":
-            self.speaker.cut_text(played_chars if played_ms is None else round(played_ms * CHARS_PER_MS))
+            self.speaker.cut_text(played_chars, played_ms)
             return
         for cut in self.speaker.cut(played_ms):
             if connection:

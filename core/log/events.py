@@ -302,7 +302,7 @@ class PlaybackCut(Event, frozen=True, tag="playback.cut"):
     response_id: str
     heard_ms: int
     audio_ms: int  # how much had been received; 0 if the audio does not pass through us
-    heard_chars: int | None = None  # for given audio; and for text that the app speaks, where `heard_ms` is a guess
+    heard_chars: int | None = None  # where words are ahead of audio; and for text, where `heard_ms` is a guess
 
 
 class UsageReported(Event, frozen=True, tag="usage.reported"):

@@ -9,7 +9,6 @@ from turnlog.core import limits
 
 Json = dict[str, Any]
 
-CHARS_PER_MS = 0.015  # ordinary speech, for where only one of the two is known
 
 # The roles of messages that tell the provider what history has already, and the role that each stands for.
 RETOLD = {"spoken": "assistant", "transcribed": "user"}

@@ -23,6 +23,7 @@ class Outbox(Fold):
         self.resending: set[str] = set()  # waiting again after a drop, though they may have arrived
         self.held: set[str] = set()  # awaiting a guardrail
         self.asked: set[str] = set()  # causes that this connection is dealing with
+        self.cut_off: dict[str, ev.Causes] = {}  # responses that a drop ended, until they are asked for again
 
     @on(ev.InputQueued)
     def _queued(self, event: ev.InputQueued) -> None:
@@ -50,6 +51,7 @@ class Outbox(Fold):
     @on(ev.ReplyRequested)
     def _requested(self, event: ev.ReplyRequested) -> None:
         self.asked.update(event.causes)
+        self.cut_off.clear()
 
     @on(ev.RequestLapsed)
     def _lapsed(self, event: ev.RequestLapsed) -> None:
@@ -67,6 +69,8 @@ class Outbox(Fold):
     @on(ev.ResponseEnded)
     def _response_ended(self, event: ev.ResponseEnded) -> None:
         self.asked.intersection_update(self._owed())
+        if event.status == "lost":
+            self.cut_off[event.response_id] = (event.response_id, *event.answers)
 
     @on(ev.ConnectionDropped)
     def _dropped(self, event: ev.ConnectionDropped) -> None:

@@ -1,7 +1,7 @@
 """What `update()` changes: the setup, the models to dial, and the tools that run."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -32,13 +32,14 @@ def update(
         setup = structs.replace(setup, tools=tuple(tool.spec for tool in bound.values()))
     if turn_detection is not UNSET:
         setup = structs.replace(setup, turn_detection=parse_detection(turn_detection))
-    targets = _targets(parts, setup, voice, model)
+    targets, handed_off = _targets(parts, setup, voice, model)
     setup = targets[0].applied_to(setup, targets[1:])
     if setup.call_id and not dialer.serves(setup):
         raise UnsupportedError("This change needs a new connection, and a call that is attached to cannot move.")
     runtime.require_open()
     runtime.engine.update(setup)
     dialer.aim_at(targets)
+    dialer.handed_off = handed_off
     if bound is not None and not setup.delegate:
         parts.runner.tools.update(bound)
     runtime.pump()
@@ -46,25 +47,25 @@ def update(
 
 def _targets(
     parts: Parts, setup: Setup, voice: str | None, model: str | Model | Sequence[str | Model] | None
-) -> list[Target]:
-    """The models so far stay on as fallbacks if they can, so a handoff to one that is down does not end the call."""
+) -> tuple[list[Target], set[str]]:
+    """The models so far stay on as fallbacks if they can, so a handoff to one that is down does not end the call.
+
+    Their names are returned too.
+    """
     network, models = parts.runtime.network, [target.model for target in parts.dialer.targets]
-
-    def target(model: Model) -> Target:
-        parts.dialer.check(setup, [made := Target(model, setup, network.environ)])
-        return made
-
+    former = parts.dialer.handed_off - {models[0].name}
     if model is not None:
-        former, models = (
-            models,
-            [_inheriting(new, models) for new in network.models_for(listed_models(model, Model("")))],
-        )
-        for old in (old for old in former if all(old.name != new.name for new in models)):
-            with suppress(ConfigError):
-                models.append(target(old).model)
+        new = [_inheriting(each, models) for each in network.models_for(listed_models(model, Model("")))]
+        former = {old.name for old in models} - {each.name for each in new}
+        models = [*new, *(old for old in models if old.name in former)]
     if checked("voice", voice, str | None):
         models[0] = replace(models[0], voice=voice)
-    return [target(each) for each in models]
+    targets = []
+    for each in models:
+        with suppress(ConfigError) if each.name in former else nullcontext():
+            parts.dialer.check(setup, [target := Target(each, setup, network.environ)])
+            targets.append(target)
+    return targets, former
 
 
 def _inheriting(model: Model, known: Sequence[Model]) -> Model:

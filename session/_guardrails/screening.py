@@ -338,5 +338,5 @@ class Screening:
             speech.objection = error
             if is_committed and id in self._unanswered:  # a reply that is still to begin will name its commit
                 self._unanswered.remove(id)
-            for response_id in sorted(speech.responses):
-                self._block(response_id, error)
+            for other in (speech.id, *sorted(speech.responses)):  # it may have been heard again, as another turn
+                self._block(other, error)

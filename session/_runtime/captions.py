@@ -6,14 +6,13 @@ from typing import Literal
 from msgspec import Struct
 
 from turnlog._runtime.feeds import Feed
-from turnlog.core.audio.playback import heard_share
+from turnlog.core.audio.pace import FAST_SPEECH, heard_share, speaking_ms
 from turnlog.core.engine.engine import Engine
 from turnlog.core.log import events as ev
-from turnlog.core.log.values import CHARS_PER_MS, Message
+from turnlog.core.log.values import Message
 from turnlog.projections.history import History
 
 TICK_SECONDS = 0.1
-_FAST_SPEECH = 1.25  # times the ordinary pace
 
 Speaker = Literal["user", "assistant"]
 
@@ -78,8 +77,8 @@ class Captions:
         if (position := self._speaker.playback.position(id)) is None:
             return ""
         # Words can come well ahead of their audio, so the share of what has come so far says too much.
-        by_pace = ev.PlaybackCut(id, round(position.heard_ms * _FAST_SPEECH), 0)
-        ahead = is_open and len(text) > position.audio_ms * CHARS_PER_MS * _FAST_SPEECH
+        by_pace = ev.PlaybackCut(id, round(position.heard_ms * FAST_SPEECH), 0)
+        ahead = is_open and speaking_ms(text) > position.audio_ms * FAST_SPEECH
         return heard_share(text, self._speaker.in_words(by_pace if ahead and id != self._speaker.given else position))
 
     def _text(self, id: str) -> str:

@@ -33,6 +33,7 @@ class Dialer:
         self._redials = Redials(targets, policy, runtime.network)
         self._redactor = Redactor()  # of the latest dial's credentials
         self.connections_opened = 0
+        self.handed_off: set[str] = set()  # models that are fallbacks only because the call was on them
         self._link = link
         self._resumption = link.resumption  # a credential, so it is handed on here and not in the log
         self._needs_seed = False  # what the provider has kept is out of date
@@ -181,7 +182,9 @@ class Dialer:
 
     def _tend_standby(self, current: Connection) -> None:
         standby, now = self._standby, self._clock.now
-        if standby and (standby.ending or now >= standby.dialled_at + STANDBY_SECONDS):
+        keeps_caller_waiting = standby and not standby.socket and current.rollover.hands_off
+        seconds = STANDBY_SECONDS / 2 if keeps_caller_waiting else STANDBY_SECONDS
+        if standby and (standby.ending or now >= standby.dialled_at + seconds):
             self._close_standby()
             self._standby_failed_at = now
             current.rollover.standby_failed(now)

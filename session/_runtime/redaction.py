@@ -16,7 +16,7 @@ from msgspec import structs
 from turnlog._runtime.logger import is_token
 from turnlog._runtime.runtime import Runtime
 from turnlog.core import limits
-from turnlog.core.audio.playback import heard_share
+from turnlog.core.audio.pace import heard_share
 from turnlog.core.errors import LimitError, LogError
 from turnlog.core.log import events as ev
 from turnlog.core.log.records import Log, Record

@@ -37,7 +37,7 @@ class _Stretch(NamedTuple):
 def words_before_cuts(call: Observed) -> None:
     """They are whole. If each word of a response took as long, their number is about the true one."""
     entries, responses = {entry.id: entry for entry in entries_of(call)}, {r.id: r for r in call.truth.responses}
-    in_chars = {cut.response_id for cut in call.logged(ev.PlaybackCut) if cut.heard_chars is not None}
+    in_chars = {cut.response_id for cut in call.logged(ev.PlaybackCut) if not (cut.heard_chars is None or cut.audio_ms)}
     for cut in (entry for entry in call.state.history if isinstance(entry, CutEntry)):
         demand(cut.response_id in entries, "audio.words", f"{cut} is of nothing that was said")
         heard, response = cut.heard_text.split(), responses.get(cut.response_id)

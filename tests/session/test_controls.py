@@ -424,3 +424,20 @@ def test_a_call_is_not_idle_while_a_player_that_has_fallen_behind_reports():
             assert not idle.done()
         call.advance(3)
         assert idle.result()
+
+
+def test_a_drop_of_the_sideband_does_not_part_a_number_that_is_being_keyed():
+    with Steered("openai", call_id="rtc_1") as call:
+        call.user_presses("123")
+        call.drop()
+        call.advance(0.5)
+        call.user_presses("456#")
+        assert [event.content.text for event in call.logged(turnlog.events.InputQueued)] == ["123456#"]
+
+
+@pytest.mark.parametrize("leave", ["close", "suspend"])
+def test_keys_that_are_still_being_gathered_are_logged_when_the_call_is_left(leave):
+    with Steered("openai", call_id="rtc_1") as call:
+        call.user_presses("123")
+        call.run(getattr(call.session, leave)())
+        assert [event.content.text for event in call.logged(turnlog.events.InputQueued)] == ["123"]

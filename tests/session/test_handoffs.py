@@ -306,3 +306,48 @@ def test_a_call_that_has_outgrown_a_seed_is_summarised_in_parts(count, padding):
         assert all(note in first or note in second for note in notes) and "The first part." in second
         assert compacting.result().text == call.session.history[-1].text == "All of it."
         assert compacting.result().usage.input_tokens == call.session.usage.input_tokens
+
+
+@pytest.mark.parametrize("second", ["openai"])
+def test_a_model_that_the_call_has_left_does_not_stand_in_the_way_of_an_update(second):
+    async def file_claim(fields: dict[str, str]) -> str:
+        return "filed"
+
+    with Steered("gemini") as call:
+        call.run(call.session.update(model=SIMULATED[second].model))
+        call.advance(3)
+        call.run(call.session.update(instructions="You take claims."))
+        assert call.logged(ev.SessionConfigured)[-1].setup.fallbacks
+        call.run(call.session.update(tools=[file_claim]))
+        assert [*call.server.tools] == ["file_claim"] and not call.logged(ev.SessionConfigured)[-1].setup.fallbacks
+
+
+@pytest.mark.parametrize("second", ["gemini"])
+def test_a_goodbye_behind_a_handoff_whose_dials_hang_is_heard(second):
+    with Steered("openai") as call:
+        call.autopilot()
+        call.world.down[second] = True
+        call.run(call.session.update(model=SIMULATED[second].model))
+        call.run(call.session.say("Goodbye."))
+        call.run(call.session.hang_up())
+        assert call.transcript() == ["assistant: Goodbye."]
+
+
+def test_an_attached_call_keeps_its_own_tools_through_an_update_of_its_instructions():
+    with Steered("openai", call_id="rtc_1") as call:
+        own = {"type": "function", "name": "own", "parameters": {"type": "object"}}
+        call.server.configure(call.server.session | {"tools": [own]})
+        call.run(call.session.update(instructions="You are billing."))
+        assert (call.server.instructions, [*call.server.tools]) == ("You are billing.", ["own"])
+
+
+@pytest.mark.parametrize("provider", ["openai", "xai"])
+def test_tools_that_are_taken_away_while_an_attached_call_is_redialled_are_gone(provider):
+    async def refund() -> str:
+        return "done"
+
+    with Steered(provider, call_id="rtc_1", tools=[refund]) as call:
+        call.outage(1)
+        call.run(call.session.update(tools=[]))
+        call.await_connection()
+        assert not call.server.tools

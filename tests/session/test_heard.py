@@ -185,3 +185,64 @@ def test_a_transcript_that_is_revised_after_its_cut_gives_the_words_that_were_he
         call.world.server.responses.under_way.message.text = TEN_WORDS.replace("bbb", "BBB")
         call.provider.take_cancel()
         assert said(call.session) == ["aaa BBB ccc"]
+
+
+TERMS = "Your appointment is on Monday at nine and the fee of forty euros cannot be refunded."
+
+
+@pytest.mark.parametrize(
+    ("ms", "heard"), [(1000, "Your appointment is"), (2500, "Your appointment is"), (3200, TERMS[:22])]
+)
+def test_words_that_are_ahead_of_their_audio_do_not_count_as_heard(ms, heard):
+    with Steered("openai") as call:
+        call.user_says("When?")
+        call.provider.begin()
+        call.provider.say(TERMS, ms)
+        call.advance(1.05)
+        call.user_says("Sorry?")
+        assert said(call.session) == [heard]
+        assert [caption.text for _, caption in call.captions if caption.speaker == "assistant"][-1] == heard
+
+
+def test_a_wide_character_takes_as_long_as_a_syllable():
+    with Steered("openai", call_id="rtc_1") as call:
+        call.run(call.session.request_reply())
+        call.provider.begin()
+        call.provider.say("一二三四五六七八九十" * 4, 8000)
+        call.provider.finish()
+        call.advance(2)
+        call.provider.user_starts()
+        assert said(call.session) == ["一二三四五六七八九十"]
+
+
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("format", ["pcm16", "ulaw"])
+def test_the_words_ahead_of_a_tools_given_filler_are_heard_whole(format, background):
+    async def look() -> str:
+        session = turnlog.current_call().session
+        await session.say("One moment.", audio=session.output_format.silence(session.output_format.size_of(3000)))
+        await anyio.sleep_forever()
+
+    with Steered("gemini", tools=[turnlog.tool(look, background=background)], audio_format=format) as call:
+        call.user_says("Where is it?")
+        call.model_starts_saying("I will cancel order twelve")
+        call.model_calls("look")
+        call.advance(2)
+        call.user_says("Wait")
+        assert said(call.session)[0] == "I will cancel order twelve"
+
+
+@pytest.mark.parametrize("provider", ["openai", "xai", "gemini"])
+def test_a_reply_that_is_interrupted_in_an_outage_is_not_said_again(provider):
+    with Steered(provider) as call:
+        asked = call.run(call.session.send("Read me the terms"))
+        call.model_starts_saying("The terms")
+        call.provider.say(" are long", 6000)
+        call.outage(3)
+        call.advance(1)
+        call.run(call.session.interrupt())
+        heard = call.heard
+        call.autopilot()
+        call.advance(15)
+        reply = call.reply_to(asked)
+        assert (reply.status, reply.text, call.heard) == ("interrupted", "The terms are long", heard)

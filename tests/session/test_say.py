@@ -525,3 +525,39 @@ def test_a_tool_that_interrupts_its_own_music_leaves_the_question_its_answer(pro
         call.model_says("Here.")
         reply = call.reply_to(asked)
         assert (reply.status, reply.text) == ("answered", "Here.")
+
+
+@everywhere
+@pytest.mark.parametrize("seconds", [2, 60], ids=["raises", "times out"])
+def test_hold_music_ends_when_its_tool_has_failed(provider, seconds):
+    async def music():
+        while True:
+            yield bytes(4800)
+
+    async def weather() -> str:
+        await turnlog.current_call().session.say("Music", audio=music())
+        await anyio.sleep(seconds)
+        raise turnlog.ToolError("It is down.")
+
+    with Steered(provider, tools=[turnlog.tool(weather, timeout=5)]) as call:
+        call.autopilot()
+        reply = call.reply_to(call.run(call.session.send("weather please")))
+        assert call.run(call.session.wait_for_idle(1), within=25)
+        assert call.chunks[-1][1].response_id == reply.response_ids[-1]
+
+
+def test_short_filler_that_is_still_streaming_outlives_a_tool_that_fails():
+    async def words():
+        for _ in range(3):
+            yield speech(400)
+            await anyio.sleep(0.3)
+
+    async def weather() -> str:
+        await turnlog.current_call().session.say("One moment.", audio=words())
+        raise turnlog.ToolError("It is down.")
+
+    with Steered("openai", tools=[weather]) as call:
+        call.autopilot()
+        call.reply_to(call.run(call.session.send("weather please")))
+        call.advance(3)
+        assert [entry.audio_ms for entry in call.session.history if getattr(entry, "given", False)] == [1200]

@@ -395,3 +395,17 @@ def test_speech_that_is_blocked_during_a_rate_limit_does_not_block_the_answer_to
         call.advance(10)
         do.talk(call)
     assert [reply.status for reply in call.app.replies] == ["blocked", "answered"]
+
+
+def test_speech_that_is_blocked_after_it_was_heard_again_stays_out_of_the_next_seed():
+    with Call("gpt-live", guardrail={"timeout": 600, "on": ["input"]}) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops delegate shed_load")
+        call.advance(0.7)
+        call.provider.user_starts("again")
+        call.check_flags()
+        call.provider.crash()
+    assert [event.continued_as for event in logged(call, ev.SpeechAbandoned)] == [
+        logged(call, ev.Blocked)[1].subject_id
+    ]
+    assert not any("again" in getattr(fact, "text", "") for fact in call.truth.conversations[-1])

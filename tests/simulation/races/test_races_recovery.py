@@ -765,3 +765,14 @@ def test_a_commit_is_refused_with_the_seed_of_its_words():
         call.drop()
         call.provider.refuse_next_item()
     assert commit.reply.status == "refused"
+
+
+def test_a_call_that_is_made_twice_is_told_from_its_twin_in_a_seed_that_renames_both():
+    with Call(["vertex:gemini-live-2.5-flash", "voice-live:gpt-realtime"]) as call:
+        call.send()
+        do.play(call, "begin say call")
+        call.send_audio()
+        do.play(call, "user_starts transcribe user_stops begin call_again")
+        call.send()
+        call.fail_over()
+    assert [entry.status for entry in call.session.history if entry.kind == "tool_result"] == ["cancelled", "ok"]

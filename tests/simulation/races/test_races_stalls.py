@@ -370,3 +370,24 @@ def test_an_empty_end_that_xai_repeats_does_not_put_the_reply_off():
         call.provider.repeat_done()
         call.advance(0.1)
         assert asked.reply.status == "silent"
+
+
+def test_a_link_that_freezes_behind_a_backends_error_does_not_fail_the_reply():
+    with Call("gpt-live") as call:
+        asked = call.send()
+        call.hold_frames()
+        do.play(call, "backend_begin backend_fail_after_error")
+        for _ in range(4):
+            call.deliver_frame()
+        call.freeze()
+    assert asked.reply.status == "answered"
+
+
+def test_a_call_whose_backend_fails_just_behind_a_full_session_does_not_run():
+    with Call("gpt-live", variants={"gpt-live": {"item_cap": (10, 32768)}}) as call:
+        call.send_audio()
+        call.hold_frames()
+        do.play(call, "user_starts user_stops delegate call")
+        call.send_pages()
+        call.provider.backend_fail_without_terminal()
+    assert logged(call, ev.CallVoided) and not call.app.runs
