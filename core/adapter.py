@@ -306,9 +306,12 @@ class Adapter(ABC, Generic[P]):
         if when < self.deadline:
             self.deadline = when
 
-    def after_silence(self, key: Hashable, seconds: float, action: Callable[[], object]) -> None:
-        """For an answer that never came. A frozen link gives none either, so this also waits for a sign of life."""
-        since = self.clock.now + seconds / 2
+    def after_silence(self, key: Hashable, seconds: float, action: Callable[[], object], past: float = 0) -> None:
+        """For an answer that never came. A frozen link gives none either, so this also waits for a sign of life.
+
+        `past` is how much of the silence is over already.
+        """
+        since = self.clock.now - past + seconds / 2
 
         def check() -> None:
             if self.was_alive(since, self.clock.now):
@@ -316,7 +319,7 @@ class Adapter(ABC, Generic[P]):
             else:
                 self.after(key, 0.25, check)
 
-        self.after(key, seconds, check)
+        self.after(key, seconds - past, check)
 
     def stop_timer(self, key: Hashable) -> None:
         self._timers.pop(key, None)

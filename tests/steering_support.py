@@ -53,6 +53,12 @@ class Steered(ScriptedCall):
         assert self._pass_time_until(task.done, within), "it did not end"
         return task.result()
 
+    def microphone(self, seconds, frame=bytes(4800)):
+        """In real time, 100 ms at a time."""
+        for _ in range(round(seconds * 10)):
+            self.run(self.session.send_audio(frame))
+            self.advance(0.1)
+
     def reply_to(self, id):
         return self.run(self.session.wait_for_reply(id))
 

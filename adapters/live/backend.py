@@ -159,6 +159,7 @@ class Backend:
     def request(self, causes: ev.Causes, name: str | None) -> None:
         if self._paused and (earlier := self._continuation):
             earlier.causes += causes  # it was not refused, so it has waited for these calls too
+            earlier.prompts |= self.has_message
         else:
             self._requests.append(_Request(name, causes, bool(self._paused), self.has_message or not self._paused))
             self._port.write({"type": "response.create", "event_id": name})
@@ -288,7 +289,7 @@ class Backend:
     def _content(self, work: _Work, event: wire.BackendEvent) -> None:
         self._port.stop_timer(("adopted", work))  # it is still going
         if error := work.suspected:
-            self._port.after(work, _SUSPECT_SECONDS, lambda: self._give_up(work, error))
+            self._port.after_silence(work, _SUSPECT_SECONDS, lambda: self._give_up(work, error))
         item, calls, events = event.item or wire.Item(), work.assembler, []
         ref = Ref(item.call_id, item.id or event.item_id, event.output_index)
         if event.type == "response.output_text.delta" and event.delta:

@@ -47,7 +47,7 @@ class Caller:
             text = f" {text}"  # a segment's first fragment can lack it
         self.turn = turn = self.turn or Turn(port.new_id("turn"), start_ms)
         turn.text, turn.end_ms = turn.text + text, max(turn.end_ms, end_ms)
-        port.after("caller quiet", port.profile.quiet_ms / 1000, self.end_turn)
+        port.after_silence("caller quiet", port.profile.quiet_ms / 1000, self.end_turn)
         if turn.logged:
             port.emit(ev.TranscriptExtended(turn.id, text))
         elif not any(words.startswith(turn.text.strip()) for words in self._unanswered):

@@ -176,7 +176,7 @@ class Voice:
             will_go_on = speech.mid_sentence and not speech.silenced and speech.past_caller_ms > _GIVES_WAY_MS
             seconds = self._port.profile.quiet_ms / 1000 * (2 if will_go_on else 1)
             since = speech.quiet_since if speech.silenced else max(speech.quiet_since, speech.awaited_since)
-            self._port.after("quiet", since + seconds - self._port.clock.now, self.end_speech)
+            self._port.after_silence("quiet", seconds, self.end_speech, past=self._port.clock.now - since)
 
     def silence(self, response_id: str) -> bool:
         """The app has cut this response. True if the voice may still be saying it."""
@@ -227,7 +227,7 @@ class Voice:
 
     def _await_speech(self) -> None:
         if self.due:
-            self._port.after("silent", self._port.profile.silent_ms / 1000, self._stayed_silent)
+            self._port.after_silence("silent", self._port.profile.silent_ms / 1000, self._stayed_silent)
 
     def _stayed_silent(self) -> None:
         if self.speech:

@@ -45,6 +45,7 @@ class GivenAudio:
         self.sources: dict[str, _Source] = {}  # by their direction's id
         self.playing: str | None = None  # the direction of `speaker.given`
         self.untold: list[str] = []  # responses
+        self.caller_has_paused = False  # though a turn is open
 
     def offer(self, id: str) -> None:
         self.sources[id] = _Source(self._clock.now)
@@ -115,7 +116,7 @@ class GivenAudio:
         lifecycle = self._ledger.lifecycle
         answered = {cause for response in lifecycle.responses.values() for cause in response.answers}
         turns = (turn for id, turn in lifecycle.turns.items() if id not in answered and not turn.presumed)
-        is_speaking = any(turn.awaits_commit and not turn.commit_id for turn in turns)
+        is_speaking = not self.caller_has_paused and any(turn.awaits_commit and not turn.commit_id for turn in turns)
         is_answered = any(not response.cut for response in lifecycle.responses.values())
         return bool(self._ledger.connections.setup.turn_detection and is_speaking and not is_answered)
 

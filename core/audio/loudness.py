@@ -28,7 +28,11 @@ def is_loud(data: bytes, encoding: str, peak: int = SPEECH_PEAK) -> bool:
     return max(samples, default=0) > peak or min(samples, default=0) < -peak
 
 
-def is_steady(pieces: Iterable[bytes], encoding: str) -> bool:
+def levels_of(pieces: Iterable[bytes], encoding: str) -> set[int]:
+    """In steps of 6 dB, with 0 for quiet."""
+    return {sum(is_loud(piece, encoding, peak) for peak in _DOUBLINGS) for piece in pieces}
+
+
+def is_steady(levels: set[int]) -> bool:
     """Whether it is all noise, or all quiet: no piece is some 10 dB louder than another."""
-    levels = {sum(is_loud(piece, encoding, peak) for peak in _DOUBLINGS) for piece in pieces}
     return len(levels) < 2 or (min(levels) > 0 and max(levels) - min(levels) < 2)

@@ -5,11 +5,14 @@ from collections import deque
 from collections.abc import Sequence
 
 from turnlog.core import limits
-from turnlog.core.audio.loudness import is_loud
+from turnlog.core.audio.loudness import is_loud, is_steady, levels_of
 from turnlog.core.log.values import AudioFormat
 
 _PIECE_MS = 500  # a whole file given at once must still pace, and fit in a frame
 _PAUSE_MS = 2000  # longer than the silence that ends a turn
+_SHORT_PAUSE_MS = 700
+_SOUND_MS = 20  # short enough to fall between two syllables
+_NOISE_LEVEL = 2  # at the most: about -24 dBFS
 
 
 class Microphone:
@@ -32,7 +35,9 @@ class Microphone:
         self._encoding = format.encoding
         self._sample_bytes, self._half_sample = format.sample_bytes, b""
         self._whole_repeat: list[bytes | str] = []  # what was put back, until any of it goes
+        self.pressed_at = -math.inf  # `interrupt()` since the last mark: with push-to-talk, the button is down
         self._quiet_bytes = 0
+        self._quiet_levels = {0}
         self._is_behind = False  # an outage has left a backlog
 
     def whole_samples(self, data: bytes) -> bytes:
@@ -84,7 +89,12 @@ class Microphone:
     def mark(self, id: str) -> None:
         self.end_batch()
         self.queue.append(id)
-        self.has_news = False
+        self.has_news, self.pressed_at = False, -math.inf
+
+    @property
+    def has_paused(self) -> bool:
+        """In an outage."""
+        return self._is_behind and self._quiet_bytes >= _SHORT_PAUSE_MS * self.bytes_per_ms
 
     @property
     def has_loss_to_log(self) -> bool:
@@ -113,11 +123,23 @@ class Microphone:
 
     def _add_shortened(self, data: bytes) -> None:
         """Long pauses are shortened, or they would push the caller's question out, and delay its answer."""
-        self._quiet_bytes = 0 if not self.queue or is_loud(data, self._encoding) else self._quiet_bytes + len(data)
+        self._count_quiet(data)
         if self._quiet_bytes - len(data) >= _PAUSE_MS * self.bytes_per_ms:
             self.lost_bytes += len(data)
         else:
             self.add(data)
+
+    def _count_quiet(self, data: bytes) -> None:
+        """A line's noise counts as quiet if it is low and steady, which a soft voice is not."""
+        levels, step = {0}, int(_SOUND_MS * self.bytes_per_ms) & ~1
+        if is_loud(data, self._encoding):
+            levels = levels_of((data[start : start + step] for start in range(0, len(data), step)), self._encoding)
+        if not is_steady(levels | self._quiet_levels):
+            self._quiet_bytes, self._quiet_levels = 0, set()
+        self._quiet_levels |= levels
+        is_quiet = self.queue and is_steady(levels) and max(self._quiet_levels) <= _NOISE_LEVEL
+        self._quiet_bytes = self._quiet_bytes + len(data) if is_quiet else 0
+        self._quiet_levels = self._quiet_levels if is_quiet else set()
 
     def _drop_oldest(self) -> None:
         marks = []

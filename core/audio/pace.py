@@ -11,6 +11,7 @@ from turnlog.core.log.events import PlaybackCut
 FAST_SPEECH = 1.25  # times the ordinary pace
 _LETTERS_PER_MS = 0.015
 _QUICKEST_WORD_MS = 200
+_WORDS_IN_STEP = 2  # a piece of text comes just ahead of its own audio
 _SYLLABLE_LETTERS = 3  # Chinese, Japanese and Korean write one with a single wide character
 # Thai to Myanmar, Khmer, and Chinese and Japanese do not part their words.
 _UP_TO_A_BREAK = re.compile(r".*[\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uff00-\uffef\U00020000-\U0003ffff]", re.S)
@@ -32,7 +33,11 @@ def chars_spoken(text: str, ms: float) -> int:
 def outruns(text: str, audio_ms: int) -> bool:
     """No voice could say it all in that time."""
     words = len(text.split()) + sum(_letters(char) > 1 for char in text) // 2
-    return words > math.ceil(audio_ms / _QUICKEST_WORD_MS)
+    return words > math.ceil(audio_ms / _QUICKEST_WORD_MS) + _WORDS_IN_STEP
+
+
+def most_said(text: str, ms: int) -> str:
+    return whole_words(text, chars_spoken(text, ms * FAST_SPEECH))
 
 
 def heard_share(text: str, cut: PlaybackCut) -> str:

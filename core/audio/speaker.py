@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from msgspec import structs
 
 from turnlog.core.adapter import RemotePlayback
-from turnlog.core.audio.pace import FAST_SPEECH, chars_spoken, heard_share, outruns, speaking_ms
+from turnlog.core.audio.pace import chars_spoken, heard_share, most_said, outruns, speaking_ms
 from turnlog.core.audio.playback import Playback
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import AudioChunk, AudioFormat
@@ -151,8 +151,7 @@ class Speaker:
             cut = structs.replace(cut, audio_ms=cut.audio_ms + int(sum(map(len, withheld)) / self._bytes_per_ms))
         is_partial = id in self._ledger.lifecycle.responses or id in self._ledger.outbox.cut_off
         if cut.audio_ms and is_partial and outruns(text := self._ledger.conversation.text_of(id), cut.audio_ms):
-            by_pace = heard_share(text, ev.PlaybackCut(id, round(cut.heard_ms * FAST_SPEECH), 0))
-            return structs.replace(cut, heard_chars=len(by_pace))
+            return structs.replace(cut, heard_chars=len(most_said(text, cut.heard_ms)))
         return cut
 
     def cut_text(self, heard_chars: int | None, heard_ms: int | None = None) -> None:

@@ -32,7 +32,7 @@ class Absence:
             case ev.ReplyGivenUp(status="timed_out"):
                 self.since = min(self.since, now)
             case ev.ReplyGivenUp(causes, "silent", inferred=True, response_id=None):
-                if self._was_tried or lifecycle.wordless.issuperset(causes):
+                if self._was_tried or self._ledger.rounds.unfinished or lifecycle.wordless.issuperset(causes):
                     return
                 if now > self._silent_at:
                     self.since, self._was_tried = -math.inf, True  # it has had time enough for a sign

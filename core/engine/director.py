@@ -13,6 +13,7 @@ from msgspec import structs
 
 from turnlog.core.adapter import Adapter
 from turnlog.core.audio.given import GivenAudio
+from turnlog.core.audio.microphone import Microphone
 from turnlog.core.audio.speaker import Speaker
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
@@ -48,10 +49,14 @@ class Director:
 
     @property
     def is_guarding(self) -> bool:
-        asked, causes = self._ledger.outbox.asked, self._conversation.causes
+        outbox, causes = self._ledger.outbox, self._conversation.causes
         return any(
-            not request.interruptible and (id in asked or id == self.given.playing or id not in causes())
+            id in outbox.asked
+            or id == self.given.playing
+            or id not in causes()
+            or any(id in cut_off and self._speaker.has_audio_of(said) for said, cut_off in outbox.cut_off.items())
             for id, request in self._conversation.directions.items()
+            if not request.interruptible
         )
 
     @property
@@ -62,9 +67,10 @@ class Director:
     def stop(self) -> None:
         self._stopped, self.deadline = True, math.inf
 
-    def advance(self, adapter: Adapter[Any] | None) -> None:
+    def advance(self, adapter: Adapter[Any] | None, microphone: Microphone) -> None:
         """`adapter` is that of the connection, if it is open."""
         is_blocked = adapter is not None and adapter.waits_for_result()
+        self.given.caller_has_paused = adapter is None and microphone.has_paused  # no provider can say so
         self.deadline = min(
             self._drop_filler(self._ledger.rounds.unfinished if is_blocked else (), self.awaited_by_tools),
             self.given.advance(in_order=adapter is not None and not is_blocked),

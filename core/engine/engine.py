@@ -99,7 +99,7 @@ class Engine:
         director.deadline = math.inf
         if director.is_active:
             self._watchdog.progress_at = now if director.is_playing else self._watchdog.progress_at
-            director.advance(connection.adapter if connection and connection.phase is OPEN else None)
+            director.advance(connection.adapter if connection and connection.phase is OPEN else None, self.microphone)
         if (stall := self._watchdog.check(now, self._lookout.busy_until)) and connection:
             self._abandon(stall, connection)
         if connection and sender and connection.phase is OPEN:
@@ -309,16 +309,19 @@ class Engine:
 
     def interrupt(self, played_ms: int | None = None, played_chars: int | None = None) -> None:
         self._cancel(self.ledger.lifecycle.responses)
+        self.microphone.pressed_at = self.clock.now
         self._give_up_cut_off_replies()
         self._cut_playback(played_ms, played_chars)
         self.director.given.drop_waiting()
 
     def _give_up_cut_off_replies(self) -> None:
         """The listener is still on what came before a drop, which the next connection would say again."""
-        conversation = self.ledger.conversation
-        for id, causes in self.ledger.outbox.cut_off.items():
+        conversation, outbox = self.ledger.conversation, self.ledger.outbox
+        under_way = {*outbox.asked, *outbox.waiting, *self._resending.awaited}  # these draw a response in any case
+        for id, causes in outbox.cut_off.items():
             is_audible = conversation.text_of(id) if self.setup.output == "text" else self.speaker.has_audio_of(id)
-            if is_audible and (owed := tuple(cause for cause in causes if cause in conversation.causes())):
+            owed = tuple(cause for cause in causes if cause in conversation.causes())
+            if is_audible and owed and under_way.isdisjoint(owed):
                 self.ledger.record(ev.ReplyGivenUp(owed, "interrupted", response_id=id))
 
     def _cancel(self, ids: Container[str]) -> None:

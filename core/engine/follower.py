@@ -32,7 +32,7 @@ class Follower:
         self._link = Link.to(ledger)
         self._adapter = new_adapter(setup, self._link)
         self._speaker = Speaker(ledger, setup.output_format, hold_audio=False)
-        self._repeats = Repeats(ledger, [])
+        self._repeats = Repeats(ledger, [], [])
         self._overtaken: set[str] = set()  # inputs that were unacknowledged when a later item was
         self._unconfirmed: list[str] = []  # texts that our timers gave up on; the client's need not have
         self._configured = False
@@ -122,7 +122,7 @@ class Follower:
         cut_speech += [said.text for said in spoken[-1:] if isinstance(said, Message)]
         ledger.drop(ev.ConnectionDropped(ending.reason, ending.error, code))
         ledger.forget_unseeded_calls()
-        self._repeats = Repeats(ledger, self._repeats.expected + self._unconfirmed + cut_speech)
+        self._repeats = Repeats(ledger, self._repeats.expected + self._unconfirmed, cut_speech)
         self._unconfirmed = []
         self._link.serial = self._ledger.log.length
         self._adapter = self._new_adapter(self._setup, self._link)

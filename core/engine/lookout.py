@@ -34,9 +34,7 @@ class Lookout:
         liveness, adapter, step = connection.liveness, connection.adapter, None
         if now >= liveness.deadline and liveness.is_dead(now, adapter.probe, self._output_is_due):
             connection.end(Ending("read_failed", _FROZEN))
-        elif (seconds := self.stall_seconds) and self.watchdog.is_stalled(
-            now, seconds, self.speaker.playback.ends_at()
-        ):
+        elif (seconds := self.stall_seconds) and self.watchdog.is_stalled(now, seconds, self.busy_until()):
             error = Problem("stalled", f"a question waited behind {seconds:g} s with no progress")
             self._end_stalled_responses(connection, error)
             self.watchdog.progress_at = now

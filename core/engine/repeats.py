@@ -9,14 +9,14 @@ from turnlog.core.state.ledger import Ledger
 
 
 class Repeats:
-    def __init__(self, ledger: Ledger, expected: list[str]) -> None:
-        """Make it after a drop, with the texts that may yet be told after the seed, such as speech that it cut."""
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, expected: list[str], cut_speech: list[str]) -> None:
+        """Make it after a drop, with the texts that may yet be told after the seed."""
+        self._ledger, self._cut_speech = ledger, cut_speech
         told = [*ledger.conversation.seed()[0], *ledger.outbox.waiting.items()]
         self._untold = [(id, said) for id, said in told if isinstance(said, Message) and said.role != "assistant"]
         self._owed = set(ledger.conversation.causes())
         self._in_doubt = [said.text for said in ledger.outbox.waiting.values() if isinstance(said, Message)]
-        self.expected = [*dict.fromkeys(filter(None, [*expected, *self._in_doubt]))]  # also of the next connection
+        self.expected = [*dict.fromkeys(filter(None, [*expected, *cut_speech, *self._in_doubt]))]  # also of the next connection
         self._told: set[str] = set()  # those of them that this one has had
         self._seeded_calls = {said.call_id for _, said in told if isinstance(said, PastCall)}
         self._renamed: dict[str, str] = {}  # call ids that were too long for the next provider
@@ -49,10 +49,16 @@ class Repeats:
         return as_read if command.respond or self.sent_again(as_read) or not self.is_seeding else command
 
     def _as_known(self, said: Content) -> Content:
-        """A seed, or a provider with little room, may have been given only the beginning of a message."""
+        """A seed, or a provider with little room, may have been given only the beginning of a message.
+
+        And the client may have parted the speech that the drop cut, by a timer of its own, and retell only its end.
+        """
         if isinstance(said, Message):
             for text in (*self.expected, *(known.text for _, known in self._untold)):
                 if jsontext.have_one_source(text, said.text):
+                    return structs.replace(said, text=text)
+            for text in self._cut_speech if said.role == "user" else ():
+                if text in self.expected and text.endswith(f" {said.text}"):
                     return structs.replace(said, text=text)
         return said
 

@@ -12,7 +12,7 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import dropwhile, islice
 
-from turnlog.core.audio.loudness import is_loud, is_steady
+from turnlog.core.audio.loudness import is_loud, is_steady, levels_of
 from turnlog.core.audio.microphone import Microphone
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Commit, Json, Message, Problem, Setup
@@ -83,7 +83,8 @@ class Resending:
         """At a planned move. A first word that stands out from the noise may not have been reported yet."""
         if not self._is_detected and self._ledger.connections.setup.turn_detection:
             return  # what was pushed and not committed is for the next connection to detect
-        if self.is_quiet() or is_steady((data for _, data in self._kept if isinstance(data, bytes)), self._encoding):
+        audio = (data for _, data in self._kept if isinstance(data, bytes))
+        if self.is_quiet() or is_steady(levels_of(audio, self._encoding)):
             self.forget()
 
     def clear(self) -> None:

@@ -12,6 +12,9 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import RETOLD, Clear, Commit, Content, Message, Problem, Request, ToolOutput, Update
 from turnlog.core.state.ledger import Ledger
 
+_LONGEST_PRESS_SECONDS = 30
+_PAUSE_SECONDS = 2
+
 
 class Sender:
     """It serves one connection, and keeps nothing."""
@@ -155,6 +158,8 @@ class Sender:
         if only_results and Update() in self._outbox.waiting.values():
             self._connection.rollover.hurry(self._clock.now)
             return  # the next agent is to answer them
+        if only_results and self._button_is_held():
+            return
         if ledger.rounds.unfinished and not adapter.takes_request():
             causes = tuple(cause for cause in causes if cause in directions)  # the rest may be waiting for a tool
         first = next((cause for cause in causes if cause not in calls), "")
@@ -173,6 +178,16 @@ class Sender:
         if causes:
             ledger.record(ev.ReplyRequested(causes))
             adapter.direct(first, direction) if direction else adapter.request(causes)
+
+    def _button_is_held(self) -> bool:
+        """No provider reports pushed speech in time, and the app cannot keep a tool's answer from talking over it."""
+        now, given_up_at = self._clock.now, self._microphone.pressed_at + _LONGEST_PRESS_SECONDS
+        if self._adapter.setup.turn_detection or now >= given_up_at or not self._microphone.has_news:
+            return False
+        left = min(given_up_at, self._resending.last_sound_at() + _PAUSE_SECONDS) - now
+        if left > 1e-6:
+            self._adapter.after("button", left, lambda: None)
+        return left > 1e-6
 
     def _ready_causes(self) -> ev.Causes:
         """A tool's result waits for the rest of its round."""

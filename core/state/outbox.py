@@ -23,7 +23,7 @@ class Outbox(Fold):
         self.resending: set[str] = set()  # waiting again after a drop, though they may have arrived
         self.held: set[str] = set()  # awaiting a guardrail
         self.asked: set[str] = set()  # causes that this connection is dealing with
-        self.cut_off: dict[str, ev.Causes] = {}  # responses that a drop ended, until they are asked for again
+        self.cut_off: dict[str, ev.Causes] = {}  # responses that a drop ended, and their causes, while any is owed
 
     @on(ev.InputQueued)
     def _queued(self, event: ev.InputQueued) -> None:
@@ -51,7 +51,6 @@ class Outbox(Fold):
     @on(ev.ReplyRequested)
     def _requested(self, event: ev.ReplyRequested) -> None:
         self.asked.update(event.causes)
-        self.cut_off.clear()
 
     @on(ev.RequestLapsed)
     def _lapsed(self, event: ev.RequestLapsed) -> None:
@@ -69,6 +68,8 @@ class Outbox(Fold):
     @on(ev.ResponseEnded)
     def _response_ended(self, event: ev.ResponseEnded) -> None:
         self.asked.intersection_update(self._owed())
+        if self.cut_off:
+            self.cut_off = {id: causes for id, causes in self.cut_off.items() if {*causes} & {*self._owed()}}
         if event.status == "lost":
             self.cut_off[event.response_id] = (event.response_id, *event.answers)
 

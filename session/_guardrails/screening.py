@@ -10,7 +10,6 @@ import functools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 import anyio
 
@@ -134,7 +133,8 @@ class Screening:
             elif self._history.response(id) is None:
                 self._engine.record(ev.Released(id))  # the log was cut before its subject
             elif self._still_guarded(id, "response"):
-                ahead = {*takewhile(id.__ne__, (e.id for e in entries if isinstance(e, UserEntry | AssistantEntry)))}
+                said = [entry.id for entry in entries if isinstance(entry, UserEntry | AssistantEntry)]
+                ahead = said[: said.index(id)] if id in said else []  # or it is over, and has nothing to guard
                 self._link(id, (each.id for each in unjudged if each.id in ahead))  # which it answered is not known
                 if self._redaction and (self._response(id).answered or self._blocks("response")):
                     self._withhold_calls(id)

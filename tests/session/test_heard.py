@@ -246,3 +246,25 @@ def test_a_reply_that_is_interrupted_in_an_outage_is_not_said_again(provider):
         call.advance(15)
         reply = call.reply_to(asked)
         assert (reply.status, reply.text, call.heard) == ("interrupted", "The terms are long", heard)
+
+
+def test_a_seed_lacks_the_words_whose_audio_a_drop_cut_off():
+    with Steered("openai") as call:
+        call.run(call.session.send("When?"))
+        call.provider.begin()
+        call.provider.say(TERMS, 1000)
+        call.drop()
+        call.await_connection()
+        assert call.context() == ["When?", "Your appointment is"]
+
+
+def test_a_reply_that_is_interrupted_in_a_second_outage_is_not_said_again():
+    with Steered("openai") as call:
+        asked = call.run(call.session.send("Read me the terms"))
+        call.provider.begin()
+        call.provider.say("The terms", 6000)
+        call.drop()
+        call.await_connection()
+        call.outage(2)
+        call.run(call.session.interrupt())
+        assert call.reply_to(asked).status == "interrupted"

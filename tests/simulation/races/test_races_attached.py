@@ -380,3 +380,18 @@ def test_a_reply_that_a_late_clear_of_ours_cut_was_not_cut_by_the_caller():
         call.advance(4)
         do.play(call, "user_stops user_starts")
     assert len(logged(call, ev.PlaybackCut)) == 3
+
+
+def test_a_message_that_joins_a_waiting_continuation_gets_none_of_the_words_before_it():
+    variants = {"gpt-live": {"azure": True, "sentences": True, "audio_leads": True, "idle_frames": False}}
+    with Call("azure-gpt-live:gpt-live-1", variants=variants, call_id="rtc_1", steers=True) as call:
+        call.send()
+        call.provider.speak_unprompted()
+        call.provider.backend_begin()
+        call.provider.call()
+        call.steer.in_tool("steer.say", "waits")
+        call.advance(35)
+        call.provider.say()
+        call.send()
+        call.provider.call_several()
+    assert call.app.inputs[-1].reply.text.count("So") == 1

@@ -409,3 +409,13 @@ def test_speech_that_is_blocked_after_it_was_heard_again_stays_out_of_the_next_s
         logged(call, ev.Blocked)[1].subject_id
     ]
     assert not any("again" in getattr(fact, "text", "") for fact in call.truth.conversations[-1])
+
+
+def test_after_a_crash_an_empty_response_does_not_fall_with_later_speech():
+    with Call("compatible:local", guardrail={"timeout": 10}) as call:
+        for _ in range(2):
+            call.send_audio()
+            do.play(call, "user_starts user_stops")
+        call.crash()
+        call.check_flags(1)
+    assert logged(call, ev.ResponseStarted)[0].response_id not in [each.subject_id for each in logged(call, ev.Blocked)]

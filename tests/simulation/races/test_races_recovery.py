@@ -776,3 +776,27 @@ def test_a_call_that_is_made_twice_is_told_from_its_twin_in_a_seed_that_renames_
         call.send()
         call.fail_over()
     assert [entry.status for entry in call.session.history if entry.kind == "tool_result"] == ["cancelled", "ok"]
+
+
+def test_a_reply_to_speech_that_is_being_sent_again_is_not_given_up_by_an_interrupt():
+    with Call("vertex:gemini-live-2.5-flash", turn_detection=None) as call:
+        call.send_audio()
+        call.commit_audio()
+        call.provider.begin()
+        call.fail_next_dial()
+        call.provider.say()
+        call.provider.overload()
+        call.interrupt()
+    assert call.app.inputs[-1].reply.status == "answered"
+
+
+def test_an_import_knows_the_end_of_a_turn_that_a_timeout_parted_when_a_seed_retells_it():
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", record="frames", reply_timeout=11) as call:
+        call.send_audio()
+        call.provider.user_starts()
+        call.provider.transcribe()
+        call.send()
+        call.advance(12)
+        call.provider.transcribe()
+        call.provider.refuse_at_random()
+    assert len([entry for entry in call.session.history if getattr(entry, "spoken", False)]) == 2

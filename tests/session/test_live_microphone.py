@@ -1,0 +1,141 @@
+"""A microphone that streams in real time, while a tool ends or the link fails."""
+
+import random
+from array import array
+from base64 import b64decode
+
+import anyio
+import pytest
+from steering_support import Steered, speech
+
+import turnlog
+from turnlog import events as ev
+
+VOICE = speech(100)
+NOISE = array("h", random.Random(1).choices(range(-700, 701), k=2400)).tobytes()
+
+
+def slow_tool(seconds, **settings):
+    async def book() -> str:
+        await anyio.sleep(seconds)
+        return "booked"
+
+    return turnlog.tool(book, **settings)
+
+
+def booking(provider, tool, **settings):
+    call = Steered(provider, tools=[tool], **settings)
+    call.run(call.session.send("Book it"))
+    call.model_calls("book")
+    return call
+
+
+@pytest.mark.parametrize("provider", ["openai", "azure"])
+def test_a_tools_answer_waits_while_the_caller_holds_the_button(provider):
+    with booking(provider, slow_tool(2), turn_detection=None) as call:
+        call.run(call.session.interrupt())
+        call.microphone(6, VOICE)
+        assert len(call.logged(ev.ReplyRequested)) == 1
+        commit = call.run(call.session.commit_audio())
+        [made] = call.logged(ev.CallAssembled)
+        assert {*call.logged(ev.ReplyRequested)[1].causes} == {made.call_id, commit}
+
+
+@pytest.mark.parametrize(
+    ("presses", "voiced", "asked_at"), [(False, 40, 2), (True, 0, 2), (True, 3, 4.9), (True, 40, 30)]
+)
+def test_it_does_not_wait_for_a_microphone_that_is_merely_open(presses, voiced, asked_at):
+    with booking("openai", slow_tool(2), turn_detection=None) as call:
+        if presses:
+            call.run(call.session.interrupt())
+        call.microphone(voiced, VOICE)
+        call.microphone(3)
+        times = [r.at for r in turnlog.replay(call.session.log).records() if isinstance(r.event, ev.ReplyRequested)]
+        assert times[1] == pytest.approx(asked_at, abs=0.15)
+
+
+def test_a_result_that_waits_for_a_long_turn_is_no_stall():
+    with booking("xai", slow_tool(2)) as call:
+        call.microphone(0.5, VOICE)
+        call.provider.user_starts("Let me tell you")
+        call.provider.transcribe()
+        call.microphone(12, VOICE)
+        assert not call.logged(ev.ConnectionDropped)
+
+
+def test_questions_that_wait_behind_an_approval_do_not_move_the_call():
+    with booking("gpt-live", slow_tool(1, approval=True)) as call:
+        for question in ("And my balance", "And my address"):
+            call.user_says(question)
+            call.provider.delegate()
+            call.microphone(12)
+        assert not call.logged(ev.ConnectionDropped)
+
+
+def test_work_that_is_queued_behind_a_running_tool_is_no_stall():
+    with booking("gpt-live", slow_tool(25)) as call:
+        call.user_says("And my balance")
+        call.provider.delegate()
+        call.provider.announce_queued()
+        call.run(call.session.send("And my address"))
+        call.microphone(15)
+        assert not call.logged(ev.ConnectionDropped)
+
+
+def test_a_freeze_is_not_the_end_of_gpt_lives_answer():
+    with Steered("gpt-live") as call:
+        asked = call.run(call.session.send("My reference?"))
+        call.model_starts_saying("Here it is.")
+        call.freeze()
+        call.microphone(4)
+        call.model_says("It is 4 7 1 1.")
+        assert call.reply_to(asked).text == "It is 4 7 1 1."
+
+
+def test_a_freeze_is_not_the_end_of_the_callers_turn_on_gpt_live():
+    with Steered("gpt-live") as call:
+        call.microphone(1, VOICE)
+        call.provider.user_starts("I would like")
+        call.freeze()
+        call.microphone(4, VOICE)
+        assert call.logged(ev.SpeechResent)[0].turn_ids and not call.logged(ev.TranscriptEnded)
+
+
+@pytest.mark.parametrize("line", [bytes(4800), NOISE], ids=["quiet", "noisy"])
+def test_a_question_survives_a_long_outage(line):
+    with Steered("openai") as call:
+        call.outage(15)
+        call.microphone(1, line)
+        call.microphone(2, VOICE)
+        call.microphone(14, line)
+        assert call.session.state == "connected"
+        assert [b64decode(frame.get("audio", "")) for frame in call.sent_frames()].count(VOICE) == 20
+
+
+def test_a_soft_voice_in_an_outage_is_not_taken_for_noise():
+    with Steered("openai") as call:
+        call.outage(6)
+        call.microphone(8, NOISE[:3840] + bytes(960))
+        assert call.session.state == "connected" and not call.logged(ev.AudioDiscarded)
+
+
+def test_words_that_may_not_be_interrupted_silence_the_caller_in_an_outage_too():
+    with Steered("openai") as call:
+        call.run(call.session.say("This call is recorded.", interruptible=False))
+        call.model_starts_saying("This call")
+        call.provider.say(" is", 6000)
+        call.outage(2)
+        call.microphone(4, VOICE)
+        assert call.session.state == "connected" and not call.world.sounds
+
+
+def test_audio_that_covers_an_outage_begins_when_the_caller_has_paused():
+    with Steered("openai") as call:
+        call.microphone(0.5, VOICE)
+        call.provider.user_starts()
+        call.outage(10)
+        call.run(call.session.say("One moment.", audio=speech(500)))
+        call.microphone(1, VOICE)
+        assert not call.heard
+        call.microphone(1)
+        assert call.heard
