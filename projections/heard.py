@@ -3,7 +3,6 @@
 from collections.abc import Container, Iterable, Sequence
 
 from turnlog.core import wording
-from turnlog.core.audio.pace import most_said, outruns
 from turnlog.core.log.values import Message, PastCall, Seed, ToolOutput
 from turnlog.core.state.rounds import withheld
 from turnlog.projections import entries as en
@@ -27,7 +26,7 @@ def as_heard(history: Iterable[en.Entry], part: slice = slice(None)) -> Seed:
         elif isinstance(entry, en.KeysEntry):
             heard.append((entry.id, wording.keys_pressed(entry.text)))
         else:
-            if text := cuts.get(entry.id, _with_audio(entry)).strip():
+            if text := cuts.get(entry.id, entry.text).strip():
                 heard.append((entry.id, Message("assistant", text)))
             calls = entry.tool_calls
             heard += [(entry.id, PastCall(call.call_id, call.name, call.arguments)) for call in calls]
@@ -36,13 +35,6 @@ def as_heard(history: Iterable[en.Entry], part: slice = slice(None)) -> Seed:
                     output = ToolOutput(call.call_id, call.name, result.status, result.output)
                     heard.append((call.call_id, withheld(output) if call.call_id in blocked else output))
     return heard
-
-
-def _with_audio(entry: en.AssistantEntry) -> str:
-    """A drop can come between words and their audio."""
-    if entry.status == "lost" and entry.audio_ms and outruns(entry.text, entry.audio_ms):
-        return most_said(entry.text, entry.audio_ms)
-    return entry.text
 
 
 def in_context(history: Sequence[en.Entry], summary: en.SummaryEntry | None, end: int | None = None) -> Seed:

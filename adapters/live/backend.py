@@ -182,6 +182,7 @@ class Backend:
             return True
         self._requests.remove(request)
         if crossed:
+            self.has_message |= request.prompts
             self._port.emit(ev.RequestLapsed(request.causes, error.code))  # a call crossed it on the wire
         else:
             self._port.emit(ev.ReplyGivenUp(request.causes, "refused", error))

@@ -23,6 +23,7 @@ from turnlog.adapters.realtime.port import Port
 from turnlog.adapters.realtime.requests import SPEECH_START_SECONDS, Request, Requests
 from turnlog.core import limits
 from turnlog.core.adapter import AudioReceived, BargedIn, Ending, Failed, RemotePlayback
+from turnlog.core.audio.pace import most_said, outruns
 from turnlog.core.calls import CallAssembler, Ref
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Json, Problem
@@ -244,6 +245,14 @@ class Responses:
             self._end(earlier, "interrupted", inferred=True)  # a later one has shown that it was over
         for response in self._open.values():
             self._port.emit(*response.calls.finish("the connection ended"))
+            self._take_back_unspoken(response)
+
+    def _take_back_unspoken(self, response: _Response) -> None:
+        """Words come ahead of their audio (recorded), and no more of that will. A capture may only lack it."""
+        for (item_id, _), (part, pieces) in () if self._port.following else response.texts.items():
+            text, ms = "".join(pieces), self._length_of(response.audio.get(item_id, 0))
+            if ms and outruns(text, ms):
+                self._port.emit(ev.TextRevised(response.id, most_said(text, ms), part))
 
     def _bill(self, id: str, bill: wire.Bill | None) -> None:
         if bill is None or bill == wire.Bill() or id in self._billed:

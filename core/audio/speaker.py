@@ -149,7 +149,7 @@ class Speaker:
             return structs.replace(cut, heard_chars=len(heard))
         if cut.audio_ms and (withheld := self._withheld.get(id)):
             cut = structs.replace(cut, audio_ms=cut.audio_ms + int(sum(map(len, withheld)) / self._bytes_per_ms))
-        is_partial = id in self._ledger.lifecycle.responses or id in self._ledger.outbox.cut_off
+        is_partial = id in self._ledger.lifecycle.responses
         if cut.audio_ms and is_partial and outruns(text := self._ledger.conversation.text_of(id), cut.audio_ms):
             return structs.replace(cut, heard_chars=len(most_said(text, cut.heard_ms)))
         return cut

@@ -16,7 +16,8 @@ class Repeats:
         self._untold = [(id, said) for id, said in told if isinstance(said, Message) and said.role != "assistant"]
         self._owed = set(ledger.conversation.causes())
         self._in_doubt = [said.text for said in ledger.outbox.waiting.values() if isinstance(said, Message)]
-        self.expected = [*dict.fromkeys(filter(None, [*expected, *cut_speech, *self._in_doubt]))]  # also of the next connection
+        expected = [*expected, *cut_speech, *self._in_doubt]
+        self.expected = [*dict.fromkeys(filter(None, expected))]  # also of the next connection
         self._told: set[str] = set()  # those of them that this one has had
         self._seeded_calls = {said.call_id for _, said in told if isinstance(said, PastCall)}
         self._renamed: dict[str, str] = {}  # call ids that were too long for the next provider

@@ -262,7 +262,7 @@ class TextGenerated(Event, frozen=True, tag="response.text", gc=False):
 
 
 class TextRevised(Event, frozen=True, tag="response.text_revised"):
-    """The provider's final text of a part differs from its pieces."""
+    """The provider's final text of a part differs from its pieces, or its last words never got their audio."""
 
     response_id: str
     text: str

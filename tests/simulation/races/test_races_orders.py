@@ -402,3 +402,15 @@ def test_given_audio_that_may_not_be_interrupted_shields_the_reply_ahead_of_it()
         call.steer.play(interruptible=False)
         do.play(call, "user_starts transcribe_rest user_stops begin say call_several")
     assert "resp_1_4" in {chunk.response_id for chunk in call.app.chunks if chunk.data}
+
+
+def test_a_message_whose_request_crossed_a_call_gets_none_of_the_words_before_it():
+    with Call("gpt-live") as call:
+        call.send_audio()
+        call.send()
+        do.play(call, "backend_begin backend_finish begin")
+        earlier = do.say(call)
+        asked = call.send()
+        call.hold_frames()
+        do.play(call, "user_starts say say user_stops delegate call_several")
+    assert earlier not in asked.reply.text

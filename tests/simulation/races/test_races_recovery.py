@@ -792,8 +792,10 @@ def test_a_reply_to_speech_that_is_being_sent_again_is_not_given_up_by_an_interr
 
 def test_an_import_knows_the_end_of_a_turn_that_a_timeout_parted_when_a_seed_retells_it():
     with Call("gemini:gemini-2.5-flash-native-audio-latest", record="frames", reply_timeout=11) as call:
-        call.send_audio()
+        call.send_audio(40, loud=False)
+        call.send()
         call.provider.user_starts()
+        call.advance(12)
         call.provider.transcribe()
         call.send()
         call.advance(12)
