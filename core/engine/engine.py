@@ -277,14 +277,10 @@ class Engine:
             was_watched = microphone.deadline < math.inf
             if not (data := microphone.gather(data, self.clock.now)):
                 return not was_watched
-        if (
-            connection
-            and sender
-            and not microphone.queue
-            and len(data) <= microphone.piece_bytes
-            and sender.send_audio(data)
-        ):
-            return bool(connection.adapter.events)
+        if connection and sender and not microphone.queue and len(data) <= microphone.piece_bytes:
+            deadline = connection.adapter.deadline
+            if sender.send_audio(data):
+                return bool(connection.adapter.events) or connection.adapter.deadline < deadline
         if connection and connection.phase is OPEN:
             microphone.add_live(data)
         else:

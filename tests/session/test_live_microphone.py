@@ -139,3 +139,11 @@ def test_audio_that_covers_an_outage_begins_when_the_caller_has_paused():
         assert not call.heard
         call.microphone(1)
         assert call.heard
+
+
+def test_gemini_is_told_of_a_microphone_that_has_stopped_though_no_other_timer_is_near():
+    with Steered("gemini", reconnect=False) as call:
+        call.advance(0.5)
+        call.microphone(0.3, VOICE)
+        call.advance(1.1)
+        assert call.sent_frames()[-1] == {"realtimeInput": {"audioStreamEnd": True}}
