@@ -324,7 +324,9 @@ class Call(WorldSteps):
         app.waits = [wait for wait in app.waits if wait.to or wait.done]
         for task in app.tasks:
             task.cancel()
+        commits = len(world.turn_ends)
         world.advance(4, step=4)  # for the old session to go, unseen by the provider
+        del world.turn_ends[commits:]
         app.start(app.hold_open(turnlog.resume(store, **{k: v for k, v in self.settings.items() if k in _PASSED_ON})))
         world.next_send_fails, world.failing_dials = False, 0
         before = self.session

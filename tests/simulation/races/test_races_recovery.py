@@ -802,3 +802,18 @@ def test_an_import_knows_the_end_of_a_turn_that_a_timeout_parted_when_a_seed_ret
         call.provider.transcribe()
         call.provider.refuse_at_random()
     assert len([entry for entry in call.session.history if getattr(entry, "spoken", False)]) == 2
+
+
+def test_a_commit_that_a_crashed_process_still_had_queued_is_no_turn():
+    with Call("gemini:gemini-4-live", turn_detection=None) as call:
+        call.send_audio()
+        do.play(call, "notice_speech transcribe")
+        call.hold_sends()
+        call.drop(1001, after_frames=True)
+        call.commit_audio()
+        call.send()
+        call.send_audio()
+        last = call.commit_audio()
+        call.deliver_send()
+        call.crash()
+    assert last.reply.status == "refused"
