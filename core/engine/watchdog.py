@@ -58,8 +58,7 @@ class Watchdog:
             return False
         self.stall_deadline, responses, asked = math.inf, ledger.lifecycle.responses, ledger.outbox.asked
         running = ledger.rounds.unfinished.values()
-        paused = ledger.paused_responses() | {id for id, response in responses.items() if response.backend}
-        if any(call.hosted for call in running) or (running and responses.keys() <= paused):
+        if any(call.hosted for call in running) or (running and responses.keys() <= ledger.paused_responses()):
             return False  # a new connection would lose the one, and the provider may be waiting for the other
         if ledger.outbox.held - responses.keys() or any(response.given for response in responses.values()):
             return False

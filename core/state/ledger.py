@@ -198,9 +198,10 @@ class Ledger:
                 self.finish_call(call.id, "unknown", {"error": "The connection ended. It may have taken effect."})
 
     def paused_responses(self) -> set[str]:
-        """Those that wait for a tool's result. Some providers keep them open meanwhile."""
+        """Those that wait for a tool's result. Some providers keep them open, and a backend does nothing else."""
         undelivered = (self.rounds.calls.get(id) for id in (*self.rounds.unfinished, *self.outbox.waiting))
-        return {call.response_id for call in undelivered if call}
+        calling = {call.response_id for call in undelivered if call}
+        return calling | {id for id, response in self.lifecycle.responses.items() if calling and response.backend}
 
     def awaited_calls(self) -> list[str]:
         undelivered = (*self.rounds.unfinished, *self.outbox.waiting, *self.outbox.in_flight)

@@ -626,3 +626,12 @@ def test_a_reply_that_shares_a_response_with_guarded_words_is_not_interrupted_by
         do.play(call, "begin say finish complete_turn")
         call.interrupt()
     assert asked.reply.status == "answered"
+
+
+def test_work_that_is_queued_behind_a_tool_round_does_not_hold_up_a_handoff():
+    with Call("gpt-live") as call:
+        asked = call.send()
+        call.update()
+        call.send_audio()
+        do.play(call, "user_starts backend_begin user_stops delegate call announce_queued")
+    assert asked.reply.status == "answered" and call.world.loop.time() < 10
