@@ -311,7 +311,7 @@ class Adapter(ABC, Generic[P]):
 
         `past` is how much of the silence is over already.
         """
-        since = self.clock.now - past + seconds / 2
+        since = self.clock.now - past + 0.45 * seconds  # under half: a quiet link is pinged a second into two
 
         def check() -> None:
             if self.was_alive(since, self.clock.now):

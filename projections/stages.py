@@ -87,9 +87,12 @@ class Scene:
                 changes.append((self.timeline.stopped_at, drop.seq, _CRASHED))
             case ev.ConnectionDropped(error=Problem(code="link_frozen")):
                 since = self._life.latest
+                # Words come as they are spoken, so a turn that has some was not simply going on.
+                has_words = any(map(self.projections.transcript, self.timeline.speech))
+                blamed = (*_NEED_THE_LINK, "speech") if has_words else _NEED_THE_LINK
                 first = bisect.bisect(changes, since, key=lambda change: change[0])
                 changes[first:] = [
-                    (max(at, since), seq, _FROZEN if wait[0] in _NEED_THE_LINK else wait)
+                    (max(at, since), seq, _FROZEN if wait[0] in blamed else wait)
                     for at, seq, wait in changes[max(first - 1, 0) :]
                 ]
 

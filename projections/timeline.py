@@ -123,6 +123,12 @@ class Timeline(Fold):
         self._unstopped.discard(id)
         self._waiting[id] = Wait(*self._here(id))
 
+    @on(ev.SpeechResent)
+    def _speech_resent(self, event: ev.SpeechResent) -> None:
+        for id in event.turn_ids:
+            if id in self._waiting and (speech := self.speech.get(id)):
+                speech.over = True  # at its last word, however long the next connection takes to hear it
+
     @on(ev.TranscriptEnded, ev.SpeechAbandoned)
     def _turn_ended(self, event: ev.TranscriptEnded | ev.SpeechAbandoned) -> None:
         if isinstance(event, ev.SpeechAbandoned):

@@ -297,7 +297,8 @@ def runs_on_from_earlier_turn(call: Observed, speech: Item) -> bool:
     """Then the reply to that turn seems to be the reply to this one."""
     earlier = call.truth.items[: call.truth.items.index(speech)] if call.provider_of(speech) == "gpt-live" else []
     began = call.time_of(read_tick(speech.shown))
-    ends = (item.transcripts[-1][0].read_at for item in earlier if item.transcripts)
+    lasts = (item.repeated if read(item.repeated) else item.transcripts[-1][0] for item in earlier if item.transcripts)
+    ends = (frame.read_at for frame in lasts if frame)
     return any(began - end < _SILENCE_SECONDS["gpt-live"] for end in ends) and call.excuse("short_pause")
 
 

@@ -38,7 +38,9 @@ class Caller:
             "session.input_transcript.delta", start_ms=start_ms, end_ms=start_ms + GRID_MS, delta=word
         )
         turn.shown = turn.shown or frame
-        if (so_far := turn.transcripts[-1][1] if turn.transcripts else "") != turn.text:  # or else it is a repeat
+        if (so_far := turn.transcripts[-1][1] if turn.transcripts else "") != turn.text:
             turn.transcripts.append((frame, so_far + word))
+        else:
+            turn.repeated = frame
         later = timeline.conversation[timeline.conversation.index(turn) + 1 :]
         self._line.trigger("E", any(isinstance(entry, Item) or entry.shown for entry in later))

@@ -395,3 +395,16 @@ def test_a_message_that_joins_a_waiting_continuation_gets_none_of_the_words_befo
         call.send()
         call.provider.call_several()
     assert call.app.inputs[-1].reply.text.count("So") == 1
+
+
+def test_speech_right_behind_a_repeated_transcript_shares_its_turn():
+    with Call("gpt-live", call_id="rtc_1") as call:
+        do.play(call, "user_starts transcribe")
+        call.crash()
+        call.provider.user_stops()
+        call.crash()
+        call.crash()
+        do.play(call, "repeat_transcript delegate user_starts")
+        wait = call.wait()
+        call.provider.backend_fail_without_terminal()
+    assert wait.reply.status == "failed" and call.judge.exemptions["short_pause"]
