@@ -158,7 +158,6 @@ class LiveAdapter(Port):
     def say_goodbye(self) -> bool:
         """Only `session.closed` has the last billed seconds. An attached call is not ours to end."""
         self._voice.end_if_paused()
-        self.was_alive = lambda since, now: True  # no more pings go out
         if not self.setup.call_id:
             self._audio.stop()
             self.write({"type": "session.close"})

@@ -385,9 +385,10 @@ class Backend:
 
     def end_if_failed(self, error: Problem) -> bool:
         """At once, or it would be given the items of the next."""
-        if work := self._running if "handoff incomplete" in error.message.lower() else None:
+        if "handoff incomplete" in error.message.lower() and (work := self._running):
             self._end(work, error)
-        return work is not None
+            return True
+        return False
 
     def suspect(self, error: Problem) -> None:
         """An error that names no delegation. If the running response gets no terminal, it was that one's end."""

@@ -134,12 +134,11 @@ class Microphone:
         levels, step = {0}, int(_SOUND_MS * self.bytes_per_ms) & ~1
         if is_loud(data, self._encoding):
             levels = levels_of((data[start : start + step] for start in range(0, len(data), step)), self._encoding)
-        if not is_steady(levels | self._quiet_levels):
-            self._quiet_bytes, self._quiet_levels = 0, set()
-        self._quiet_levels |= levels
-        is_quiet = self.queue and is_steady(levels) and max(self._quiet_levels) <= _NOISE_LEVEL
-        self._quiet_bytes = self._quiet_bytes + len(data) if is_quiet else 0
-        self._quiet_levels = self._quiet_levels if is_quiet else set()
+        size, since_sound = self._quiet_bytes + len(data), self._quiet_levels | levels
+        if not is_steady(since_sound):
+            size, since_sound = len(data), levels
+        is_quiet = self.queue and is_steady(since_sound) and max(since_sound) <= _NOISE_LEVEL
+        self._quiet_bytes, self._quiet_levels = (size, since_sound) if is_quiet else (0, set())
 
     def _drop_oldest(self) -> None:
         marks = []

@@ -32,7 +32,8 @@ def chars_spoken(text: str, ms: float) -> int:
 
 def outruns(text: str, audio_ms: int) -> bool:
     """No voice could say it all in that time."""
-    words = len(text.split()) + sum(_letters(char) > 1 for char in text) // 2
+    syllables = 0 if text.isascii() else sum(_letters(char) > 1 for char in text)
+    words = len(text.split()) + syllables // 2
     return words > math.ceil(audio_ms / _QUICKEST_WORD_MS) + _WORDS_IN_STEP
 
 

@@ -138,6 +138,7 @@ class Connection:
             is_quiet = self.liveness.stage is not ALIVE  # it may be frozen, and a caller may be waiting
             self.ending = ending
             self._overdue_at = (self.liveness.alive_at if is_quiet else self._clock.now) + GOODBYE_SECONDS
+            self.adapter.was_alive = lambda since, now: True  # no more pings go out
             if not self.adapter.say_goodbye():
                 self.end(ending)
         elif self.phase is HANDSHAKING:

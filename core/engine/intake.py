@@ -98,7 +98,7 @@ class Intake:
                 self.cut_playback(connection, None, None)
             case Generated():
                 self.generated.append(signal)
-                self.speaker.end(signal.response_id)
+                self.speaker.end(signal.response_id)  # or a converter's last samples would wait for its end
             case KeyPressed():
                 self.keypad.press(signal)
             case RemotePlayback():

@@ -67,9 +67,8 @@ class Outbox(Fold):
 
     @on(ev.ResponseEnded)
     def _response_ended(self, event: ev.ResponseEnded) -> None:
-        self.asked.intersection_update(self._owed())
-        if self.cut_off:
-            self.cut_off = {id: causes for id, causes in self.cut_off.items() if {*causes} & {*self._owed()}}
+        self.asked &= (owed := {*self._owed()})
+        self.cut_off = {id: causes for id, causes in self.cut_off.items() if not owed.isdisjoint(causes)}
         if event.status == "lost":
             self.cut_off[event.response_id] = (event.response_id, *event.answers)
 

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from turnlog._runtime.feeds import Feed
-from turnlog.core.audio.pace import FAST_SPEECH, heard_share, speaking_ms
+from turnlog.core.audio.pace import FAST_SPEECH, heard_share, most_said, speaking_ms
 from turnlog.core.engine.engine import Engine
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Message
@@ -77,9 +77,9 @@ class Captions:
         if (position := self._speaker.playback.position(id)) is None:
             return ""
         # Words can come well ahead of their audio, so the share of what has come so far says too much.
-        by_pace = ev.PlaybackCut(id, round(position.heard_ms * FAST_SPEECH), 0)
-        ahead = is_open and speaking_ms(text) > position.audio_ms * FAST_SPEECH
-        return heard_share(text, self._speaker.in_words(by_pace if ahead and id != self._speaker.given else position))
+        if is_open and id != self._speaker.given and speaking_ms(text) > position.audio_ms * FAST_SPEECH:
+            return most_said(text, position.heard_ms)
+        return heard_share(text, self._speaker.in_words(position))
 
     def _text(self, id: str) -> str:
         return entry.text if (entry := self._history.response(id)) else ""
