@@ -80,9 +80,9 @@ class Backend:
         for id, response in port.link.lifecycle.responses.items():
             if response.backend and port.setup.call_id:
                 self._adopt(id, response.answers, response.guessed)
-        continuing = [work for work in self._working if not port.link.rounds.calls.keys().isdisjoint(work.answers)]
-        for work in self._working if continuing else ():
-            work.queued = work not in continuing  # other work waits behind a tool round
+        in_round = [work for work in self._working if work.calls or port.link.rounds.calls.keys() & work.answers]
+        for work in self._working if in_round else ():
+            work.queued = work not in in_round  # other work waits behind a tool round
         made = reversed(port.link.rounds.calls.values())
         since_failure = {call.id for call in takewhile(lambda call: not call.voided, made)}  # that ends a round
         awaited = [id for id in awaited if id in since_failure and not any(id in work.calls for work in self._working)]
@@ -250,9 +250,10 @@ class Backend:
         wire_id = event.response.id if event.response else None
         # Item events name no response: they belong to their delegation's latest one.
         self._working.sort(key=lambda work: work.queued)
-        owned = [work for work in self._working if delegation in (None, work.delegation or delegation)]
+        owned = (work for work in reversed(self._working) if delegation and work.delegation == delegation)
+        may_be_owned = (work for work in self._working if not (delegation and work.delegation))
         named = next((work for work in self._working if wire_id and work.wire_id == wire_id), None)
-        work = named or (owned[-1 if delegation else 0] if owned else None)
+        work = named or next(chain(owned, may_be_owned), None)
         if not work and self._port.setup.call_id and not self._ids and event.type != "response.created":
             work = self._start(None, delegation, self._voice.delegated(0))  # it began before we attached
         if (rest := self._abandoned) and not (work or event.response):

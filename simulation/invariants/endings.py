@@ -101,8 +101,10 @@ def speech_asked_for(call: Observed, response: Response) -> list[Item]:
     answered = {item for reply in own for item in reply.answers}
     turned_down = {item for prompts in call.truth.turned_down.values() for item in prompts}
     is_pushed = call.push_to_talk and call.provider_of(response) == "gemini"
-    nearby = (item for item in call.truth.items if is_pushed and item.connection == response.connection)
-    shown = (item for item in nearby if read(item.shown, read_tick(response.shown)))
+    nearby = [item for item in call.truth.items if is_pushed and item.connection == response.connection]
+    shown = [item for item in nearby if read(item.shown, read_tick(response.shown))]
+    if any(item.connection == response.connection - 1 for item in call.heard_again):
+        shown += [item for item in nearby if item.kind == "speech"][:1]  # it had shown before it was sent again
     speech = (item for item in (*response.saw, *shown) if item.kind == "speech" and item not in answered)
     return [item for item in speech if response.requested or is_pushed or item in turned_down]
 

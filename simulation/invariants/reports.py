@@ -12,7 +12,7 @@ from turnlog.projections.latency import Latency, latency_of
 from turnlog.projections.silences import Silence, Silences, Stretch
 from turnlog.projections.steering import Control, controls
 from turnlog.projections.summary import Summary, condensed, summarise
-from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand, is_near, played_before
+from turnlog.simulation.invariants.evidence import ROUNDING_SECONDS, Observed, demand, is_near, played_before, read
 from turnlog.simulation.invariants.stages import Stages
 
 ev = turnlog.events
@@ -91,8 +91,15 @@ class Reports:
             demand(is_quiet, "report.silence", f"{stretch} holds some of {sounds}")
         if any(isinstance(record.event, ev.SpeechStarted) for record in self._app.records):
             return  # the caller's speech is no silence either
-        if "call_id" in self._call.settings:  # nor are words whose audio went by while we were away
-            unseen = (r for r in self._call.truth.responses if not any(frame.read for frame, _ in r.audio))
+        if "call_id" in self._call.settings:  # nor are words that the caller hears though the app gets no audio
+            cuts = self._app.interruptions
+            spoken = (r for r in self._call.truth.responses if r.words)
+            unseen = (
+                r
+                for r in spoken
+                if not any(frame.read for frame, _ in r.audio)
+                or any(read(r.shown, cut) and not read(r.words[-1][0], cut) for cut in cuts)
+            )
             times = ([frame.read_at for frame, _ in response.words if frame.read] for response in unseen)
             sounds = sounds + [(each[0], each[-1]) for each in times if each]
         for id, wait, reply in self._waits:

@@ -1,6 +1,7 @@
 """Each response is recorded once and whole, and ends as the provider ended it."""
 
 import itertools
+import math
 import re
 from collections import Counter
 
@@ -87,7 +88,17 @@ def _runs_on(call: Observed, earlier: Response, later: Response) -> bool:
     ends = [response.ended for response in call.truth.responses if response.id]
     marks = [end, *(at for at, frame in call.world.reads if end < at < start and frame in ends), start]
     mid_sentence = "So " in "".join(text for _, text in earlier.words).rpartition(".")[2]
-    return max(b - a for a, b in itertools.pairwise(marks)) - 0.01 < QUIET_SECONDS * (1 + mid_sentence)
+    pause = max(b - a for a, b in itertools.pairwise(marks))
+    return min(pause, _pause_of_a_stalled_clock(call, earlier, later)) - 0.01 < QUIET_SECONDS * (1 + mid_sentence)
+
+
+def _pause_of_a_stalled_clock(call: Observed, earlier: Response, later: Response) -> float:
+    """The provider's time stands still while the client's audio is held up, and then only its own pause counts."""
+    frames = [frame.payload for frame, _ in (*earlier.words[-1:], *later.words[:1]) if frame.read]
+    match frames:
+        case [{"end_ms": end_ms}, {"start_ms": start_ms}] if earlier.connection == later.connection:
+            return float(start_ms - end_ms) / 1000
+    return math.inf
 
 
 def _paused(call: Observed, response: Response) -> bool:

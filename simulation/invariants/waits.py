@@ -126,8 +126,9 @@ def early(call: Observed, wait: Wait, reply: turnlog.Reply) -> None:
         work = [*answers.true_answer(call, [subject])]
         shown = (speech.shown, *(response.shown for response in work))  # a transcript can trail its reply
         since = min(read_tick(frame) for frame in shown if read(frame))
-        # A request of ours for it is its reply too, though an earlier response had it before it.
-        work += [r for r in call.truth.responses if r.id in reply.response_ids and r.requested and speech in r.saw]
+        # A response for it is its reply too, though an earlier one had it before it.
+        returned = (r for r in call.truth.responses if r.id in reply.response_ids)
+        work += [r for r in returned if speech in (r.saw if r.requested else r.answers)]
         justified = _need_not_be_awaited(call, since, work, None)
         justified = justified or endings.was_turned_down(call, since, [subject])
         justified = justified or exemptions.runs_on_from_earlier_turn(call, speech)

@@ -99,6 +99,23 @@ def short_pause(call, begins_anew):
     return pause(call, 0.4, begins_anew)
 
 
+@twins("gpt-live", variants={"gpt-live": {"idle_frames": False}})
+def short_pause_by_the_providers_clock_which_stands_while_our_audio_is_held(call, begins_anew):
+    call.advance(0.2)
+    call.provider.begin()
+    call.provider.say("One")
+    if begins_anew:
+        call.provider.finish()
+    call.hold_sends()
+    for _ in range(3):
+        call.advance(0.7)
+    call.release()
+    if begins_anew:
+        call.provider.begin()
+    call.provider.say(" two")
+    return len(call.truth.responses)
+
+
 @twins("gpt-live", variants={"gpt-live": {"audio_leads": True, "idle_frames": False}})
 def short_pause_in_audio_that_leads_its_word(call, begins_anew):
     call.advance(0.2)

@@ -6,6 +6,7 @@ from field_support import logged
 import turnlog
 from turnlog import events as ev
 from turnlog.projections.explain import explain
+from turnlog.projections.silences import silences
 from turnlog.simulation import Call
 from turnlog.simulation.findings import script as do
 
@@ -408,3 +409,28 @@ def test_speech_right_behind_a_repeated_transcript_shares_its_turn():
         wait = call.wait()
         call.provider.backend_fail_without_terminal()
     assert wait.reply.status == "failed" and call.judge.exemptions["short_pause"]
+
+
+def test_a_call_after_a_crash_belongs_to_the_work_that_was_running_and_not_to_the_queued():
+    with Call("gpt-live", variants={"gpt-live": {"other_fields": True}}, call_id="rtc_1") as call:
+        do.play(call, "speak_unprompted user_starts")
+        question = call.send()
+        do.play(call, "user_stops backend_begin call backend_finish delegate announce_queued call_in_further_response")
+        call.crash()
+        call.provider.call()
+    _, *later = (made.response_id for made in logged(call, ev.CallAssembled))
+    assert len(later) == 2 and len(set(later)) == 1
+    assert question.reply.status == "answered"
+
+
+def test_words_that_the_caller_hears_after_an_interruption_are_no_silence():
+    variants = {"gpt-live": {"sentences": True, "audio_leads": True, "idle_frames": False}}
+    with Call("gpt-live", variants=variants, call_id="rtc_1") as call:
+        call.send()
+        call.provider.backend_begin()
+        call.send()
+        do.play(call, "begin say")
+        call.interrupt()
+        do.play(call, "backend_finish say")
+        call.advance(0.7)
+    assert [silence.start for silence in silences(call.app.records)] == [0.7]

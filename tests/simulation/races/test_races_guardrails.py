@@ -419,3 +419,16 @@ def test_after_a_crash_an_empty_response_does_not_fall_with_later_speech():
         call.crash()
         call.check_flags(1)
     assert logged(call, ev.ResponseStarted)[0].response_id not in [each.subject_id for each in logged(call, ev.Blocked)]
+
+
+def test_a_reply_that_is_asked_for_behind_speech_that_was_sent_again_falls_with_it():
+    with Call("gemini:gemini-3.8-live", turn_detection=None, guardrail={"timeout": 600, "sample_every": 2}) as call:
+        question = call.send()
+        call.check_passes(0)
+        call.send_audio()
+        call.send()
+        do.play(call, "notice_speech transcribe crash begin say notice_speech transcribe_rest")
+        call.check_passes(0)
+        call.provider.refuse_at_random()
+        call.check_raises(1)
+    assert question.reply.status == "blocked"

@@ -414,3 +414,17 @@ def test_a_message_whose_request_crossed_a_call_gets_none_of_the_words_before_it
         call.hold_frames()
         do.play(call, "user_starts say say user_stops delegate call_several")
     assert earlier not in asked.reply.text
+
+
+def test_a_barge_in_ends_the_wait_for_speech_that_a_request_and_the_provider_both_took_up():
+    with Call("xai", mic_batch_ms=300) as call:
+        call.send_audio(7000)
+        call.provider.user_starts()
+        wait = call.wait()
+        call.send()
+        call.advance(12)
+        call.send_audio()
+        do.play(call, "begin call finish begin_early user_stops call_several")
+        call.advance(12)
+        call.provider.user_starts()
+        assert wait.reply.status == "interrupted"

@@ -391,3 +391,17 @@ def test_a_call_whose_backend_fails_just_behind_a_full_session_does_not_run():
         call.send_pages()
         call.provider.backend_fail_without_terminal()
     assert logged(call, ev.CallVoided) and not call.app.runs
+
+
+def test_two_utterances_around_a_stalled_uplink_are_one_response():
+    with Call("gpt-live", variants={"gpt-live": {"sentences": True, "idle_frames": False}}) as call:
+        call.advance(2.5)
+        do.play(call, "user_starts user_stops")
+        call.send_audio(7000)
+        do.play(call, "begin user_starts say end_sentence")
+        call.advance(0.7)
+        call.send()
+        call.advance(0.7)
+        call.hold_sends()
+        call.advance(0.7)
+    assert call.judge.exemptions["short_pause"]
