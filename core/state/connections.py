@@ -15,6 +15,7 @@ class Connections(Fold):
         self.setup = Setup(model="")
         self.proven = False  # a response has begun under this setup, so it is not what the provider objects to
         self.adjustments: Json = {}  # to the profile of this model
+        self.models: list[str] = []  # each that the call has had, in turn
         self.metered_seconds = 0.0  # billed since the provider's running total last began from zero
         self.frames_read: dict[str, None] = {}  # the newest, on an attached call
         self.worked_on: set[str] = set()  # causes that an attached call's backend has taken, and need not be asked for
@@ -52,6 +53,7 @@ class Connections(Fold):
         self.proven &= structs.replace(event.setup, fallbacks=self.setup.fallbacks) == self.setup
         if event.setup.model != self.setup.model:
             self.adjustments = {}
+            self.models.append(event.setup.model)
         self.setup = event.setup
 
     @on(ev.ConnectionOpened)

@@ -214,9 +214,9 @@ class Session(State):
         await checkpoint()
         if played_chars is not None and (self._engine.setup.output != "text" or played_ms is not None):
             raise UsageError("played_chars= is for a session with output='text', in place of played_ms=.")
-        self._require(
-            "truncate", "truncating a reply (played_ms=); use played() and interrupt()", played_ms is not None
-        )
+        if len(self._engine.ledger.connections.models) == 1:  # a failover must not break the app's barge-in
+            advice = "truncating a reply (played_ms=); use played() and interrupt()"
+            self._require("truncate", advice, wanted=played_ms is not None)
         self._runtime.require_open()
         self._engine.interrupt(
             arguments.position("played_ms", played_ms), arguments.position("played_chars", played_chars)

@@ -4,7 +4,6 @@ Every word in an explored call is unique (`t3x` typed, `s4x` spoken, `w5x` the m
 result), so history is matched with the truth by content and not by any id that the session made.
 """
 
-import hashlib
 import math
 import re
 from collections import Counter
@@ -133,9 +132,9 @@ class Observed:
         """A seed renames a call whose id is too long for the next provider."""
         made, seeded = self.made, (item for item in self.truth.items if item.kind == "tool_call")
         key = words(str(made[call_id].arguments))
-        renamed = {item.call_id for item in seeded if item.call_id not in made and words(item.text) == key}
-        own = f"call_{hashlib.sha256(call_id.encode()).hexdigest()[:24]}"  # a call can be made twice
-        return {call_id, *({own} & renamed or renamed)}
+        renamed = [*{item.call_id: None for item in seeded if item.call_id not in made and words(item.text) == key}]
+        twins = [id for id in made if words(str(made[id].arguments)) == key]  # a call can be made twice
+        return {call_id, *([renamed[twins.index(call_id)]] if len(twins) == len(renamed) else renamed)}
 
     def excuse(self, exemption: str) -> bool:
         """Count a use of the exemption. Always true, so it goes last in an `and`, after the grounds for it."""

@@ -268,3 +268,26 @@ def test_a_reply_that_is_interrupted_in_a_second_outage_is_not_said_again():
         call.outage(2)
         call.run(call.session.interrupt())
         assert call.reply_to(asked).status == "interrupted"
+
+
+def test_a_converted_reply_is_whole_before_its_turn_is_over():
+    with Call("gemini", audio_format="ulaw") as call:
+        call.send()
+        speak(call, TEN_WORDS, 2000)
+        assert not call.truth.responses[0].bills
+        assert sum(len(chunk.data) for chunk in call.app.chunks) == call.session.output_format.size_of(2000)
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_the_apps_position_still_cuts_after_a_failover_to_a_model_without_truncation(crashes):
+    with Call(["openai", "gemini"]) as call:
+        call.fail_over()
+        call.advance(3)
+        if crashes:
+            call.crash()
+        call.send()
+        speak(call, TEN_WORDS, 2000)
+        call.advance(1)
+        call.interrupt(played_ms=400)
+        call.heal()
+        assert call.session.model.startswith("gemini") and said(call.session) == ["aaa bbb"]
