@@ -203,7 +203,7 @@ class Adapter(ABC, Generic[P]):
         """Send a frame that changes nothing and is answered at once. False if the protocol has none."""
         return False
 
-    def say_goodbye(self) -> bool:
+    def say_goodbye(self, ending: Ending) -> bool:
         """Begin an orderly close. True if the provider has more to send, and will end with `Failed`."""
         return False
 

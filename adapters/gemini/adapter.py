@@ -125,7 +125,7 @@ class GeminiAdapter(Port):
             return Ending("provider_error", error, "give_up", code)
         return Ending("read_failed" if code == 1006 else "closed", error, "redial", code)
 
-    def say_goodbye(self) -> bool:
+    def say_goodbye(self, ending: Ending) -> bool:
         self.replies.end_if_waiting()
         return False
 

@@ -75,6 +75,7 @@ class LiveAdapter(Port):
         self._fork = link.resumption if isinstance(link.resumption, str) and not setup.call_id else None
         self._session_id: str | None = None
         self._ending: Ending | None = None
+        self._call_goes_on = False  # we have closed this session, and the next is to hear the rest of a turn
         self._has_backend = not setup.delegate
         self._billed_seconds = link.past.metered_seconds if setup.call_id else 0
         self._for_voice: dict[str, str] = {}  # texts by input, until the voice takes a prompt
@@ -155,9 +156,10 @@ class LiveAdapter(Port):
         self.write({"type": "session.update", "event_id": self.new_id("probe"), "session": {}})
         return True
 
-    def say_goodbye(self) -> bool:
+    def say_goodbye(self, ending: Ending) -> bool:
         """Only `session.closed` has the last billed seconds. An attached call is not ours to end."""
         self._voice.end_if_paused()
+        self._call_goes_on = ending.reason != "closed"
         if not self.setup.call_id:
             self._audio.stop()
             self.write({"type": "session.close"})
@@ -166,7 +168,8 @@ class LiveAdapter(Port):
     def close(self) -> None:
         self._backend.close()
         self._voice.end_if_paused()
-        if self._ending and self._ending.next == "hang_up":
+        may_go_on = self._call_goes_on and (turn := self._voice.caller.turn) and turn.reply_began_ms is None
+        if self._ending and self._ending.next == "hang_up" and not may_go_on:
             self._voice.caller.end_turn()
 
     def resumption(self) -> object:

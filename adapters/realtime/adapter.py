@@ -66,7 +66,6 @@ class RealtimeAdapter(Port):
         self._expires_at = 0.0  # by the wall clock
         self._asked_for_transcription = self._detection_changed = False
         self._last_error: Ending | None = None
-        self._bytes_per_ms = setup.input_format.bytes_per_ms
 
     # Connecting
 
@@ -256,8 +255,7 @@ class RealtimeAdapter(Port):
         return not (self.profile.commit_replies and self.speech.commit_starts_reply and self._replying())
 
     def send_audio(self, data: bytes) -> None:
-        self.speech.buffered_ms += len(data) / self._bytes_per_ms
-        self.speech.last_audio_at = self.clock.now
+        self.speech.append(data)
         self.frames.append(b'{"type":"input_audio_buffer.append","audio":"%b"}' % pybase64.b64encode(data))
 
     def note_audio_waits(self) -> None:

@@ -24,6 +24,7 @@ from turnlog.adapters.realtime.items import Items
 from turnlog.adapters.realtime.port import Port
 from turnlog.adapters.realtime.requests import Requests
 from turnlog.adapters.realtime.responses import Responses
+from turnlog.core.audio.loudness import is_loud
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 
@@ -61,6 +62,7 @@ class Speech:
         self._last_committed: str | None = None  # by the provider, since our latest commit
         self._expected: list[str] | None = None  # the causes of a reply that the provider is about to start
         self.buffered_ms = self._ms_before_request = 0.0
+        self._buffer_has_sound = False  # of what was pushed
         self.last_audio_at = -math.inf
 
     @property
@@ -87,7 +89,8 @@ class Speech:
 
     @property
     def awaits_commit(self) -> bool:
-        return not self.detecting and self.buffered_ms >= _LEAST_COMMIT_MS
+        """A microphone may stay open between presses."""
+        return not self.detecting and self.buffered_ms >= _LEAST_COMMIT_MS and self._buffer_has_sound
 
     @property
     def _has_unshown_speech(self) -> bool:
@@ -118,6 +121,13 @@ class Speech:
         return left > 1e-6
 
     # Sending
+
+    def append(self, data: bytes) -> None:
+        format = self._port.setup.input_format
+        if not (self.detecting or (self._buffer_has_sound and self.buffered_ms)):
+            self._buffer_has_sound = is_loud(data, format.encoding)
+        self.buffered_ms += len(data) / format.bytes_per_ms
+        self.last_audio_at = self._port.clock.now
 
     def commit(self, id: str) -> None:
         port = self._port

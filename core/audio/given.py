@@ -46,6 +46,7 @@ class GivenAudio:
         self.playing: str | None = None  # the direction of `speaker.given`
         self.untold: list[str] = []  # responses
         self.caller_has_paused = False  # though a turn is open
+        self.caller_holds_button = False  # and has spoken into it
 
     def offer(self, id: str) -> None:
         self.sources[id] = _Source(self._clock.now)
@@ -118,7 +119,9 @@ class GivenAudio:
         turns = (turn for id, turn in lifecycle.turns.items() if id not in answered and not turn.presumed)
         is_speaking = not self.caller_has_paused and any(turn.awaits_commit and not turn.commit_id for turn in turns)
         is_answered = any(not response.cut for response in lifecycle.responses.values())
-        return bool(self._ledger.connections.setup.turn_detection and is_speaking and not is_answered)
+        if self._ledger.connections.setup.turn_detection is None:
+            return self.caller_holds_button
+        return is_speaking and not is_answered
 
     def _play(self) -> float:
         speaker, now, playback = self._speaker, self._clock.now, self._speaker.playback

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from turnlog.core import limits
+from turnlog.core.audio.button import Button
 from turnlog.core.audio.loudness import is_loud, is_steady, levels_of
 from turnlog.core.log.values import AudioFormat
 
@@ -35,7 +36,7 @@ class Microphone:
         self._encoding = format.encoding
         self._sample_bytes, self._half_sample = format.sample_bytes, b""
         self._whole_repeat: list[bytes | str] = []  # what was put back, until any of it goes
-        self.pressed_at = -math.inf  # `interrupt()` since the last mark: with push-to-talk, the button is down
+        self.button = Button(format)
         self._quiet_bytes = 0
         self._quiet_levels = {0}
         self._is_behind = False  # an outage has left a backlog
@@ -87,9 +88,13 @@ class Microphone:
             size -= len(newest)
 
     def mark(self, id: str) -> None:
-        self.end_batch()
+        self.end_press()
         self.queue.append(id)
-        self.has_news, self.pressed_at = False, -math.inf
+        self.has_news = False
+
+    def end_press(self) -> None:
+        self.end_batch()
+        self.add(self.button.release())
 
     @property
     def has_paused(self) -> bool:
@@ -151,7 +156,7 @@ class Microphone:
         self.queue.extendleft(reversed(marks))
 
     def drop_all(self) -> None:
-        self.end_batch()
+        self.end_press()
         self.lost_bytes += self.size
         self.queue.clear()
         self._whole_repeat = []

@@ -2,6 +2,7 @@
 
 import math
 from collections import ChainMap
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from msgspec import structs
@@ -165,6 +166,14 @@ class Speaker:
                 self._ledger.record(ev.PlaybackCut(id, round(speaking_ms(text[:heard])), 0, heard))
             if heard_chars and text:
                 heard_chars = max(0, heard_chars - len(text) - 1)  # a reply joins its responses with a space
+
+    def cuts_by_a_crash(self) -> Iterator[ev.PlaybackCut]:
+        """Of the open responses, whose words may have been far ahead of the listener. Only the log's times are left."""
+        for id, said in self._ledger.lifecycle.responses.items():
+            if said.audible_at <= said.text_at and not said.cut:
+                text, ms = self._ledger.conversation.text_of(id), round((said.text_at - said.audible_at) * 1000)
+                if outruns(text, ms):
+                    yield ev.PlaybackCut(id, ms, 0, len(most_said(text, ms)))
 
     def log_unheard(self) -> None:
         """The listener is gone. The app keeps the audio that it was given, but history must not count it as heard."""

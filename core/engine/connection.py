@@ -139,7 +139,7 @@ class Connection:
             self.ending = ending
             self._overdue_at = (self.liveness.alive_at if is_quiet else self._clock.now) + GOODBYE_SECONDS
             self.adapter.was_alive = lambda since, now: True  # no more pings go out
-            if not self.adapter.say_goodbye():
+            if not self.adapter.say_goodbye(ending):
                 self.end(ending)
         elif self.phase is HANDSHAKING:
             self.end(ending)

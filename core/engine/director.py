@@ -71,6 +71,8 @@ class Director:
         """`adapter` is that of the connection, if it is open."""
         is_blocked = adapter is not None and adapter.waits_for_result()
         self.given.caller_has_paused = adapter is None and microphone.has_paused  # no provider can say so
+        button = microphone.button
+        self.given.caller_holds_button = button.pressed_at <= button.sound_at and self._clock.now < button.held_until
         self.deadline = min(
             self._drop_filler(self._ledger.rounds.unfinished if is_blocked else (), self.awaited_by_tools),
             self.given.advance(in_order=adapter is not None and not is_blocked),

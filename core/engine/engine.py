@@ -63,7 +63,7 @@ class Engine:
         parts = (ledger, self.speaker, self.director, self._resending, self._watchdog)
         self._intake = Intake(*parts, self.keypad, rolls_over)
         self.generated = self._intake.generated
-        self._lookout = Lookout(*parts, self._intake, recovery.stall)
+        self._lookout = Lookout(*parts, self._intake, self.microphone.button, recovery.stall)
         for id, content in ledger.outbox.waiting.items():  # from before a crash, so ahead of any audio to come
             if isinstance(content, Commit | Clear):
                 self.microphone.mark(id)
@@ -176,10 +176,11 @@ class Engine:
 
     def take_over(self) -> None:
         """The log's last process stopped without a word, so its connection is gone."""
-        in_doubt = self.director.must_be_heard()
+        cuts = {cut.response_id: cut for cut in self.speaker.cuts_by_a_crash() if not self.setup.call_id}
+        cuts |= {id: ev.PlaybackCut(id, 0, 0) for id in self.director.must_be_heard()}
         self.disconnect(Ending("crash", Problem("process_stopped", "the call was resumed from its log")))
-        for id in in_doubt:
-            self.ledger.record(ev.PlaybackCut(id, 0, 0))
+        for cut in cuts.values():
+            self.ledger.record(cut)
 
     # The end: `stop`, and once the socket is closed, `end` or `suspend`
 
@@ -228,6 +229,8 @@ class Engine:
         id = self.queue(Update(), False)
         if (detection := self.setup.turn_detection) and not setup.turn_detection:
             self._end_detection(id, detection)
+        elif setup.turn_detection and not detection:
+            self.microphone.end_press()
         self.ledger.record(ev.SessionConfigured(setup))
 
     def _end_detection(self, update_id: str, detection: Json) -> None:
@@ -268,6 +271,8 @@ class Engine:
     def send_audio(self, data: bytes) -> bool:
         """True if `advance` is needed; otherwise any frame for it is ready."""
         connection, sender, microphone = self.connection, self._sender, self.microphone
+        if self.setup.turn_detection is None and not (data := microphone.button.hear(data, self.clock.now)):
+            return False
         microphone.has_news = True
         if padding := self._padding:
             self._padding = max(0, padding - len(data))
@@ -305,7 +310,7 @@ class Engine:
 
     def interrupt(self, played_ms: int | None = None, played_chars: int | None = None) -> None:
         self._cancel(self.ledger.lifecycle.responses)
-        self.microphone.pressed_at = self.clock.now
+        self.microphone.button.pressed_at = self.clock.now
         self._give_up_cut_off_replies()
         self._cut_playback(played_ms, played_chars)
         self.director.given.drop_waiting()

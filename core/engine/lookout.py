@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from turnlog.core.adapter import Ending
+from turnlog.core.audio.button import Button
 from turnlog.core.audio.speaker import Speaker
 from turnlog.core.engine.connection import Connection
 from turnlog.core.engine.director import Director
@@ -28,6 +29,7 @@ class Lookout:
     resending: Resending
     watchdog: Watchdog
     intake: Intake
+    button: Button
     stall_seconds: float | None
 
     def watch(self, connection: Connection, now: float) -> None:
@@ -65,13 +67,15 @@ class Lookout:
         spoke_at = self.resending.spoke_at
         if self.ledger.connections.setup.call_id:  # its audio goes by another route
             spoke_at = min(self.ledger.log.clock.now, self.watchdog.progress_at + _LONGEST_TURN_SECONDS)
-        return max(spoke_at if self.ledger.lifecycle.turn_for_commit() else -math.inf, self.speaker.playback.ends_at())
+        spoke_at = spoke_at if self.ledger.lifecycle.turn_for_commit() else -math.inf
+        return max(spoke_at, self.button.spoke_at, self.speaker.playback.ends_at())
 
     def hears_a_turn(self) -> bool:
         """Only more audio ends one, so it stays open for good if the microphone's stream dies."""
-        last_sign_at = max(self.watchdog.progress_at, self.busy_until())
-        is_alive = self.ledger.log.clock.now < last_sign_at + DEAD_MICROPHONE_SECONDS
-        return is_alive and bool(self.ledger.lifecycle.turn_for_commit())
+        last_sign_at = self.button.last_sign_at
+        if self.ledger.lifecycle.turn_for_commit():
+            last_sign_at = max(last_sign_at, self.watchdog.progress_at, self.busy_until())
+        return self.ledger.log.clock.now < last_sign_at + DEAD_MICROPHONE_SECONDS
 
     def _output_is_due(self) -> bool:
         ledger = self.ledger

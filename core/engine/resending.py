@@ -81,8 +81,8 @@ class Resending:
 
     def forget_unless_it_may_be_speech(self) -> None:
         """At a planned move. A first word that stands out from the noise may not have been reported yet."""
-        if not self._is_detected and self._ledger.connections.setup.turn_detection:
-            return  # what was pushed and not committed is for the next connection to detect
+        if not self._is_detected:
+            return  # no provider reports what was pushed and not committed
         audio = (data for _, data in self._kept if isinstance(data, bytes))
         if self.is_quiet() or is_steady(levels_of(audio, self._encoding)):
             self.forget()

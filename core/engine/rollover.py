@@ -85,7 +85,8 @@ class Rollover:
         """A move waits a little for a quiet microphone, since the provider may not have noticed new speech yet."""
         self._pause_at = -math.inf if self.hands_off else heard_at - UNHEARD_SECONDS  # or the old agent may answer
         at_pause = now >= self._pause_at and _between_turns(ledger, adapter, now < self._receipts_until)
-        at_pause = at_pause or ((self._holds_result or self.is_stuck) and _between_rounds(ledger))
+        is_held_up = self.is_stuck or (self._holds_result and not _may_follow_its_call(ledger, adapter))
+        at_pause = at_pause or (is_held_up and _between_rounds(ledger))
         if now >= self.latest or (at_pause and not self.overlaps):
             return "leave"
         if at_pause and self._standby_ready_at <= now and (now >= self._standby_ready_at + NOISE_SECONDS or is_quiet()):
@@ -101,6 +102,12 @@ def _between_rounds(ledger: Ledger) -> bool:
     """The provider may do nothing more until it has the result. Whatever has words can be asked of the next."""
     lifecycle = ledger.lifecycle
     return _generating(ledger) <= ledger.paused_responses() and lifecycle.wordless.isdisjoint(lifecycle.turns)
+
+
+def _may_follow_its_call(ledger: Ledger, adapter: Adapter[Any]) -> bool:
+    """A response can go on with words or further calls, which a move would cut off."""
+    callers = {ledger.rounds.calls[id].response_id for id in ledger.awaited_calls()}
+    return not (callers.isdisjoint(ledger.lifecycle.responses) or adapter.waits_for_result())
 
 
 def _generating(ledger: Ledger) -> set[str]:

@@ -12,9 +12,6 @@ from turnlog.core.log import events as ev
 from turnlog.core.log.values import RETOLD, Clear, Commit, Content, Message, Problem, Request, ToolOutput, Update
 from turnlog.core.state.ledger import Ledger
 
-_LONGEST_PRESS_SECONDS = 30
-_PAUSE_SECONDS = 2
-
 
 class Sender:
     """It serves one connection, and keeps nothing."""
@@ -154,11 +151,12 @@ class Sender:
             return
         calls, owed = ledger.rounds.calls, ledger.conversation.causes()
         causes = tuple(cause for cause in causes if not (cause in directions and directions[cause].given))
-        only_results = causes and all(cause in calls for cause in causes) and self._outbox.asked.isdisjoint(owed)
+        in_hand = self._outbox.asked & (owed.keys() - ledger.lifecycle.turns.keys())
+        only_results = causes and all(cause in calls for cause in causes) and not in_hand
         if only_results and Update() in self._outbox.waiting.values():
             self._connection.rollover.hurry(self._clock.now)
             return  # the next agent is to answer them
-        if only_results and self._button_is_held():
+        if self._waits_for_release(causes):
             return
         if ledger.rounds.unfinished and not adapter.takes_request():
             causes = tuple(cause for cause in causes if cause in directions)  # the rest may be waiting for a tool
@@ -179,15 +177,15 @@ class Sender:
             ledger.record(ev.ReplyRequested(causes))
             adapter.direct(first, direction) if direction else adapter.request(causes)
 
-    def _button_is_held(self) -> bool:
-        """No provider reports pushed speech in time, and the app cannot keep a tool's answer from talking over it."""
-        now, given_up_at = self._clock.now, self._microphone.pressed_at + _LONGEST_PRESS_SECONDS
-        if self._adapter.setup.turn_detection or now >= given_up_at or not self._microphone.has_news:
+    def _waits_for_release(self, causes: ev.Causes) -> bool:
+        """A reply would talk over the caller. What the app itself asks for during the press is its own choice."""
+        button, conversation = self._microphone.button, self._ledger.conversation
+        if (left := button.held_until - self._clock.now) < 1e-6:
             return False
-        left = min(given_up_at, self._resending.last_sound_at() + _PAUSE_SECONDS) - now
-        if left > 1e-6:
-            self._adapter.after("button", left, lambda: None)
-        return left > 1e-6
+        fillers = (id for id, request in conversation.directions.items() if request.during)
+        chosen = {*causes} - {*fillers, *self._ledger.rounds.calls}
+        self._adapter.after("button", left, lambda: None)
+        return all(conversation.causes()[cause] < button.pressed_at for cause in chosen)
 
     def _ready_causes(self) -> ev.Causes:
         """A tool's result waits for the rest of its round."""

@@ -7,6 +7,7 @@ A turn is open from its first sign to the end of its transcript. It *joins* the 
 Until it has words it cannot be told to a new connection, so a drop loses the reply to it.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -26,6 +27,8 @@ class OpenResponse:
     given: bool
     guessed: bool = False  # no frame said what it answers
     chars: int = 0
+    audible_at: float = math.inf
+    text_at: float = 0  # of its latest piece
     cut: bool = False  # the listener gets no more of it, and it is not asked for again
 
 
@@ -95,6 +98,12 @@ class Lifecycle(Fold):
     def _text(self, event: ev.TextGenerated) -> None:
         if response := self.responses.get(event.response_id):
             response.chars += len(event.text)
+            response.text_at = self.at
+
+    @on(ev.AudioBegan)
+    def _audio_began(self, event: ev.AudioBegan) -> None:
+        if response := self.responses.get(event.response_id):
+            response.audible_at = self.at
 
     @on(ev.PlaybackCut)
     def _cut(self, event: ev.PlaybackCut) -> None:

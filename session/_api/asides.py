@@ -81,6 +81,7 @@ class Asides:
         runtime, history, outbox = self._runtime, self._history, self._runtime.ledger.outbox
         owed = runtime.projections.obligations
         unsettled = {*owed.open_ids, *owed.committed_turns.values(), *owed.causes(), *outbox.held}
+        unsettled |= {cut.response_id for cut in runtime.engine.speaker.playback.unheard()}  # it may yet be cut
         covers, reply = coverable(history.entries, keep_last, unsettled), Reply("answered", summary or "")
         if summary is None:
             if covers <= self._covered:

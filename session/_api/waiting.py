@@ -34,8 +34,7 @@ async def for_idle(runtime: Runtime, seconds: float) -> None:
 
     def is_busy() -> bool:
         is_open = engine.connection is not None and engine.connection.phase is OPEN
-        holds_the_button = engine.setup.turn_detection is None and engine.microphone.has_news
-        is_speaking = holds_the_button or engine.hears_a_turn or engine.keypad.is_in_use
+        is_speaking = engine.hears_a_turn or engine.keypad.is_in_use
         return bool(is_speaking or runtime.projections.obligations.open_ids or not is_open)
 
     def note(event: ev.Event) -> None:

@@ -52,8 +52,10 @@ class Captions:
                     self._show(event.turn_id, "user", text if isinstance(event, ev.TranscriptEnded) else "", True)
             case ev.ResponseStarted(backend=False):
                 self._shown[event.response_id] = ""
-            case ev.PlaybackCut() if event.response_id in self._shown:
-                self._end(event.response_id, heard_share(self._text(event.response_id), event))
+            case ev.PlaybackCut(response_id=id) if id in self._shown:
+                self._end(id, heard_share(self._text(id), event))
+            case ev.PlaybackCut(response_id=id) if self._engine.setup.output == "text":  # synthesis outlasts the text
+                self._show(id, "assistant", heard_share(self._text(id), event), True)
             case ev.Blocked() if event.subject_id in self._shown and self._engine.setup.output == "text":
                 self._end(event.subject_id, "")
 

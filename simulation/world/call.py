@@ -368,8 +368,10 @@ class Call(WorldSteps):
                 return
             elif self.connected:
                 self.judge.while_idle(world.loop.time() - busy_at)
+                provider = self.judge.provider
                 self.advance(0.5)
-                continue
+                if self.judge.provider == provider:  # each has its own bound
+                    continue
             else:
                 self.advance(0.5)
             busy_at = world.loop.time()

@@ -351,3 +351,26 @@ def test_tools_that_are_taken_away_while_an_attached_call_is_redialled_are_gone(
         call.run(call.session.update(tools=[]))
         call.await_connection()
         assert not call.server.tools
+
+
+@everywhere
+def test_a_handoff_lets_the_response_that_called_it_make_its_further_calls(provider):
+    async def transfer() -> str:
+        await turnlog.current_call().session.update(voice="Puck" if provider == "gemini" else "cedar")
+        return "transferred"
+
+    async def save_note() -> str:
+        return "saved"
+
+    with Steered(provider, tools=[turnlog.tool(transfer, background=True), save_note]) as call:
+        call.run(call.session.send("Save a note and transfer me"))
+        call.advance(0.2)
+        call.provider.backend_begin() if provider == "gpt-live" else call.provider.begin()
+        call.provider.call([("transfer", {})])
+        call.advance(0.4)
+        call.provider.call([("save_note", {})])
+        if provider != "gemini":  # its calls end its output
+            call.provider.backend_finish() if provider == "gpt-live" else call.provider.finish()
+        call.advance(10)
+        assert [result.output for result in call.logged(ev.ToolFinished)] == ["transferred", "saved"]
+        assert [drop.reason for drop in call.logged(ev.ConnectionDropped)] == ["rollover"]

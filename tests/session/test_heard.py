@@ -291,3 +291,31 @@ def test_the_apps_position_still_cuts_after_a_failover_to_a_model_without_trunca
         call.interrupt(played_ms=400)
         call.heal()
         assert call.session.model.startswith("gemini") and said(call.session) == ["aaa bbb"]
+
+
+def test_a_seed_after_a_crash_has_no_more_of_an_open_reply_than_could_be_played():
+    with Steered("openai") as call:
+        call.run(call.session.send("When?"))
+        call.provider.begin()
+        call.provider.say(TERMS, 8000)
+        call.advance(1)
+        call.provider.say(" That is all.", 1000)
+        call.crash()
+        assert call.context() == ["When?", "Your appointment is"]
+
+
+def test_a_summary_leaves_out_a_reply_that_may_yet_be_cut():
+    with Steered("openai") as call:
+        call.run(call.session.send("When?"))
+        speak(call, TEN_WORDS, 10_000)
+        call.run(call.session.compact("They asked when.", keep_last=0))
+        assert [summary.covers for summary in call.logged(turnlog.events.Compacted)] == [1]
+
+
+def test_a_cut_in_the_apps_own_synthesis_corrects_a_final_caption():
+    with Steered("openai", output="text") as call:
+        call.run(call.session.send("When?"))
+        speak(call, TEN_WORDS)
+        call.run(call.session.interrupt(played_chars=7))
+        finals = [caption.text for _, caption in call.captions if caption.final]
+        assert finals == ["When?", TEN_WORDS, "aaa bbb"]

@@ -30,30 +30,6 @@ def booking(provider, tool, **settings):
     return call
 
 
-@pytest.mark.parametrize("provider", ["openai", "azure"])
-def test_a_tools_answer_waits_while_the_caller_holds_the_button(provider):
-    with booking(provider, slow_tool(2), turn_detection=None) as call:
-        call.run(call.session.interrupt())
-        call.microphone(6, VOICE)
-        assert len(call.logged(ev.ReplyRequested)) == 1
-        commit = call.run(call.session.commit_audio())
-        [made] = call.logged(ev.CallAssembled)
-        assert {*call.logged(ev.ReplyRequested)[1].causes} == {made.call_id, commit}
-
-
-@pytest.mark.parametrize(
-    ("presses", "voiced", "asked_at"), [(False, 40, 2), (True, 0, 2), (True, 3, 4.9), (True, 40, 30)]
-)
-def test_it_does_not_wait_for_a_microphone_that_is_merely_open(presses, voiced, asked_at):
-    with booking("openai", slow_tool(2), turn_detection=None) as call:
-        if presses:
-            call.run(call.session.interrupt())
-        call.microphone(voiced, VOICE)
-        call.microphone(3)
-        times = [r.at for r in turnlog.replay(call.session.log).records() if isinstance(r.event, ev.ReplyRequested)]
-        assert times[1] == pytest.approx(asked_at, abs=0.15)
-
-
 def test_a_result_that_waits_for_a_long_turn_is_no_stall():
     with booking("xai", slow_tool(2)) as call:
         call.microphone(0.5, VOICE)
@@ -147,3 +123,22 @@ def test_gemini_is_told_of_a_microphone_that_has_stopped_though_no_other_timer_i
         call.microphone(0.3, VOICE)
         call.advance(1.1)
         assert call.sent_frames()[-1] == {"realtimeInput": {"audioStreamEnd": True}}
+
+
+def test_a_handoff_in_mid_sentence_gives_gpt_lives_next_session_all_of_it():
+    async def book() -> str:
+        await anyio.sleep(2)
+        await turnlog.current_call().session.update(voice="cedar")
+        return "transferred"
+
+    with booking("gpt-live", book) as call:
+        call.microphone(0.5, VOICE)
+        call.provider.user_starts("And my account number is one two three four")
+        for _ in range(5):
+            call.microphone(0.9, VOICE)
+            call.microphone(0.1)  # or it would pass for steady noise
+            if not call.logged(ev.ConnectionDropped):
+                call.provider.transcribe()
+        assert [drop.reason for drop in call.logged(ev.ConnectionDropped)] == ["rollover"]
+        [resent] = call.logged(ev.SpeechResent)
+        assert resent.turn_ids and resent.ms >= 2000

@@ -405,3 +405,19 @@ def test_two_utterances_around_a_stalled_uplink_are_one_response():
         call.hold_sends()
         call.advance(0.7)
     assert call.judge.exemptions["short_pause"]
+
+
+def test_a_wait_that_is_carried_to_a_fallback_has_that_providers_time():
+    with Call(["gemini:gemini-4-live", "azure:gpt-realtime"]) as call:
+        call.drop(1001, after_frames=True)
+        call.drop(1001, after_frames=True)
+        call.send_audio()
+        call.send()
+        call.advance(0.7)
+        call.send()
+        call.provider.user_starts()
+        call.provider.user_stops()
+        call.provider.begin()
+        call.provider.wait_for_input()
+        call.send()
+    assert call.session.model.startswith("azure")

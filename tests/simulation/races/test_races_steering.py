@@ -635,3 +635,19 @@ def test_work_that_is_queued_behind_a_tool_round_does_not_hold_up_a_handoff():
         call.send_audio()
         do.play(call, "user_starts backend_begin user_stops delegate call announce_queued")
     assert asked.reply.status == "answered" and call.world.loop.time() < 10
+
+
+def test_results_wait_for_the_next_agent_though_a_turn_has_lost_its_microphone():
+    with Call(["azure", "openai"], guardrail={"timeout": 600}, steers=True) as call:
+        call.steer.instruct()
+        call.provider.begin()
+        call.send_audio()
+        do.play(call, "call_several user_starts")
+        call.advance(4)
+        call.check_passes(0)
+        call.tool_returns(1)
+        call.tool_returns(1)
+        call.steer.in_tool("steer.hand_off", "returns")
+        for oldest in (1, 1, 0):
+            call.check_passes(oldest)
+        assert len(logged(call, ev.ReplyRequested)) == 1
