@@ -32,6 +32,7 @@ class Speech(Span):
     """Where the provider gives no end of speech, the last piece of transcript is the nearest thing."""
 
     over: bool = False
+    has_words: bool = False
     transcribed: bool = False
     stopped_at: float | None = None  # by the provider's own word
 

@@ -38,6 +38,7 @@ class Timeline(Fold):
         self._outage: Outage | None = None
         self._asked_at: dict[str, float] = {}
         self._waiting: dict[str, Wait] = {}  # prompts that are not yet answered aloud
+        self._reheard: dict[str, Wait] = {}  # by turn: the caller had stopped before a drop, and has waited since
         self._placed: dict[str, Speech] = {}  # turns that only a reply has shown, and that may prove to be none
         self._unstopped: set[str] = set()  # turns whose wait starts anew with each piece of transcript
         self._behind: dict[str, ev.Causes] = {}  # the prompts that a silent response or its call goes back to
@@ -109,7 +110,7 @@ class Timeline(Fold):
         if (placed := self._placed.pop(event.turn_id, None)) and isinstance(event, ev.TranscriptExtended):
             self.speech.setdefault(event.turn_id, placed)
         if (speech := self.speech.get(event.turn_id)) and not speech.over:
-            speech.end = self.at
+            speech.end, speech.has_words = self.at, True
         if event.turn_id in self._unstopped:
             self._waiting[event.turn_id] = Wait(*self._here(event.turn_id), inferred=True)
 
@@ -121,23 +122,27 @@ class Timeline(Fold):
             self.speech[id].stopped_at = self.at
         self.speaking.discard(id)
         self._unstopped.discard(id)
-        self._waiting[id] = Wait(*self._here(id))
+        self._waiting[id] = self._reheard.pop(id, None) or Wait(*self._here(id))
 
     @on(ev.SpeechResent)
     def _speech_resent(self, event: ev.SpeechResent) -> None:
         for id in event.turn_ids:
             if id in self._waiting and (speech := self.speech.get(id)):
                 speech.over = True  # at its last word, however long the next connection takes to hear it
+                self._reheard |= {id: self._waiting[id]} if speech.stopped_at is not None else {}
 
     @on(ev.TranscriptEnded, ev.SpeechAbandoned)
     def _turn_ended(self, event: ev.TranscriptEnded | ev.SpeechAbandoned) -> None:
+        wait = self._reheard.pop(event.turn_id, None)
         if isinstance(event, ev.SpeechAbandoned):
+            if wait and event.continued_as:
+                self._reheard[event.continued_as] = wait
             self._stop_speech(event.turn_id, "abandoned")
             self._stop_waiting(event.turn_id)
         self.speaking.discard(event.turn_id)
         self._placed.pop(event.turn_id, None)
         if speech := self.speech.pop(event.turn_id, None):
-            if not speech.over and speech.end == speech.start and getattr(event, "status", "") == "given_up":
+            if not (speech.over or speech.has_words) and getattr(event, "status", "") == "given_up":
                 self._end(speech)  # it was cut off
             speech.transcribed = True
             self.done.append(speech)

@@ -327,6 +327,9 @@ class GeminiAdapter(Port):
         self._write_turns(complete=True, note=note)
 
     def flush(self) -> None:
+        if self.replies.keeps_speech_waiting and not self.profile.queues_typed_turns:
+            self.prompts.due[0].cuts = True
+            self._write_turns(complete=True)
         self._just_asked = None
         self._write_context()
 

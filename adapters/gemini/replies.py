@@ -84,6 +84,13 @@ class Replies:
         return self.current is not None and not (self.current.unheard and self.current.generated)
 
     @property
+    def keeps_speech_waiting(self) -> bool:
+        """The server would play out a turn that nobody hears, since the caller's own could not cut it."""
+        due, is_unheard = self._prompts.due, self.current is not None and self.current.unheard
+        is_behind = bool(due) and all(prompt.kind == "speech" and not prompt.cuts for prompt in due)
+        return is_unheard and is_behind and not (self._speech.speaking or self._calls.blocked)
+
+    @property
     def generating(self) -> bool:
         return self.current is not None and self.current.id != self._caller
 
@@ -298,7 +305,8 @@ class Replies:
                 prompts.due.remove(other)  # it has arrived and cut nothing, so it was merged in
                 generation.answers += other.causes
         causes = [*generation.answers, generation.id]
-        self._speech.end_turns(self._answered_in_turn, explained=bool(prompt or generation.answers))
+        cutter_has_text = self._cut == "barge_in" and self._port.setup.transcription  # any that follows is theirs
+        self._speech.end_turns(self._answered_in_turn, explained=bool(prompt or generation.answers or cutter_has_text))
         if reason == "MALFORMED_FUNCTION_CALL":
             self._port.emit(ev.CallRejected(generation.id, Problem(reason)))
         if reason not in _HARMLESS_REASONS:

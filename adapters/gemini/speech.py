@@ -32,6 +32,7 @@ class _Turn:
     prompts_before: int = 0
     sent_before: tuple[Send, ...] = ()  # with push-to-talk; its text can come while it is spoken, so proves no more
     stopped_at: float = math.inf
+    text_at: float = math.inf  # of its latest piece
     joined: bool = False
     followed: bool = False  # it had text at `_move_on`
     passed_over: bool = False  # it had no reply when the next turn ended
@@ -119,6 +120,8 @@ class Speech:
         waiting = (blank + begun if may_begin else begun + blank) or turns[-1:]
         if may_begin and cut_a_reply:  # the words that cut the reply, not those it answered
             waiting = [turn for turn in blank if not turn.presumed]
+        elif mid_reply and not (port.speech_interrupts or self._marked):  # only a pause can show a new turn
+            waiting = [turn for turn in waiting if port.clock.now - turn.text_at < port.profile.merged_seconds]
         turn = waiting[0] if waiting else self.speaking
         if last and last.repeated is not None and (turn is None or turn.presumed):
             text = last.repeated = last.repeated + text
@@ -138,7 +141,7 @@ class Speech:
                 port.emit(BargedIn())  # the last reply may still be playing
         self._join(turn)
         was_presumed, turn.presumed = turn.presumed, False
-        turn.text += text
+        turn.text, turn.text_at = turn.text + text, port.clock.now
         port.emit(ev.TranscriptExtended(turn.id, text))
         if turn.lingering:
             self._linger(turn, ROUND_TRIP_SECONDS)

@@ -81,8 +81,8 @@ class Backend:
             if response.backend and port.setup.call_id:
                 self._adopt(id, response.answers, response.guessed)
         in_round = [work for work in self._working if work.calls or port.link.rounds.calls.keys() & work.answers]
-        for work in self._working if in_round else ():
-            work.queued = work not in in_round  # other work waits behind a tool round
+        for work in self._working:
+            work.queued = work not in (in_round or self._working[:1])  # a tool round goes ahead of earlier work
         made = reversed(port.link.rounds.calls.values())
         since_failure = {call.id for call in takewhile(lambda call: not call.voided, made)}  # that ends a round
         awaited = [id for id in awaited if id in since_failure and not any(id in work.calls for work in self._working)]

@@ -31,6 +31,7 @@ from turnlog.core.log.values import Problem
 _LEAST_COMMIT_MS = 100
 _COMMIT_SECONDS = 5  # from the end of speech, or from our commit, to its acknowledgement
 _OWN_REPLY_SECONDS = 3  # from a commit to the reply that the provider starts by itself
+_QUEUED_REPLY_SECONDS = 1  # from the end of one that the turn could not cut; it may get none (OpenAI's SDK)
 _TRANSCRIPT_SECONDS = 10
 _MIC_IDLE_SECONDS = 1
 _EMPTY = Problem("input_audio_buffer_commit_empty", "there was no speech to commit")
@@ -345,7 +346,8 @@ class Speech:
         if self.open:
             self.open.answered = status == "completed" and not self.open.causes
         if self._expected is not None and not self.commits:
-            self.expect_reply([])
+            may_be_slow = self._detection_does("interrupt_response") or self._port.profile.eager_turns
+            self.expect_reply([], _OWN_REPLY_SECONDS if may_be_slow else _QUEUED_REPLY_SECONDS)
 
     def abandon(self) -> None:
         self._expected = None
@@ -388,9 +390,9 @@ class Speech:
             seconds, status = (_TRANSCRIPT_SECONDS, "given_up") if port.setup.transcription else (0, "off")
             port.after(turn, seconds, lambda: port.emit(ev.TranscriptEnded(turn.id, status)))
 
-    def expect_reply(self, causes: list[str]) -> None:
+    def expect_reply(self, causes: list[str], seconds: float = _OWN_REPLY_SECONDS) -> None:
         self._expected = (self._expected or []) + causes
-        self._port.after("own reply", _OWN_REPLY_SECONDS, self._reply_overdue)
+        self._port.after("own reply", seconds, self._reply_overdue)
 
     def _reply_overdue(self) -> None:
         """A turn may get no reply of its own, but share that of another response, of ours, or of the next turn."""

@@ -84,10 +84,10 @@ def order(call: Observed) -> None:
 
 
 def _goes_again_behind_a_refusal(call: Observed, item: Item) -> bool:
-    """Once GPT-Live has no room for one, the later ones follow it to the next connection, which gives them a place."""
+    """Once GPT-Live has no room for one, the later ones are left for the next connection to give them a place."""
     refused = (each for each in call.truth.refused if each.connection == item.connection and read(each.refused))
     is_behind = item.kind in ("text", "tool_result") and any(each.sent_tick < item.sent_tick for each in refused)
-    return is_behind and call.provider_of(item) == "gpt-live" and item.connection < len(call.truth.conversations) - 1
+    return is_behind and call.provider_of(item) == "gpt-live" and call.is_gone(item)
 
 
 def _were_sent_again(call: Observed, earlier: Item | Response, later: Item | Response) -> bool:
@@ -115,8 +115,6 @@ def transcript_may_have_shifted(call: Observed, fact: Item | Response) -> bool:
     if not fact.transcripts:
         return fact in call.heard_again  # its words were dropped with it, but for any that another turn was given
     conversation = call.truth.conversations[fact.connection]
-    if _cut_a_second_answer(conversation[: conversation.index(fact)], fact):
-        return True
     if call.speech_never_cuts and fact.shown is fact.transcripts[0][0]:
         return True  # no cut tells speech over a reply from the speech that it answers
     turns = [
@@ -137,15 +135,6 @@ def transcript_may_have_shifted(call: Observed, fact: Item | Response) -> bool:
 
 def _first_words(speech: Item) -> float:
     return read_tick(speech.transcripts[0][0]) or math.inf
-
-
-def _cut_a_second_answer(before: list[Item | Response], speech: Item) -> bool:
-    """Such a reply seems to be to speech, whose transcript may trail it just as that of the barge-in does."""
-    earlier, cut = [None, None, *(fact for fact in before if isinstance(fact, Response))][-2:]
-    if not (earlier and cut and cut.status == "cancelled" and speech.shown is speech.transcripts[0][0]):
-        return False
-    are_to_results = all(r.answers and all(item.kind == "tool_result" for item in r.answers) for r in (earlier, cut))
-    return are_to_results and any(read(bill.frame, read_tick(speech.shown)) for bill in cut.bills)
 
 
 def _key(fact: Item | Response) -> str:

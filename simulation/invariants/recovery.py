@@ -1,5 +1,6 @@
 """The caller's silence after a fault is bounded, and their words are sent again, once."""
 
+import math
 from collections import Counter
 from itertools import dropwhile
 
@@ -138,7 +139,8 @@ class Recovery:
         if not pipe:
             # A dial to a model that this process has not reached has longer each time.
             opened = sum(isinstance(record.event, ev.ConnectionOpened) for record in call.app.records)
-            is_new = call.app.process or call.world.unavailable or (self._all_were_down and opened < len(call.models))
+            all_failed = self._all_were_down or call.world.dial_failed_at > -math.inf
+            is_new = call.app.process or call.world.unavailable or (all_failed and opened < len(call.models))
             is_untried = self._dials_hung and len(call.models) > 1 and is_new
             drops = (record.at for record in call.app.records if isinstance(record.event, ev.ConnectionDropped))
             is_last_chance = self._dials_hung and now - next(drops, now) > LAST_CHANCE_SECONDS

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import math
 import re
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -158,7 +159,7 @@ class World(Network):
         self.joins_frames = False
         self.thawed = False  # a frozen link gave up its old frames as it closed
         self.failing_dials = 0
-        self.dial_failed_at = 0.0  # the latest of those
+        self.dial_failed_at = -math.inf  # the latest of those
         self.refused_dials = 0  # so far, with an HTTP status
         self.unavailable: set[str] = set()  # providers that refuse the upgrade for good
         self.context = contextvars.copy_context()

@@ -8,7 +8,9 @@ import turnlog
 from turnlog._transport.network import NETWORK
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Setup
+from turnlog.simulation import Call
 from turnlog.simulation.autopilot import Script
+from turnlog.simulation.findings import script as do
 from turnlog.simulation.servers import sound
 
 
@@ -164,3 +166,16 @@ async def test_a_reconnect(provider):
                 break
     gap = times["connection.opened"] - times["connection.dropped"]
     assert seconds(turnlog.replay(session.log).latency.reconnects) == [pytest.approx(gap, abs=0.001)] and gap > 0
+
+
+def test_the_wait_for_speech_that_is_sent_again_counts_from_when_the_caller_stopped():
+    with Call("openai") as played:
+        played.send_audio()
+        do.play(played, "user_starts user_stops")
+        played.outage(4)
+        while not played.connected:
+            played.advance(0.5)
+        do.play(played, "user_starts user_stops begin say")
+        answered_at = played.world.loop.time()
+    [wait] = turnlog.replay(played.session.log).latency.replies
+    assert answered_at >= 4 and (wait.start, wait.seconds) == (0, answered_at)

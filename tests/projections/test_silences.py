@@ -3,6 +3,7 @@ from pathlib import Path
 import anyio
 import pytest
 from steered_call import dead_air, scripted, steered
+from steering_support import Steered, speech
 from written_call import WrittenCall, book_a_table, crash_in_a_tool
 
 import turnlog
@@ -12,6 +13,7 @@ from turnlog.projections.explain import explain
 from turnlog.projections.silences import Silences
 from turnlog.simulation import Call, ScriptedCall
 from turnlog.simulation.findings import script as do
+from turnlog.simulation.findings.finding import GEMINI_2_5
 
 TESTS = Path(__file__).parent.parent
 
@@ -382,3 +384,18 @@ def test_the_wait_for_an_answers_end_is_a_silence_from_the_oldest_question_that_
     call.model_ends(response, first)
     call.add(1)
     assert silences(call.end()) == [(2.4, 5, "hangup")]
+
+
+def test_a_turn_of_one_word_hides_no_later_silence():
+    with Steered(GEMINI_2_5) as call:
+        call.microphone(0.2, speech(100))
+        call.provider.user_starts("Terms")
+        call.provider.user_stops()
+        call.provider.transcribe()
+        call.provider.begin()
+        call.provider.say("They are long", 20_000)
+        call.advance(2)
+        call.run(call.session.interrupt())
+        call.run(call.session.send_keys("1"))
+        call.advance(12)
+        assert max(silence.seconds for silence in turnlog.replay(call.session.log).silences) > 7

@@ -434,3 +434,13 @@ def test_words_that_the_caller_hears_after_an_interruption_are_no_silence():
         do.play(call, "backend_finish say")
         call.advance(0.7)
     assert [silence.start for silence in silences(call.app.records)] == [0.7]
+
+
+def test_work_that_was_queued_at_a_drop_does_not_hold_up_the_tool_round_ahead_of_it():
+    with Call("gpt-live", call_id="rtc_1") as call:
+        call.send()
+        do.play(call, "user_starts backend_begin user_stops delegate start_call announce_queued")
+        call.drop()
+        call.heal()
+    continued = [record.at for record in call.app.records if isinstance(record.event, ev.ReplyRequested)][1]
+    assert continued < 1

@@ -101,7 +101,7 @@ def test_a_late_refusal_that_names_a_finished_response_does_not_have_the_next_qu
     assert len(call.truth.responses) == 2
 
 
-def test_the_transcript_of_a_barge_in_may_be_taken_for_that_of_a_second_answers_prompt():
+def test_the_transcript_of_a_barge_in_is_not_taken_for_that_of_a_second_answers_prompt():
     variants = {"gemini": {"answer_per_result": True, "every_turn_completes": False, "barge_in_spares_calls": True}}
     with Call("gemini:gemini-2.5-flash-native-audio-latest", variants=variants, tool={"background": True}) as call:
         call.send()
@@ -111,7 +111,7 @@ def test_the_transcript_of_a_barge_in_may_be_taken_for_that_of_a_second_answers_
         call.provider.begin()
         call.send_audio()
         do.play(call, "say call_during_filler begin say user_starts")
-    assert call.judge.exemptions["unmarked_transcript"]
+    assert not call.judge.exemptions["unmarked_transcript"]
 
 
 @pytest.mark.parametrize("moves", ["user_pauses SEND user_resumes", "user_stops SEND delay_next_refusal"])
@@ -827,3 +827,19 @@ def test_the_end_of_a_calling_turn_that_timed_out_is_not_taken_for_the_late_answ
         do.play(call, "complete_turn begin call_several user_starts")
     [first, *_] = logged(call, ev.ResponseStarted)
     assert logged(call, ev.UsageReported)[0].response_id == first.response_id
+
+
+def test_words_behind_a_barge_in_are_not_put_ahead_of_the_reply_that_it_cut():
+    with Call("vertex:gemini-live-2.5-flash") as call:
+        call.send()
+        call.advance(12)
+        call.hold_frames()
+        call.send_audio(40, loud=False)
+        call.provider.begin()
+        call.provider.call()
+        call.send()
+        call.provider.begin()
+        call.provider.call_several()
+        call.provider.user_starts()
+    spoken = next(n for n, entry in enumerate(call.session.history) if getattr(entry, "spoken", False))
+    assert [entry.kind for entry in call.session.history[:spoken]].count("assistant") == 2

@@ -817,3 +817,26 @@ def test_a_commit_that_a_crashed_process_still_had_queued_is_no_turn():
         call.deliver_send()
         call.crash()
     assert last.reply.status == "refused"
+
+
+def test_a_fallback_that_was_never_reached_has_longer_for_its_second_dial():
+    with Call(["gpt-live", "openai"]) as call:
+        call.congest()
+        call.drop(1001, after_frames=True)
+        call.drop(1001, after_frames=True)
+        call.outage(9, hanging=True)
+        call.fail_next_dial()
+        call.fail_next_dial()
+        call.release()
+        call.advance(4)
+        assert call.session.state == "reconnecting"
+
+
+def test_a_text_behind_one_that_gpt_live_had_no_room_for_is_unconfirmed_if_the_call_ends():
+    with Call("gpt-live", variants={"gpt-live": {"item_cap": (10, 32768)}}, reconnect=False) as call:
+        call.hold_frames()
+        call.send_pages()
+        call.send()
+        call.advance(0.7)
+        call.provider.user_starts()
+    assert call.session.history[-1].status == "unconfirmed"
