@@ -85,6 +85,7 @@ class Obligations(Fold):
         self._debts: dict[str, _Debt] = {}
         self._generations: dict[str, _Generation] = {}
         self._start_order: dict[str, int] = {}  # not by time, which the frames of one read share
+        self._running: set[str] = set()  # calls with no result yet, which filler does not answer
         self._unchecked: set[str] = set()  # held for a guardrail's verdict, which a reply waits for
         self._causes: dict[str, float] | None = None  # a cache; reset it whenever a `waits_on` changes
         self.directions: dict[str, Request] = {}
@@ -177,6 +178,11 @@ class Obligations(Fold):
         if generation := self._generations.get(event.response_id):
             generation.calls.append(event.call_id)
             self._open(event.call_id, "tool", generation.blocked)
+            self._running |= {event.call_id} if isinstance(event, ev.CallAssembled) else set()
+
+    @on(ev.ToolFinished)
+    def _finished(self, event: ev.ToolFinished) -> None:
+        self._running.discard(event.call_id)
 
     @on(ev.ReplyWanted)
     def _wanted(self, event: ev.ReplyWanted) -> None:
@@ -327,11 +333,14 @@ class Obligations(Fold):
             generation.blocked = True
         causes = [
             id,
-            *(generation.answers if generation else ()),
+            *(cause for cause in (generation.answers if generation else ()) if cause not in self._running),
             *(c.call_id for c in (entry.tool_calls if entry else ())),
         ]
         waiting = self._waiting_on(causes)
         debts = [debt for debt in self._debts.values() if debt in waiting or id in (debt.turn_id, *debt.responses)]
+        was_told = bool(generation and generation.is_reported) or (id in self._debts and self._debts[id].follows_block)
+        for debt in debts:
+            debt.follows_block |= was_told and debt.kind == "tool"
         self._give_up(debts, "blocked", event.error)
 
     def _withdraw(self, cause: str, status: str, error: Problem | None, inferred: bool = False) -> None:
@@ -369,6 +378,8 @@ class Obligations(Fold):
             # A cough, or a call that the provider took back, is no reply to anyone.
             uneventful = status in ("silent", "interrupted", "closed") and not self._has_content(reply)
             uneventful |= status == "blocked" and all(debt.follows_block for debt in batch)
+            if status == "answered" and all(debt.kind == "tool" for debt in batch):  # its question may be held
+                uneventful = any({*reply.response_ids} <= {*debt.responses} for debt in self._debts.values())
             was_asked = any(debt.kind == "input" or (debt.has_words and status == "silent") for debt in batch)
             if is_announced := was_asked or not uneventful:
                 self.latest = reply

@@ -122,7 +122,7 @@ class Timeline(Fold):
             self.speech[id].stopped_at = self.at
         self.speaking.discard(id)
         self._unstopped.discard(id)
-        self._waiting[id] = self._reheard.pop(id, None) or Wait(*self._here(id))
+        self._waiting[id] = self._reheard.pop(id, Wait(*self._here(id)))
 
     @on(ev.SpeechResent)
     def _speech_resent(self, event: ev.SpeechResent) -> None:

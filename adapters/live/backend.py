@@ -161,6 +161,7 @@ class Backend:
             earlier.causes += causes  # it was not refused, so it has waited for these calls too
             earlier.prompts |= self.has_message
         else:
+            causes = causes or tuple(chain(*self._paused.values()))  # nobody awaits these, but it is for them
             self._requests.append(_Request(name, causes, bool(self._paused), self.has_message or not self._paused))
             self._port.write({"type": "response.create", "event_id": name})
         self.has_message = False

@@ -86,6 +86,8 @@ class Voice:
     def audio(self, data: bytes) -> None:
         format = self._port.setup.output_format
         if is_voiced(data, format.encoding):
+            if self.speech and self.speech.caller_began_ms is not None and self.speech.quiet_ms >= PAUSE_MS:
+                self.end_speech()  # its words would show that only after their first sound
             self._sound(new_sentence=False).voiced_until_ms += len(data) / format.bytes_per_ms
         elif speech := self.speech:
             speech.quiet_ms += len(data) / format.bytes_per_ms

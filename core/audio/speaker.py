@@ -38,12 +38,13 @@ class Speaker:
         self.given_words, self.given_ms = "", 0  # all of it, of which playback has only a part; 0 if not yet known
 
     def finishes_at(self) -> float | None:
-        return math.inf if self._is_withholding else self.playback.finishes_at(self._ledger.paused_responses())
+        return math.inf if self.is_withholding else self.playback.finishes_at(self._ledger.paused_responses())
 
     @property
-    def _is_withholding(self) -> bool:
-        """Not counting a response that ends only after its running tool, since that tool may be waiting for us."""
-        running = {call.response_id for call in self._ledger.rounds.unfinished.values() if call.started}
+    def is_withholding(self) -> bool:
+        """Not counting a response that ends only after its tool, since that or its approval may be waiting for us."""
+        calls = self._ledger.rounds.unfinished.values()
+        running = {call.response_id for call in calls if call.started or call.approval}
         return any(id not in running or id not in self._ledger.lifecycle.responses for id in self._withheld)
 
     @property
@@ -56,7 +57,7 @@ class Speaker:
         """No response has audio still to come."""
         paused, responses = self._ledger.paused_responses(), self._ledger.lifecycle.responses
         is_over = all(id in paused or said.backend or said.cut for id, said in responses.items())
-        return is_over and not self._is_withholding
+        return is_over and not self.is_withholding
 
     def is_withheld(self, response_id: str) -> bool:
         return response_id in self._withheld
@@ -142,6 +143,10 @@ class Speaker:
         self._withheld.pop(response_id, None)
         self._ledger.record(ev.PlaybackCut(response_id, 0, 0))
         self.release()
+
+    def leave_out_if_held(self, response_id: str) -> None:
+        if self._hold_audio and response_id in self._withheld and self.playback.position(response_id) is None:
+            self.leave_out(response_id)
 
     def in_words(self, cut: ev.PlaybackCut) -> ev.PlaybackCut:
         """Words come ahead of their audio, so the share of what has been played so far would say too much."""

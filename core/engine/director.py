@@ -123,6 +123,8 @@ class Director:
         guarded = tuple(id for id in ended.answers if id in directions and not directions[id].interruptible)
         response = ledger.lifecycle.responses.get(ended.response_id)
         again = guarded and ended.status == "interrupted" and ended.final and response and not response.cut
+        if ended.status == "interrupted" and ended.final and not again:
+            self._speaker.leave_out_if_held(ended.response_id)  # the caller has moved on
         ledger.record(structs.replace(ended, final=False) if again else ended)
         if again:
             ledger.record(ev.RequestLapsed(ended.answers, "it may not be interrupted"))
@@ -134,12 +136,12 @@ class Director:
         return [*self._conversation.unheard, *(id for id, said in responses.items() if watched & {*said.answers})]
 
     def hangs_up(self) -> bool:
-        """Whether a hang-up is due. It waits for as long as something is heard or a tool runs, and a little longer."""
+        """Whether a hang-up is due. It waits for as long as something is heard or held, or a tool runs."""
         ledger, speaker, now = self._ledger, self._speaker, self._clock.now
         if self._hang_up_began == math.inf:
             self._hang_up_began = self._busy_at = now
         is_running = any(call.started for call in ledger.rounds.unfinished.values())
-        is_busy = is_running or speaker.playback.remote
+        is_busy = is_running or speaker.playback.remote or speaker.is_withholding
         self._busy_at = max(now if is_busy else self._busy_at, speaker.playback.last_sign_at())
         end = speaker.finishes_at()
         conversation = self._conversation

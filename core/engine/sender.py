@@ -43,6 +43,8 @@ class Sender:
                 blocked = True
             elif isinstance(content, ToolOutput) and handing_off and self._can_be_handed_on(id):
                 rollover.hurry(self._clock.now)
+            elif isinstance(content, Request) and handing_off and content.during and not content.given:
+                rollover.hurry(self._clock.now)  # its tool may be waiting for it
             elif queue and queue[0] == id and self._goes_with_audio(content) and adapter.takes(content):
                 self._send(id, content, marked=True)
             elif keeps_order and id in self._outbox.resending:

@@ -152,7 +152,8 @@ class Ledger:
     def give_up_on(self, response_id: str, status: str, error: Problem | None = None, also: ev.Causes = ()) -> None:
         """Settle what waits on a response, without waiting for its end."""
         response = self.lifecycle.responses.get(response_id)
-        causes = (*also, response_id, *(response.answers if response else ()))
+        answers = (cause for cause in (response.answers if response else ()) if cause not in self.rounds.unfinished)
+        causes = (*also, response_id, *answers)  # filler is no answer to a call that has no result yet
         if owed := tuple(cause for cause in causes if cause in self.conversation.causes()):
             self.log.append(ev.ReplyGivenUp(owed, status, error))
 

@@ -95,6 +95,8 @@ class Screening:
                 self._link(event.response_id, event.answers)
                 if event.final:
                     self._count_as_answer(event.response_id)
+                if event.status == "interrupted":
+                    self._pass_speech_on(event.response_id)
                 self._judge_whole_response(event.response_id)
             case _ if any(guardrail.judges("input") for guardrail in self._guardrails):
                 self._follow_speech(event)
@@ -230,7 +232,20 @@ class Screening:
                 self._speech[id].was_declined = bool(self._speech[id].objection)
         else:
             causes += tuple(self._unanswered)
-        self._link(started.response_id, causes)
+        self._link(started.response_id, (*causes, *self._blocked_speech_behind(started.answers)))
+
+    def _blocked_speech_behind(self, causes: ev.Causes) -> list[str]:
+        """Where a result prompts the model by itself, a call that was stopped would get it a second try."""
+        calls = self._ledger.rounds.calls
+        earlier = [self._responses.get(calls[cause].response_id if cause in calls else cause) for cause in causes]
+        blocked = [[speech.id for speech in each.answered if speech.objection] if each else [] for each in earlier]
+        return [id for ids in blocked for id in ids] if all(blocked) else []
+
+    def _pass_speech_on(self, id: str) -> None:
+        """A pause in mid-request starts a response, and the rest cuts it before it has anything."""
+        if (said := self._history.response(id)) and not (said.text or said.tool_calls):
+            unblocked = (speech.id for speech in self._response(id).answered if not speech.objection)
+            self._unanswered = [*dict.fromkeys([*self._unanswered, *unblocked])]
 
     def _count_as_answer(self, id: str) -> None:
         if (response := self._responses.get(id)) and not response.is_for_results:
@@ -314,10 +329,12 @@ class Screening:
         return id in self._speech and not self._speech[id].is_whole
 
     async def _await_verdicts(self, id: str) -> None:
-        answered = self._responses[id].answered if id in self._responses else []
-        for speech in answered:
-            await self._await_words(speech)
-        await self._runtime.until(lambda: not (self._awaited[id] or any(self._awaited[s.id] for s in answered)))
+        answered, has_news = self._responses[id].answered if id in self._responses else [], True
+        while has_news:
+            for speech in answered:
+                await self._await_words(speech)
+            await self._runtime.until(lambda: not (self._awaited[id] or any(self._awaited[s.id] for s in answered)))
+            has_news = not all(s.over or s.objection or self._words_of(s.id) in ("", s.sampled) for s in answered)
 
     def _release_later(self, id: str) -> None:
         if id in self._ledger.outbox.held:

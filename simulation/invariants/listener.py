@@ -83,6 +83,7 @@ class Listener:
         holds_audio = call.guardrail and call.guardrail.hold_audio  # then a cut may find nothing to clear
         was_cut = cleared or bool(holds_audio and any(isinstance(event, ev.PlaybackCut) for event in logged))
         may_cut = may_cut or (was_cut and exemptions.may_seem_a_barge_in(call, max([since - 1, *cuts]) + 1))
+        may_cut = may_cut or (was_cut and not cleared and _held_voice_was_talked_over(call))
         is_audible = self._playing or chunks
         if barge_ins and is_audible and not (cleared or interruptions) and exemptions.cut_was_unnamed(call, since):
             cuts, may_cut = [], True
@@ -277,3 +278,10 @@ def text_was_cut(call: Observed, played_chars: int) -> None:
         cuts = [cut.heard_chars or 0 for cut in call.logged(ev.PlaybackCut) if cut.response_id == entries[-1].id]
         heard = min([len(entries[-1].text), *cuts])
         demand(heard <= played_chars, "audio.cut", f"{played_chars} characters were heard, not {heard}")
+
+
+def _held_voice_was_talked_over(call: Observed) -> bool:
+    """GPT-Live has no frame for a barge-in, and what the listener has yet to get of that speech is dropped."""
+    began = [read_tick(r.shown) for r in call.truth.responses if call.is_live_speech(r) and read(r.shown)]
+    speech = [item.shown for item in call.truth.items if item.kind == "speech"]
+    return any(read_since(tick, *speech) for tick in began[-2:])

@@ -142,3 +142,17 @@ def test_a_handoff_in_mid_sentence_gives_gpt_lives_next_session_all_of_it():
         assert [drop.reason for drop in call.logged(ev.ConnectionDropped)] == ["rollover"]
         [resent] = call.logged(ev.SpeechResent)
         assert resent.turn_ids and resent.ms >= 2000
+
+
+def test_the_first_sound_of_gpt_lives_next_answer_is_not_given_to_the_one_that_gave_way():
+    with Steered("gpt-live", {"audio_leads": True, "idle_frames": True}) as call:
+        call.user_says("One")
+        call.model_starts_saying("The first answer")
+        call.provider.user_starts("Stop")
+        call.provider.give_way()
+        call.microphone(1, VOICE)
+        call.provider.user_stops()
+        call.model_starts_saying("Yes?")
+        sounds = [chunk.response_id for _, chunk in call.chunks if any(chunk.data)]
+        first, second = (started.response_id for started in call.logged(ev.ResponseStarted))
+        assert sounds[-1] == second != first

@@ -651,3 +651,20 @@ def test_results_wait_for_the_next_agent_though_a_turn_has_lost_its_microphone()
         for oldest in (1, 1, 0):
             call.check_passes(oldest)
         assert len(logged(call, ev.ReplyRequested)) == 1
+
+
+def test_a_tool_that_waits_for_its_filler_is_not_stuck_behind_a_handoff_and_queued_work():
+    with Call("gpt-live", steers=True) as call:
+        question = call.send()
+        do.play(call, "backend_begin call")
+        call.update()
+        call.steer.in_tool("steer.say", "waits")
+        do.play(call, "user_starts user_stops delegate announce_queued")
+    assert question.reply.status == "answered"
+
+
+def test_held_speech_that_the_caller_talks_down_is_dropped():
+    with Call("gpt-live", guardrail={"timeout": 600, "hold_audio": True}) as call:
+        do.play(call, "user_starts user_stops begin say user_starts")
+    first = logged(call, ev.ResponseStarted)[0].response_id
+    assert call.app.chunks and first not in {chunk.response_id for chunk in call.app.chunks}
