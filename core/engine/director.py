@@ -123,7 +123,7 @@ class Director:
         guarded = tuple(id for id in ended.answers if id in directions and not directions[id].interruptible)
         response = ledger.lifecycle.responses.get(ended.response_id)
         again = guarded and ended.status == "interrupted" and ended.final and response and not response.cut
-        if ended.status == "interrupted" and ended.final and not again:
+        if ended.status == "interrupted" and ended.final and not (again or self.is_guarding):
             self._speaker.leave_out_if_held(ended.response_id)  # the caller has moved on
         ledger.record(structs.replace(ended, final=False) if again else ended)
         if again:

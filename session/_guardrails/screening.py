@@ -178,6 +178,8 @@ class Screening:
             case ev.InputJoined(turn_id=str(turn_id)):
                 self._speech[event.id] = self._speech_of(turn_id)
                 self._speech[event.id].was_cleared = False
+                if (objection := self._speech[event.id].objection) and event.id in self._ledger.conversation.causes():
+                    self._engine.record(ev.ReplyGivenUp((event.id,), "blocked", objection))
             case ev.TranscriptExtended() | ev.TranscriptRevised():
                 self._speech_of(event.turn_id).has_words = True
             case ev.SpeechAbandoned():

@@ -48,7 +48,10 @@ async def kill_and_resume(served, log, folder, point):
     else:
         assert (charge.status, charges) == ("ok", [charge.call_id])
     assert reservation.status == "ok"
-    assert reservations == [reservation.call_id] * (2 if point == "after reserve" else 1)
+    # A kill at a record can also fall there, since the tool runs while the records behind its start are stored.
+    result_was_lost = ["reserve", reservation.call_id] in ran_before and kinds.count("tool.finished") < 2
+    assert reservations == [reservation.call_id] * (1 + result_was_lost)
+    assert result_was_lost or point != "after reserve"
     answers = [entry.text for entry in after.history if entry.kind == "assistant" and entry.status == "completed"]
     assert sum("reserve done" in answer for answer in answers) == 1
     assert sum(("may or may not" if charge.status == "unknown" else "charge done") in a for a in answers) == 1

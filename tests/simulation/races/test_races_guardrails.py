@@ -432,3 +432,18 @@ def test_a_reply_that_is_asked_for_behind_speech_that_was_sent_again_falls_with_
         call.provider.refuse_at_random()
         call.check_raises(1)
     assert question.reply.status == "blocked"
+
+
+def test_the_commit_of_speech_that_is_blocked_already_is_not_asked_for_after_a_drop():
+    guardrail = {"timeout": 10, "on": ["input"]}
+    with Call("gemini:gemini-2.5-flash-native-audio-latest", turn_detection=None, guardrail=guardrail) as call:
+        call.send_audio(40, loud=False)
+        call.send()
+        call.check_passes(0)
+        do.play(call, "notice_speech transcribe begin say")
+        call.advance(2.5)
+        innocent = call.send()
+        call.check_flags(0)
+        call.check_passes(0)
+        call.freeze()
+    assert innocent.reply.status == "answered"

@@ -668,3 +668,18 @@ def test_held_speech_that_the_caller_talks_down_is_dropped():
         do.play(call, "user_starts user_stops begin say user_starts")
     first = logged(call, ev.ResponseStarted)[0].response_id
     assert call.app.chunks and first not in {chunk.response_id for chunk in call.app.chunks}
+
+
+def test_held_words_are_left_alone_by_a_barge_in_that_is_ignored():
+    with Call("xai:grok-voice-latest", guardrail={"timeout": 10, "hold_audio": True}, steers=True) as call:
+        call.steer.play(interruptible=False)
+        call.send_audio()
+        call.provider.user_starts()
+        call.provider.mishear()
+        call.suspend()
+        call.steer.play_again()
+        call.send_audio()
+        call.provider.begin()
+        call.provider.say()
+        call.provider.user_starts()
+    assert call.judge.ignored_barge_ins
