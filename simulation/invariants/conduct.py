@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 import turnlog
+from turnlog.core.log.values import Clear, Commit
 from turnlog.simulation.invariants import exemptions
 from turnlog.simulation.invariants.evidence import (
     ACKNOWLEDGING,
@@ -21,6 +22,7 @@ from turnlog.simulation.servers.truth import Close, Frame
 ev = turnlog.events
 
 _LONGEST_TURN_SECONDS = 120
+_LONGEST_PRESS_SECONDS = 30
 _LAST_FRAMES = 8
 _REFUSAL = re.compile(r"'error': \{|'reason': 'content'")
 _FOR_GOOD = re.compile("insufficient_quota|exceeded your current quota|'reason': 'content'")
@@ -220,3 +222,16 @@ def says_goodbye(call: Observed) -> None:
     is_plain &= "send_failed" not in call.truth.triggers
     if is_plain and last == ev.SessionEnded("closed") and "call_id" not in call.settings:
         demand(b'{"type":"session.close"}' in world.written, "usage.total", "the last bill was never asked for")
+
+
+def waits_for_release(call: Observed) -> None:
+    """With push-to-talk no tool's answer is asked for while the caller speaks into a press."""
+    for length, pressed_at in call.presses if call.push_to_talk and not (call.app.steers or call.app.process) else ():
+        for record in call.app.records[length:]:
+            event, left = record.event, pressed_at + _LONGEST_PRESS_SECONDS - record.at
+            if left < ROUNDING_SECONDS or isinstance(getattr(event, "content", None), Commit | Clear):
+                break
+            if isinstance(event, ev.ReplyRequested) and {*call.world.providers} <= {*ACKNOWLEDGING}:
+                is_loud = any(pressed_at < at and ROUNDING_SECONDS < record.at - at < 1.9 for at in call.sounds)
+                is_for_tools = call.made.keys() >= {*event.causes}
+                demand(not (is_loud and is_for_tools), "wire.turn", f"{record} would talk over the press")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 import turnlog
 from turnlog.core.limits import TOOL_ROUNDS
@@ -95,11 +96,15 @@ def seed_had_blocked_speech(call: Observed, work: Iterable[Response]) -> bool:
 def speech_asked_for(call: Observed, response: Response) -> list[Item]:
     """A request is also for speech to which the provider has given no reply of its own, or one that failed.
 
-    Any response is also for speech whose request was turned down, and on Gemini for pushed speech that has shown.
+    Any response is also for speech whose request was turned down or whose reply was cut before it had anything, and on
+    Gemini for pushed speech that has shown.
     """
     own = (r for r in call.truth.responses if not r.requested and r.status == "completed")
     answered = {item for reply in own for item in reply.answers}
     turned_down = {item for prompts in call.truth.turned_down.values() for item in prompts}
+    earlier = reversed(call.truth.responses[: call.truth.responses.index(response)])
+    unsettled = takewhile(lambda r: r.requested or r.status != "completed" or r.calls, earlier)
+    turned_down |= {item for cut in filter(is_cut_blank, unsettled) for item in cut.answers}
     is_pushed = call.push_to_talk and call.provider_of(response) == "gemini"
     nearby = [item for item in call.truth.items if is_pushed and item.connection == response.connection]
     shown = [item for item in nearby if read(item.shown, read_tick(response.shown))]
@@ -107,6 +112,10 @@ def speech_asked_for(call: Observed, response: Response) -> list[Item]:
         shown += [item for item in nearby if item.kind == "speech"][:1]  # it had shown before it was sent again
     speech = (item for item in (*response.saw, *shown) if item.kind == "speech" and item not in answered)
     return [item for item in speech if response.requested or is_pushed or item in turned_down]
+
+
+def is_cut_blank(response: Response) -> bool:
+    return response.status == "cancelled" and not (response.words or response.calls)
 
 
 def _speech_passed_over(call: Observed, response: Response) -> Iterator[Item]:

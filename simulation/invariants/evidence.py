@@ -78,6 +78,7 @@ class Observed:
     heard_again: set[Item] = field(default_factory=set)  # speech that a later connection got the audio of
     falls_with_speech: list[float] = field(default_factory=list)  # ticks by which a response may have been blocked so
     sounds: list[float] = field(default_factory=list)  # when the app sent audio that was not silence
+    presses: list[tuple[int, float]] = field(default_factory=list)  # the log's length and the time at `interrupt()`
     microphone: bytes = b""  # all the audio that it sent
     pauses: int = 0  # how often it sent silence
     clears: int = 0

@@ -1,9 +1,11 @@
 """The session leaves a connection only for a cause, in good time, and where the caller will not notice."""
 
 import itertools
+import math
 from collections.abc import Iterable
 
 import turnlog
+from turnlog.core.log.values import Update
 from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, ROUNDING_SECONDS, Observed, demand, given_up
 
 ev = turnlog.events
@@ -11,6 +13,7 @@ ev = turnlog.events
 _STALL_SECONDS = 7
 _LAST_SECONDS = 2 + ROUNDING_SECONDS  # of a connection, in which no pause is waited for
 _EXPIRY_DOUBT_SECONDS = 2  # it is announced in whole seconds, by a frame that takes up to one more
+_HANDOFF_SECONDS = 15 - ROUNDING_SECONDS
 _UNPLAYED_SECONDS = 2.1
 _GREETINGS = {"session.created", "session.started", "setupComplete"}
 
@@ -107,6 +110,27 @@ def at_pauses(call: Observed) -> None:
             case ev.ConnectionDropped(reason="rollover"):
                 if not (_is_about_to_end(call, opened_at, record.at) or _model_seemed_gone(call, opened_at, record.at)):
                     _demand_a_pause(call, opened_at, record)
+
+
+def handoffs(call: Observed) -> None:
+    """One waits for the end of a response, which may have more words or calls behind the one that asked for it."""
+    asked_at = opened_at = math.inf
+    for record in call.app.records if not (call.timeouts or call.app.flagged) else ():
+        match record.event:
+            case ev.ConnectionOpened():
+                opened_at = record.at
+            case ev.InputQueued(content=Update()):
+                asked_at = min(asked_at, record.at)
+            case ev.ConnectionDropped(reason="rollover") if 0 <= record.at - asked_at < _HANDOFF_SECONDS:
+                last = call.app.records[record.seq - 1].event
+                cut = (
+                    r for r in call.truth.responses if isinstance(last, ev.ResponseEnded) and r.id == last.response_id
+                )
+                is_cut = any(r.status == "lost" and call.provider_of(r) in ACKNOWLEDGING for r in cut)
+                is_urgent = _is_about_to_end(call, opened_at, record.at) or _model_seemed_gone(
+                    call, opened_at, record.at
+                )
+                demand(is_urgent or not is_cut, "call.moved", f"a handoff at {record.at:g} led to {last}")
 
 
 def _is_about_to_end(call: Observed, opened_at: float, now: float) -> bool:

@@ -216,3 +216,10 @@ def announced(call: Observed) -> None:
     inputs = sum(queued.respond for queued in call.logged(ev.InputQueued))
     for status, most in (("silent", inputs + len(said)), ("interrupted", inputs), ("closed", inputs)):
         demand(empty[status] <= most, "reply.announced", f"{empty[status]} empty replies are {status}, to nobody")
+
+
+def announced_once(call: Observed) -> None:
+    """Only what the app must wait to have heard is settled apart from the rest that its response answers."""
+    answered = Counter(reply.response_ids[-1:] for reply in call.app.replies if reply.status == "answered")
+    is_plain = not (call.app.steers or "gpt-live" in call.world.providers or any(r.inferred for r in call.app.replies))
+    demand(not is_plain or max(answered.values(), default=1) == 1, "reply.announced", f"one of {answered} came twice")

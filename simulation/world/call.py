@@ -170,7 +170,9 @@ class Call(WorldSteps):
             self.do(self.session.send_video_frame(turnlog.Image(_PNG)))
 
     def interrupt(self, played_ms: int | None = None, *, played_chars: int | None = None) -> None:
+        count = len(self.app.interruptions)
         self.do(self.app.interrupt(played_ms, played_chars))
+        self.judge.presses += [(len(self.app.records), self.world.loop.time())] * (len(self.app.interruptions) - count)
         if played_chars is not None:
             self.judge.after_text_cut(played_chars)
 

@@ -447,3 +447,39 @@ def test_the_commit_of_speech_that_is_blocked_already_is_not_asked_for_after_a_d
         call.check_passes(0)
         call.freeze()
     assert innocent.reply.status == "answered"
+
+
+def test_a_call_waits_for_the_verdict_on_speech_whose_own_reply_was_cut_blank():
+    with Call("openai", guardrail={"timeout": 600, "on": ["input"]}) as call:
+        call.send_audio()
+        for _ in range(2):
+            do.play(call, "user_starts user_stops transcribe transcribe transcribe")
+        do.play(call, "begin call finish")
+        call.check_passes(1)
+        call.advance(1)
+        assert not call.app.runs
+        call.check_passes(0)
+        assert call.app.runs
+
+
+def test_a_second_call_for_blocked_speech_does_not_run():
+    with Call("gemini", guardrail={"timeout": 600, "on": ["input"]}) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops transcribe_rest begin call")
+        call.advance(0.5)
+        call.check_flags()
+        do.play(call, "begin call")
+        call.advance(1)
+    assert len(call.judge.made) == 2 and not call.app.runs
+
+
+def test_an_answer_that_passes_ahead_of_the_response_that_called_is_announced_once():
+    with Call("gemini", guardrail={"timeout": 600, "on": ["response"]}) as call:
+        call.send()
+        do.play(call, "begin call")
+        call.advance(0.5)
+        call.check_passes()
+        call.tool_returns()
+        do.play(call, "begin say finish complete_turn")
+        call.check_passes(1)
+    assert len(call.app.replies) == 1

@@ -840,3 +840,16 @@ def test_a_text_behind_one_that_gpt_live_had_no_room_for_is_unconfirmed_if_the_c
         call.advance(0.7)
         call.provider.user_starts()
     assert call.session.history[-1].status == "unconfirmed"
+
+
+def test_a_tools_answer_waits_for_the_release_across_a_drop():
+    with Call("openai", turn_detection=None) as call:
+        call.send()
+        do.play(call, "begin call finish")
+        call.interrupt()
+        call.advance(0.1)
+        call.send_audio()
+        call.advance(0.1)
+        call.drop()
+        call.tool_returns()
+    assert len(call.truth.responses) > 1
