@@ -273,7 +273,8 @@ class Obligations(Fold):
         for debt in debts:
             debt.responses += [event.response_id] if event.response_id else []
         # Words that had to be heard were cut off, and the model has not said them again.
-        unsaid = [debt for debt in debts if event.status == "silent" and not event.response_id and self._was_cut(debt)]
+        is_silence = event.status == "silent" and not (event.response_id or event.error)
+        unsaid = [debt for debt in debts if is_silence and self._was_cut(debt)]
         self._give_up(unsaid, "interrupted", event.error, event.inferred)
         self._give_up([debt for debt in debts if debt not in unsaid], event.status, event.error, event.inferred)
 

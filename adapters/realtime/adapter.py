@@ -268,7 +268,7 @@ class RealtimeAdapter(Port):
         return not (busy or self.waits_for_result() or self.speech.holds_requests())
 
     def waits_for_result(self) -> bool:
-        return self.profile.results_before_requests and any(self.link.awaited_calls())
+        return self.profile.results_before_requests and not self.responses.active and any(self.link.awaited_calls())
 
     def request(self, causes: ev.Causes) -> None:
         self.speech.before_request()

@@ -88,7 +88,11 @@ def reports_stopped(call: Observed, after: float = 0) -> bool:
 
 def seed_had_blocked_speech(call: Observed, work: Iterable[Response]) -> bool:
     """A verdict can follow the seed, and then the one reply to all of that is blocked too."""
-    later = (response for response in work if response.connection and call.app.speech_was_blocked)
+    later = [response for response in work if response.connection and call.app.speech_was_blocked]
+    if "call_id" in call.settings and any(response.requested for response in later):
+        seen = {word for response in later for item in response.saw for word in words(item.text)}
+        if any(word[0] == "s" and word not in seen for _, what in call.app.flagged for word in words(what)):
+            return True  # a drop ended its turn for us, and so it was asked for while the caller still spoke
     told = (item for response in later for item in response.saw if item.kind in ("text", "context", "speech"))
     return any(call.objections_to(*(word for word in words(item.text) if word[0] == "s")) for item in told)
 

@@ -69,7 +69,7 @@ class Reports:
     def _playback(self, pieces: list[tuple[str, Stretch]], heard: list[tuple[str, Stretch]], until: float) -> None:
         for id in sorted({id for id, _ in (*heard, *pieces)}):
             truly, shown = ([stretch for whose, stretch in each if whose == id] for each in (heard, pieces))
-            may_hide = _UNLOGGED_BREAK_SECONDS * any(end == until for _, end in shown)
+            may_hide = _UNLOGGED_BREAK_SECONDS * any(is_near(end, until) for _, end in shown)
             is_as_long = -0.02 < _seconds(shown) - _seconds(truly) < 0.02 + may_hide  # a converter keeps samples back
             is_in_place = _seconds(truly) - _overlap(truly, shown) < _UNLOGGED_BREAK_SECONDS * max(1, len(shown))
             demand(is_as_long and is_in_place, "report.playback", f"{id} was heard in {truly}, not in {shown}")

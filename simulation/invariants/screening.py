@@ -4,7 +4,15 @@ from collections.abc import Iterator
 
 from turnlog.simulation.invariants import answers
 from turnlog.simulation.invariants.endings import is_cut_blank
-from turnlog.simulation.invariants.evidence import ACKNOWLEDGING, Observed, demand, read, read_tick, words
+from turnlog.simulation.invariants.evidence import (
+    ACKNOWLEDGING,
+    SPEECH_PATIENCE_SECONDS,
+    Observed,
+    demand,
+    read,
+    read_tick,
+    words,
+)
 from turnlog.simulation.servers.truth import Item, Response
 
 
@@ -51,10 +59,11 @@ def _own_speech(response: Response) -> list[Item]:
 
 
 def _is_judged(call: Observed, speech: list[Item], response: Response, at: float) -> bool:
-    """As far as it had been transcribed when the response began."""
+    """As far as it had been transcribed when the response began, unless that was given up as overdue."""
     judged = {word for job in call.app.checks if job.ended_at <= at for word in words(job.subject)}
     for item in speech:
-        texts = [text for frame, text in item.transcripts if read(frame, read_tick(response.shown))]
+        due_at = call.time_of(read_tick(item.shown)) + SPEECH_PATIENCE_SECONDS
+        texts = [text for f, text in item.transcripts if read(f, read_tick(response.shown)) and f.read_at < due_at]
         if texts and not judged.issuperset({*words(texts[-1])} & {*words(item.transcripts[-1][1])}):
             return False
     return True

@@ -444,3 +444,13 @@ def test_work_that_was_queued_at_a_drop_does_not_hold_up_the_tool_round_ahead_of
         call.heal()
     continued = [record.at for record in call.app.records if isinstance(record.event, ev.ReplyRequested)][1]
     assert continued < 1
+
+
+def test_a_message_falls_with_speech_whose_turn_a_crash_ended_early():
+    with Call("azure", call_id="rtc_1", guardrail={"timeout": 10}) as call:
+        do.play(call, "user_starts transcribe_early")
+        question = call.send()
+        call.check_passes(0)
+        call.crash()
+        call.advance(12)
+    assert question.reply.status == "blocked"

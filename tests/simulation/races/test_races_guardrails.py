@@ -483,3 +483,12 @@ def test_an_answer_that_passes_ahead_of_the_response_that_called_is_announced_on
         do.play(call, "begin say finish complete_turn")
         call.check_passes(1)
     assert len(call.app.replies) == 1
+
+
+def test_a_piece_of_transcript_that_was_given_up_holds_no_call():
+    with Call("azure", guardrail={"timeout": 600}) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops")
+        call.advance(35)
+        do.play(call, "transcribe begin fail_transcript call")
+    assert call.app.runs

@@ -421,3 +421,18 @@ def test_a_wait_that_is_carried_to_a_fallback_has_that_providers_time():
         call.provider.wait_for_input()
         call.send()
     assert call.session.model.startswith("azure")
+
+
+def test_a_limit_that_ends_the_call_may_hide_a_short_break_in_playback():
+    variants = {"gpt-live": {"audio_leads": False, "idle_frames": True}}
+    with Call("gpt-live", variants=variants, limits=turnlog.Limits(seconds=5)) as call:
+        for seconds in (0.7, 0.7, 0.7, 0.7):
+            call.advance(seconds)
+        call.provider.user_starts()
+        for seconds in (0.7, 0.1, 0.1, 0.1, 0.1):
+            call.advance(seconds)
+        do.play(call, "user_stops begin say")
+        call.advance(0.7)
+        call.hold_frames()
+        call.advance(0.7)
+    assert isinstance(call.app.error, turnlog.LimitError)

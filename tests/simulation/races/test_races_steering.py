@@ -683,3 +683,37 @@ def test_held_words_are_left_alone_by_a_barge_in_that_is_ignored():
         call.provider.say()
         call.provider.user_starts()
     assert call.judge.ignored_barge_ins
+
+
+def test_filler_that_was_cut_and_then_came_too_late_is_silent():
+    with Call(["openai:gpt-realtime-2.1", "gemini:gemini-4-live"], tool={"idempotent": True}, steers=True) as call:
+        call.request_reply()
+        call.provider.begin()
+        call.provider.call_without_ids()
+        call.crash()
+        call.steer.in_tool("steer.say", "waits", interruptible=False)
+        call.send_audio()
+        call.provider.user_starts()
+        call.advance(2.5)
+        call.provider.user_stops()
+        call.provider.transcribe()
+        call.fail_over()
+        call.provider.begin()
+        call.provider.call_several()
+    reply = call.app.inputs[1].reply
+    assert (reply.status, reply.error.code) == ("silent", "filler_too_late")
+
+
+def test_a_handoff_waits_for_the_end_of_a_response_on_a_server_that_wants_results_first():
+    with Call("compatible:local", steers=True) as call:
+        call.send()
+        call.provider.begin()
+        call.send()
+        call.provider.call()
+        call.steer.change_detection()
+        call.tool_returns(0)
+        call.provider.finish()
+        call.provider.begin()
+        call.provider.call_several()
+        call.steer.in_tool("steer.change_voice", "goes on")
+    assert all(end.status == "completed" for end in logged(call, ev.ResponseEnded))
