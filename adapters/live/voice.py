@@ -24,13 +24,13 @@ from turnlog.adapters.live.audio import is_voiced
 from turnlog.adapters.live.caller import Caller
 from turnlog.adapters.live.port import PAUSE_MS, Port
 from turnlog.core.adapter import AudioReceived
+from turnlog.core.audio.pace import SENTENCE_END
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import Problem
 
 _GRID_MS = 200
 _GIVES_WAY_MS = 1500  # speech that goes on longer than this after the caller began was not stopped by them
 _PLAIN_WORD = re.compile(r"\b[^\W\d]+\b")
-_SENTENCE_END = re.compile(r"[.!?…。！？؟।]\W*$")  # noqa: RUF001
 
 
 @dataclass(slots=True, eq=False)
@@ -98,7 +98,7 @@ class Voice:
             self._port.events.append(AudioReceived(self.speech.id, data))
 
     def output_fragment(self, text: str, start_ms: float, end_ms: float) -> None:
-        trails = not text.strip() or _SENTENCE_END.fullmatch(text.strip())  # a closing mark can, by any time
+        trails = not text.strip() or SENTENCE_END.fullmatch(text.strip())  # a closing mark can, by any time
         if self.speech is None and trails:
             return
         if self.speech and not trails and self._is_over(self.speech, text, start_ms):
@@ -114,7 +114,7 @@ class Voice:
         speech = self._sound(new_sentence=new_sentence)
         speech.start_ms, speech.end_ms = min(speech.start_ms, start_ms), max(speech.end_ms, end_ms)
         speech.voiced_until_ms = start_ms
-        speech.mid_sentence = bool(speech.mid_sentence or _PLAIN_WORD.search(text)) and not _SENTENCE_END.search(text)
+        speech.mid_sentence = bool(speech.mid_sentence or _PLAIN_WORD.search(text)) and not SENTENCE_END.search(text)
         self._count_silence()
         if speech.caller_began_ms is None:
             self.caller.model_took_turn(start_ms)

@@ -22,6 +22,7 @@ AHEAD_SECONDS = 10  # of playback, so that an endless source can be given
 STALL_SECONDS = 10  # for a source that gives nothing
 POLITE_SECONDS = 5  # for the caller to finish
 AGAIN_SECONDS = 5  # for a resumed app to give the audio again
+_SAME_BREATH_SECONDS = 0.25  # an `interrupt()` just ahead of it only makes room, and is no press
 
 AUDIO_GONE = Problem("audio_not_in_log", "the audio went with the process that was given it; call say() with it again")
 _STALLED = Problem("audio_stalled", f"the audio's source gave nothing for {STALL_SECONDS} s")
@@ -46,7 +47,7 @@ class GivenAudio:
         self.playing: str | None = None  # the direction of `speaker.given`
         self.untold: list[str] = []  # responses
         self.caller_has_paused = False  # though a turn is open
-        self.caller_holds_button = False  # and has spoken into it
+        self.button_held_since = math.inf  # by a caller who has spoken into it
 
     def offer(self, id: str) -> None:
         self.sources[id] = _Source(self._clock.now)
@@ -96,7 +97,7 @@ class GivenAudio:
         ledger, source = self._ledger, self.sources.get(id)
         if source and source.chunks:
             source.free_at = min(source.free_at, self._clock.now) if self._speaker.is_free else math.inf
-            if self._clock.now < (start := source.free_at + POLITE_SECONDS * self._caller_is_speaking()):
+            if self._clock.now < (start := source.free_at + POLITE_SECONDS * self._caller_is_speaking(id)):
                 return start
             self._speaker.give(response_id := f"given_{ledger.log.length}", request.words or "")
             self.playing = id
@@ -112,15 +113,15 @@ class GivenAudio:
         ledger.record(ev.ReplyGivenUp((id,), "failed" if source else "lost", error))
         return math.inf
 
-    def _caller_is_speaking(self) -> bool:
+    def _caller_is_speaking(self, id: str) -> bool:
         """Where no frame marks the end of a turn, the model's reply shows it."""
+        if self._ledger.connections.setup.turn_detection is None:
+            return self._ledger.conversation.causes()[id] > self.button_held_since + _SAME_BREATH_SECONDS
         lifecycle = self._ledger.lifecycle
         answered = {cause for response in lifecycle.responses.values() for cause in response.answers}
         turns = (turn for id, turn in lifecycle.turns.items() if id not in answered and not turn.presumed)
         is_speaking = not self.caller_has_paused and any(turn.awaits_commit and not turn.commit_id for turn in turns)
         is_answered = any(not response.cut for response in lifecycle.responses.values())
-        if self._ledger.connections.setup.turn_detection is None:
-            return self.caller_holds_button
         return is_speaking and not is_answered
 
     def _play(self) -> float:

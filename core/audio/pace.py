@@ -9,6 +9,7 @@ from unicodedata import east_asian_width
 from turnlog.core.log.events import PlaybackCut
 
 FAST_SPEECH = 1.25  # times the ordinary pace
+SENTENCE_END = re.compile(r"[.!?…。！？؟।]\W*$")  # noqa: RUF001
 _LETTERS_PER_MS = 0.015
 _QUICKEST_WORD_MS = 200
 _WORDS_IN_STEP = 2  # a piece of text comes just ahead of its own audio

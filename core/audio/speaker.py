@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from msgspec import structs
 
 from turnlog.core.adapter import RemotePlayback
-from turnlog.core.audio.pace import chars_spoken, heard_share, most_said, outruns, speaking_ms
+from turnlog.core.audio.pace import SENTENCE_END, chars_spoken, heard_share, most_said, outruns, speaking_ms
 from turnlog.core.audio.playback import Playback
 from turnlog.core.log import events as ev
 from turnlog.core.log.values import AudioChunk, AudioFormat
@@ -144,8 +144,10 @@ class Speaker:
         self._ledger.record(ev.PlaybackCut(response_id, 0, 0))
         self.release()
 
-    def leave_out_if_held(self, response_id: str) -> None:
-        if self._hold_audio and response_id in self._withheld and self.playback.position(response_id) is None:
+    def leave_out_held_fragment(self, response_id: str) -> None:
+        """One that came to the end of a sentence may be a whole answer, which an "mhm" only seemed to stop."""
+        is_held = self._hold_audio and response_id in self._withheld and self.playback.position(response_id) is None
+        if is_held and not SENTENCE_END.search(self._ledger.conversation.text_of(response_id)):
             self.leave_out(response_id)
 
     def in_words(self, cut: ev.PlaybackCut) -> ev.PlaybackCut:

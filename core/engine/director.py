@@ -72,7 +72,8 @@ class Director:
         is_blocked = adapter is not None and adapter.waits_for_result()
         self.given.caller_has_paused = adapter is None and microphone.has_paused  # no provider can say so
         button = microphone.button
-        self.given.caller_holds_button = button.pressed_at <= button.sound_at and self._clock.now < button.held_until
+        is_spoken_into = button.pressed_at <= button.sound_at and self._clock.now < button.held_until
+        self.given.button_held_since = button.pressed_at if is_spoken_into else math.inf
         self.deadline = min(
             self._drop_filler(self._ledger.rounds.unfinished if is_blocked else (), self.awaited_by_tools),
             self.given.advance(in_order=adapter is not None and not is_blocked),
@@ -124,7 +125,7 @@ class Director:
         response = ledger.lifecycle.responses.get(ended.response_id)
         again = guarded and ended.status == "interrupted" and ended.final and response and not response.cut
         if ended.status == "interrupted" and ended.final and not (again or self.is_guarding):
-            self._speaker.leave_out_if_held(ended.response_id)  # the caller has moved on
+            self._speaker.leave_out_held_fragment(ended.response_id)
         ledger.record(structs.replace(ended, final=False) if again else ended)
         if again:
             ledger.record(ev.RequestLapsed(ended.answers, "it may not be interrupted"))

@@ -186,8 +186,9 @@ class Sender:
             return False
         fillers = (id for id, request in conversation.directions.items() if request.during)
         chosen = {*causes} - {*fillers, *self._ledger.rounds.calls}
-        self._adapter.after("button", left, lambda: None)
-        return all(conversation.causes()[cause] < button.pressed_at for cause in chosen)
+        if waits := all(conversation.causes()[cause] < button.pressed_at for cause in chosen):
+            self._adapter.after("button", left, lambda: None)
+        return waits
 
     def _ready_causes(self) -> ev.Causes:
         """A tool's result waits for the rest of its round."""

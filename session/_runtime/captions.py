@@ -55,7 +55,8 @@ class Captions:
             case ev.PlaybackCut(response_id=id) if id in self._shown:
                 self._end(id, heard_share(self._text(id), event))
             case ev.PlaybackCut(response_id=id) if self._engine.setup.output == "text":  # synthesis outlasts the text
-                self._show(id, "assistant", heard_share(self._text(id), event), True)
+                if id not in self._engine.ledger.rounds.blocked:
+                    self._show(id, "assistant", heard_share(self._text(id), event), True)
             case ev.Blocked() if event.subject_id in self._shown and self._engine.setup.output == "text":
                 self._end(event.subject_id, "")
 

@@ -126,3 +126,22 @@ def test_an_answer_that_is_released_ahead_of_its_call_is_announced_once():
         call.model_says("Done.")
         call.advance(10)
         assert statuses(call) == ["answered"]
+
+
+def test_a_held_answer_that_is_whole_outlasts_a_murmur():
+    with Steered("gpt-live", guardrails=[guard(1, hold_audio=True)]) as call:
+        call.user_says("One")
+        call.model_starts_saying("The answer is here.")
+        call.advance(0.4)
+        call.user_says("mhm")
+        call.advance(6)
+        assert statuses(call)[0] == "interrupted" and call.heard
+
+
+def test_a_cut_does_not_bring_blocked_text_back_into_the_captions():
+    with Steered("openai", output="text", guardrails=[guard(0.1, sample_every=1)]) as call:
+        call.run(call.session.send("Well?"))
+        call.model_starts_saying("bad words")
+        call.advance(1)
+        call.run(call.session.interrupt(played_chars=3))
+        assert [caption.text for _, caption in call.captions if caption.final] == ["Well?", ""]

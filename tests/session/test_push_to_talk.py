@@ -153,3 +153,15 @@ def test_a_silent_microphone_that_stays_open_holds_up_neither_a_handoff_nor_idle
         call.run(call.session.update(voice="cedar"))
         call.microphone(1)
         assert [drop.reason for drop in call.logged(ev.ConnectionDropped)] == ["rollover"]
+
+
+def test_an_announcement_right_behind_an_interruption_does_not_wait_for_a_noisy_microphone():
+    async def synthesis():
+        await anyio.sleep(0.3)
+        yield speech(500)
+
+    with Steered("openai", turn_detection=None) as call:
+        press(call, 0)
+        call.run(call.session.say("Attention", audio=synthesis()))
+        call.microphone(0.5, VOICE)
+        assert call.heard == speech(500)
