@@ -851,7 +851,7 @@ def a_phone_line_is_taken_to_play_nothing(real, speaker, news):
 
 
 @defect("steer.given", "openai", GivenAudio, "_caller_is_speaking")
-def the_apps_audio_talks_over_the_caller(real, given):
+def the_apps_audio_talks_over_the_caller(real, given, id):
     return False
 
 
