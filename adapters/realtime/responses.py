@@ -39,6 +39,7 @@ class _Response:
     id: str
     wire_id: str | None
     calls: CallAssembler
+    began_at: float
     answers: ev.Causes = ()
     guessed: Request | None = None  # taken for ours with no proof
     otherwise: ev.Causes = ()  # what it answers if that guess is wrong
@@ -82,7 +83,7 @@ class Responses:
 
     def _start(self, announced: wire.Response, *, start_was_read: bool = True) -> _Response:
         port, id = self._port, self._port.fresh_id(announced.id or self._port.new_id("resp"))
-        response = _Response(id, announced.id, CallAssembler(id))
+        response = _Response(id, announced.id, CallAssembler(id), port.clock.now)
         self._end_empty()
         self._attribute(response, announced.metadata, start_was_read)
         self._requests.response_began()
@@ -91,12 +92,17 @@ class Responses:
         if earlier := self.active:
             port.after(earlier, _LATE_END_SECONDS, lambda: self._end(earlier, "interrupted", inferred=True))
         self.active = self._open[announced.id] = self._recent[id] = response
-        if len(self._recent) > limits.OPEN_RESPONSES:
+        while len(self._recent) > limits.OPEN_RESPONSES and not self._oldest_may_be_playing():
             del self._recent[next(iter(self._recent))]
         if announced.id:
             self._ids[announced.id] = id
         port.emit(ev.ResponseStarted(id, response.answers, guessed=response.answers if response.inferred else ()))
         return response
+
+    def _oldest_may_be_playing(self) -> bool:
+        recent = [*self._recent.values()]
+        queued_ms = self._length_of(sum(sum(each.audio.values()) for each in recent if each.heard is None))
+        return len(recent) <= limits.UNPLAYED_RESPONSES and self._port.clock.now < recent[0].began_at + queued_ms / 1000
 
     def _attribute(self, response: _Response, metadata: Json | None, start_was_read: bool) -> None:
         response.otherwise, self.overdue = () if metadata else self.overdue, ()

@@ -19,6 +19,7 @@ from turnlog.simulation.world.app import Input
 
 _ANSWERS = ("answered", "silent")
 _BUSY_REFUSALS = 6
+_BACKLOG_MS = 10_000
 
 
 def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool:
@@ -47,7 +48,7 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
         calls = {made.id for response in work for made in response.calls}
         signs = [*calls, input.text] if input.text else calls  # a hosted call's result can go as text
         refused = (i for i in call.truth.refused if i.call_id in calls or any(sign in i.text for sign in signs))
-        is_empty = input.may_be_empty or _a_request_took_its_speech(call, input)
+        is_empty = input.may_be_empty or _a_request_took_its_speech(call, input) or _was_pushed_out(call, input)
         return is_empty or audio_was_lost or failed_over or any(read(item.refused) for item in refused)
     if reply.status == "interrupted" and input.guarded:
         return True  # `steer.heard` judges that
@@ -63,6 +64,12 @@ def is_accounted_for(call: Observed, input: Input, reply: turnlog.Reply) -> bool
 def _its_speech_was_blocked(call: Observed, commit: Input) -> bool:
     turns = {join.turn_id for join in call.logged(turnlog.events.InputJoined) if join.id == commit.id}
     return call.app.speech_was_blocked and any(each.subject_id in turns for each in call.logged(turnlog.events.Blocked))
+
+
+def _was_pushed_out(call: Observed, commit: Input) -> bool:
+    """An outage's backlog keeps only the newest audio."""
+    is_long = len(call.microphone) > _BACKLOG_MS * call.app.session.input_format.bytes_per_ms
+    return commit.text is None and is_long and bool(call.world.losses and call.logged(turnlog.events.AudioDiscarded))
 
 
 def _a_request_took_its_speech(call: Observed, commit: Input) -> bool:
@@ -203,12 +210,15 @@ def announced(call: Observed) -> None:
         demand(any(each.status in alike for each in whole), "reply.announced", f"{reply} is not among {streamed}")
     said: set[str] = set()
     ignored: set[str] = set()
+    blocked: set[str] = set()
     for event in (record.event for record in app.records):
         match event:
             case ev.TranscriptExtended() | ev.TranscriptRevised() | ev.TranscriptEnded():
                 said.update([event.turn_id] if (event.text or "").strip() else [])
             case ev.ReplyGivenUp(causes, "silent", response_id=None):
-                ignored |= said.intersection(causes)
+                ignored |= said.intersection(causes) - blocked
+            case ev.Blocked(subject_id):
+                blocked.add(subject_id)  # the app has been told that
     is_shown = streamed["silent"] or any(reply.response_ids for reply in app.replies)
     demand(is_shown or not ignored, "reply.announced", f"{ignored} got no answer, and the app was not told")
     with_content = {entry.id for entry in call.state.history if isinstance(entry, AssistantEntry)}

@@ -319,3 +319,13 @@ def test_a_cut_in_the_apps_own_synthesis_corrects_a_final_caption():
         call.run(call.session.interrupt(played_chars=7))
         finals = [caption.text for _, caption in call.captions if caption.final]
         assert finals == ["When?", TEN_WORDS, "aaa bbb"]
+
+
+def test_the_provider_is_told_of_a_cut_that_many_replies_wait_behind():
+    with Call("openai") as call:
+        for _ in range(70):
+            call.request_reply()
+            speak(call, "Word", 200)
+        call.advance(0.1)
+        call.interrupt()
+        assert [response.truncated_ms for response in call.truth.responses] == [100] + [200] * 69

@@ -492,3 +492,14 @@ def test_a_piece_of_transcript_that_was_given_up_holds_no_call():
         call.advance(35)
         do.play(call, "transcribe begin fail_transcript call")
     assert call.app.runs
+
+
+def test_speech_that_is_blocked_is_not_announced_as_silent_too():
+    with Call("gemini:gemini-3.8-live-extended-thinking", guardrail={"timeout": 10, "sample_every": 2}) as call:
+        call.send_audio()
+        call.provider.user_starts()
+        call.provider.transcribe()
+        call.provider.crash()
+        call.advance(35)
+        call.freeze()
+    assert [reply.status for reply in call.app.replies] == ["blocked"]

@@ -853,3 +853,14 @@ def test_a_tools_answer_waits_for_the_release_across_a_drop():
         call.drop()
         call.tool_returns()
     assert len(call.truth.responses) > 1
+
+
+def test_a_commit_whose_speech_the_backlog_lost_is_refused():
+    with Call("openai:gpt-realtime-2.1", turn_detection=None) as call:
+        call.congest()
+        call.provider.expire()
+        call.send_audio()
+        call.commit_audio()
+        call.send_audio(7000)
+        call.send_audio(7000)
+    assert call.app.inputs[0].reply.status == "refused"
