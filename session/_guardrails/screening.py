@@ -244,8 +244,8 @@ class Screening:
         return [id for ids in blocked for id in ids] if all(blocked) else []
 
     def _pass_speech_on(self, id: str) -> None:
-        """A pause in mid-request starts a response, and the rest cuts it before it has anything."""
-        if (said := self._history.response(id)) and not (said.text or said.tool_calls):
+        """A pause in mid-request starts a response, and the rest cuts it before its first word."""
+        if (said := self._history.response(id)) and not said.text:
             unblocked = (speech.id for speech in self._response(id).answered if not speech.objection)
             self._unanswered = [*dict.fromkeys([*self._unanswered, *unblocked])]
 

@@ -100,7 +100,7 @@ def seed_had_blocked_speech(call: Observed, work: Iterable[Response]) -> bool:
 def speech_asked_for(call: Observed, response: Response) -> list[Item]:
     """A request is also for speech to which the provider has given no reply of its own, or one that failed.
 
-    Any response is also for speech whose request was turned down or whose reply was cut before it had anything, and on
+    Any response is also for speech whose request was turned down or whose reply was cut before its first word, and on
     Gemini for pushed speech that has shown.
     """
     own = (r for r in call.truth.responses if not r.requested and r.status == "completed")
@@ -119,7 +119,7 @@ def speech_asked_for(call: Observed, response: Response) -> list[Item]:
 
 
 def is_cut_blank(response: Response) -> bool:
-    return response.status == "cancelled" and not (response.words or response.calls)
+    return response.status == "cancelled" and not response.words
 
 
 def _speech_passed_over(call: Observed, response: Response) -> Iterator[Item]:

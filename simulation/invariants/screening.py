@@ -36,11 +36,13 @@ def speech_first(call: Observed) -> None:
 
 
 def _speech_behind(call: Observed, response: Response) -> Iterator[Item]:
-    """Of that which the frames tie to it: its own, that of a response cut before it had anything, or of its round."""
+    """Of that which the frames tie to it: its own, that of a response cut before its first word, or of its round."""
     earlier = [r for r in call.truth.responses[: call.truth.responses.index(response)] if read(r.shown)]
     earlier = [r for r in earlier if r.connection == response.connection]
     if call.provider_of(response) in ACKNOWLEDGING and not (response.instructions or call.timeouts):
-        yield from _own_speech(response)
+        settled = (item for r in earlier for item in r.answers)  # a block ends only the reply that was due
+        spent = {item for item in settled if any(t < read_tick(response.shown) for t in call.objections_to(item))}
+        yield from (item for item in _own_speech(response) if item not in spent)
         last = earlier[-1] if earlier else None
         if last and is_cut_blank(last) and not last.requested and read(last.ended, read_tick(response.shown)):
             yield from (item for item in _own_speech(last) if not call.objections_to(item))

@@ -503,3 +503,28 @@ def test_speech_that_is_blocked_is_not_announced_as_silent_too():
         call.advance(35)
         call.freeze()
     assert [reply.status for reply in call.app.replies] == ["blocked"]
+
+
+def test_a_request_behind_an_interrupted_call_waits_for_the_verdict_on_its_speech():
+    with Call("openai", guardrail={"timeout": 600, "on": ["input"]}) as call:
+        call.send_audio()
+        do.play(call, "user_starts user_stops begin call")
+        call.interrupt()
+        call.request_reply()
+        do.play(call, "transcribe begin call finish")
+        call.advance(1)
+        assert len(call.judge.made) == 2 and not call.app.runs
+
+
+def test_blocked_speech_that_has_had_its_response_does_not_hold_the_calls_of_the_next():
+    with Call("openai", turn_detection=None, guardrail={"timeout": 600}) as call:
+        call.send_audio()
+        do.play(call, "refuse_next_item notice_speech")
+        call.commit_audio()
+        call.send()
+        call.provider.begin()
+        call.advance(12)
+        call.check_flags(1)
+        call.check_passes(0)
+        do.play(call, "begin call")
+    assert call.app.runs
